@@ -1,0 +1,122 @@
+"""A validated call, in the one form that every back end receives."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+UNBOUNDED = -1
+"""A side of the window that has no limit."""
+
+PV_SKIP_OFF = 1e29
+"""A head whose PV threshold is at least this never skips."""
+
+
+class Options(NamedTuple):
+    """Everything about a call that is not a tensor.
+
+    The fields are also the trailing arguments of the `torch.library` ops, so they hold only types
+    that an op schema can express. A threshold has one value, or one per query head.
+    """
+
+    backend: str
+    scale: float  # always positive
+    left: int  # window; a causal mask is right == 0
+    right: int
+    bottom_right: bool
+    by_mass: bool  # `amount` is a cdf rather than a top-k fraction
+    amount: list[float]
+    sim_threshold: list[float]  # negative turns the test off
+    smooth_k: bool
+    attention_sink: bool
+    keep_diagonal: bool
+    dense_tokens: list[int]  # start, stop, start, stop, ...; a negative bound counts from the end
+    block_m: int
+    block_n: int
+    pipeline: str
+    pv_skip: str
+    pv_threshold: list[float]
+    quant: str
+
+
+class Band(NamedTuple):
+    """Query r sees key c when `low <= c - r <= high`. Its diagonal key is `r + diagonal`."""
+
+    low: int
+    high: int
+    diagonal: int
+
+    @classmethod
+    def of(cls, seq_q: int, seq_k: int, left: int, right: int, bottom_right: bool) -> "Band":
+        """Both limits are clamped to [-seq_q, seq_k], and low <= high."""
+        diagonal = seq_k - seq_q if bottom_right else 0
+        low = -seq_q if left == UNBOUNDED else max(diagonal - left, -seq_q)
+        high = seq_k if right == UNBOUNDED else min(diagonal + right, seq_k)
+        return cls(low, high, diagonal)
+
+
+def count_blocks(tokens: int, block: int) -> int:
+    return -(-tokens // block)
+
+
+@dataclass(frozen=True)
+class Call:
+    """No dimension is empty, and every tensor's last dimension is contiguous."""
+
+    q: torch.Tensor  # [B, Hq, Sq, D], any strides
+    k: torch.Tensor  # [B, Hk, Sk, D]
+    v: torch.Tensor | None  # [B, Hk, Sk, Dv]; None when the call only predicts
+    key_mask: torch.Tensor | None  # bool [B, Sk], True for real keys; the batch stride may be 0
+    keep: torch.Tensor | None  # bool [B, Hq, Nq, Nk], strides may be 0; None means "predict it"
+    options: Options
+
+    @property
+    def batch(self) -> int:
+        return self.q.shape[0]
+
+    @property
+    def heads_q(self) -> int:
+        return self.q.shape[1]
+
+    @property
+    def heads_k(self) -> int:
+        return self.k.shape[1]
+
+    @property
+    def seq_q(self) -> int:
+        return self.q.shape[2]
+
+    @property
+    def seq_k(self) -> int:
+        return self.k.shape[2]
+
+    @property
+    def head_dim(self) -> int:
+        return self.q.shape[3]
+
+    @property
+    def blocks_q(self) -> int:
+        return count_blocks(self.seq_q, self.options.block_m)
+
+    @property
+    def blocks_k(self) -> int:
+        return count_blocks(self.seq_k, self.options.block_n)
+
+    @property
+    def map_shape(self) -> tuple[int, int, int, int]:
+        return self.batch, self.heads_q, self.blocks_q, self.blocks_k
+
+    @property
+    def band(self) -> Band:
+        options = self.options
+        return Band.of(self.seq_q, self.seq_k, options.left, options.right, options.bottom_right)
+
+    @property
+    def causal(self) -> bool:
+        return self.options.right == 0
+
+    @property
+    def masked(self) -> bool:
+        """Whether anything other than the end of the sequence can hide a key."""
+        bounded = self.options.left != UNBOUNDED or self.options.right != UNBOUNDED
+        return bounded or self.key_mask is not None

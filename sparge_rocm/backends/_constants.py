@@ -1,0 +1,31 @@
+"""Small tables that kernels read, copied to a device once."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+
+def require_no_capture(device: torch.device, work: str) -> None:
+    """Guard first-call work that a graph cannot record."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"This call needs to {work}, which cannot be done under graph capture. "
+            "Call sparge_rocm.warmup with the same arguments before capturing."
+        )
+
+
+@functools.cache  # never evicted: a captured graph or another stream may still read an entry
+def table(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    require_no_capture(device, "copy its config to the device")
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+def per_head(values: Sequence[float], device: torch.device) -> float | torch.Tensor:
+    """A threshold as kernels take it: a number for all heads, or an fp32 [Hq] table."""
+    return values[0] if len(values) == 1 else table(tuple(values), torch.float32, device)
+
+
+def token_spans(bounds: Sequence[int], device: torch.device) -> torch.Tensor | None:
+    """`Options.dense_tokens` as an int32 table. Kernels resolve the bounds against each length."""
+    return table(tuple(bounds), torch.int32, device) if bounds else None
