@@ -1,0 +1,76 @@
+// Launch arguments of the attention kernels. Plain C++: the host binding includes this too.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace sparge {
+
+constexpr int32_t kAttentionBlockN = 128;
+
+// A tile of 128 tokens is addressed with 32-bit byte offsets from a 64-bit base.
+constexpr int64_t kMaxTokenStride = (int64_t{1} << 23) - 1;
+
+// A [B, H, S, D] view whose last dimension is contiguous. Strides count elements and are not
+// negative; every token starts on a multiple of 4 bytes.
+struct AttentionOperand {
+    void* data;
+    int64_t batch_stride;
+    int64_t head_stride;
+    int64_t token_stride; // at most kMaxTokenStride
+};
+
+// The kernel's one argument, passed by value. Tables are contiguous; unused pointers are null.
+struct AttentionArgs {
+    // 8-bit instances take int8 q and k here. With fp8 PV, v is [B, Hk, Nk, D, 128]: every tile
+    // transposed, zero at padded keys and past Sk, with token_stride = D.
+    AttentionOperand q, k, v, out;
+    float* lse; // [B, Hq, Sq]
+
+    // VSA: int32 [B, Hq, Nq, Nk], the full tiles and then the masked ones.
+    // Jenga: uint8 [B, Hq, Nq, Nk]; 0 dropped, 1 full, 2 masked.
+    const void* tiles;
+    const int32_t* counts; // VSA: [B, Hq, Nq, 2] = (full tiles, all tiles)
+
+    const uint8_t* key_mask; // [B, Sk], nonzero for real keys; read by masked instances if not null
+    int64_t key_mask_stride; // between batch items; may be 0
+
+    const float* pv_thresholds; // [Hq]; null means pv_threshold for every head
+    const int32_t* head_remap;  // [launch_heads] query heads; null means 0, 1, 2, ...
+
+    // 8-bit instances: q.k = q_scale * k_scale * (q8.k8) + key_bias + row_bias.
+    const float* q_scale;  // [B, Hq, Nq * block_m], one per row, positive
+    const float* k_scale;  // [B, Hk, Nk], positive
+    const float* v_scale;  // [B, Hk, D]; v = v_scale * v8
+    const float* key_bias; // [B, Hq, Nk * 128]: centre(q).(k - mean(k)), finite everywhere
+    const float* row_bias; // [B, Hq, Nq * block_m]: q.mean(k), which changes only lse; may be null
+
+    int32_t batch;
+    int32_t heads_q;
+    int32_t heads_k;
+    int32_t launch_heads; // heads_q, or the length of head_remap
+    int32_t seq_q;
+    int32_t seq_k;
+    int32_t band_low; // query r sees key c when band_low <= c - r <= band_high
+    int32_t band_high;
+    float scale;        // of q.k; positive
+    float pv_threshold; // log2 units
+};
+
+static_assert(sizeof(AttentionOperand) == 32);
+static_assert(offsetof(AttentionArgs, lse) == 128);
+static_assert(offsetof(AttentionArgs, key_mask) == 152);
+static_assert(offsetof(AttentionArgs, q_scale) == 184);
+static_assert(offsetof(AttentionArgs, batch) == 224);
+static_assert(offsetof(AttentionArgs, scale) == 256);
+static_assert(sizeof(AttentionArgs) == 264);
+
+// One wave of 64 lanes per 32 query rows. All LDS is static.
+constexpr int32_t attention_threads(int32_t block_m) { return 2 * block_m; }
+
+// The grid has one dimension, with a workgroup per Q block and launched head.
+constexpr int64_t attention_workgroups(const AttentionArgs& args, int32_t block_m) {
+    return int64_t{args.batch} * args.launch_heads * ((args.seq_q + block_m - 1) / block_m);
+}
+
+} // namespace sparge
