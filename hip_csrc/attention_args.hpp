@@ -38,12 +38,11 @@ struct AttentionArgs {
     const float* pv_thresholds; // [Hq]; null means pv_threshold for every head
     const int32_t* head_remap;  // [launch_heads] query heads; null means 0, 1, 2, ...
 
-    // 8-bit instances: q.k = q_scale * k_scale * (q8.k8) + key_bias + row_bias.
-    const float* q_scale;  // [B, Hq, Nq * block_m], one per row, positive
-    const float* k_scale;  // [B, Hk, Nk], positive
+    // 8-bit instances: q.k = q_scale * k_scale * (q8.k8) + row_bias. Scales are finite and may be 0.
+    const float* q_scale;  // [B, Hq, Sq]
+    const float* k_scale;  // [B, Hk, Nk]
     const float* v_scale;  // [B, Hk, D]; v = v_scale * v8
-    const float* key_bias; // [B, Hq, Nk * 128]: centre(q).(k - mean(k)), finite everywhere
-    const float* row_bias; // [B, Hq, Nq * block_m]: q.mean(k), which changes only lse; may be null
+    const float* row_bias; // [B, Hq, Sq]: q.mean(k), which changes only lse; may be null
 
     int32_t batch;
     int32_t heads_q;
@@ -61,9 +60,9 @@ static_assert(sizeof(AttentionOperand) == 32);
 static_assert(offsetof(AttentionArgs, lse) == 128);
 static_assert(offsetof(AttentionArgs, key_mask) == 152);
 static_assert(offsetof(AttentionArgs, q_scale) == 184);
-static_assert(offsetof(AttentionArgs, batch) == 224);
-static_assert(offsetof(AttentionArgs, scale) == 256);
-static_assert(sizeof(AttentionArgs) == 264);
+static_assert(offsetof(AttentionArgs, batch) == 216);
+static_assert(offsetof(AttentionArgs, scale) == 248);
+static_assert(sizeof(AttentionArgs) == 256);
 
 // One wave of 64 lanes per 32 query rows. All LDS is static.
 constexpr int32_t attention_threads(int32_t block_m) { return 2 * block_m; }
