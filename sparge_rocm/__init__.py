@@ -1,0 +1,44 @@
+"""Block-sparse attention for AMD MI300X, other GPUs and the CPU.
+
+out = sparge_rocm.attn(q, k, v, is_causal=True, topk=0.4)
+"""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sparge_rocm._api import attn, backend_for, predict, warmup, workspace_size
+    from sparge_rocm._config import SpargeConfig
+    from sparge_rocm._pattern import BlockPattern
+
+__all__ = [
+    "BlockPattern",
+    "SpargeConfig",
+    "attn",
+    "backend_for",
+    "predict",
+    "warmup",
+    "workspace_size",
+]
+
+_SUBPACKAGES = ("codegen", "emulator", "reference")
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use: `doctor` and `codegen` run in processes that must not load torch."""
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    api = importlib.import_module(f"{__name__}._api")
+    globals().update({public: getattr(api, public) for public in __all__})
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if "torch" in sys.modules:  # then it costs nothing, and `import sparge_rocm` registers the ops
+    __getattr__("attn")

@@ -1,0 +1,52 @@
+"""Plain PyTorch: any device, float dtype and head size. It gathers the kept blocks only.
+
+It allocates temporaries and reads the block counts on the host, so a graph cannot capture it.
+"""
+
+import torch
+
+from sparge_rocm import _blocks
+from sparge_rocm._call import Call
+from sparge_rocm.backends._workspace import Buffer, carve, total_bytes
+from sparge_rocm.backends.torch._attend import attend_blocks
+from sparge_rocm.backends.torch._predict import select_blocks
+
+__all__: list[str] = []
+
+
+def refusal(call: Call) -> str | None:
+    return None
+
+
+def workspace_bytes(call: Call) -> int:
+    return total_bytes(_buffers(call))
+
+
+def predict(call: Call, workspace: torch.Tensor) -> torch.Tensor:
+    return _choose(call, workspace).clone()
+
+
+def attend(call: Call, workspace: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> None:
+    if call.q.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise NotImplementedError(
+            "backend='torch' cannot run under graph capture; "
+            "use float16 or bfloat16 and a head size that backend='triton' supports"
+        )
+    keep = _choose(call, workspace)
+    with torch.autocast(call.q.device.type, enabled=False):
+        attend_blocks(call, keep, out, lse)
+
+
+def _buffers(call: Call) -> dict[str, Buffer]:
+    return {"keep": Buffer(call.map_shape, torch.bool)}
+
+
+def _choose(call: Call, workspace: torch.Tensor) -> torch.Tensor:
+    keep = carve(workspace, _buffers(call))["keep"]
+    if call.keep is not None:
+        for rows in _blocks.row_chunks(call):
+            keep[:, :, rows] = call.keep[:, :, rows] & _blocks.classify(call, rows)[0]
+        return keep
+    with torch.autocast(call.q.device.type, enabled=False):
+        select_blocks(call, keep)
+    return keep

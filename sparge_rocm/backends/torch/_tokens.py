@@ -1,0 +1,48 @@
+"""Q, K and V cut into blocks, and their 8-bit roundings."""
+
+import torch
+
+from sparge_rocm._call import Call
+
+_INT8_MAX = 127
+
+
+def in_blocks(x: torch.Tensor, block: int, real: torch.Tensor | None = None) -> torch.Tensor:
+    """[B, H, S, D] as [B, H, N, block, D], with zeros for padding and wherever `real` is False."""
+    if real is not None:
+        x = torch.where(real[:, None, :, None], x, 0)
+    if padding := -x.shape[2] % block:
+        x = torch.nn.functional.pad(x, (0, 0, 0, padding))
+    return x.unflatten(2, (-1, block))
+
+
+def real_tokens(x: torch.Tensor, block: int, real: torch.Tensor | None = None) -> torch.Tensor:
+    """bool [B, 1, N, block, 1]: the positions of `in_blocks(x, block, real)` that hold a token."""
+    return in_blocks(x.new_ones(x.shape[0], 1, x.shape[2], 1, dtype=torch.bool), block, real) != 0
+
+
+def centred_keys(call: Call, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | float]:
+    """K in blocks, less its mean if the call smooths; and what was subtracted."""
+    k = in_blocks(call.k, call.options.block_n, call.key_mask).to(dtype)
+    if not call.options.smooth_k:
+        return k, 0.0
+    real = real_tokens(call.k, call.options.block_n, call.key_mask)
+    mean = k.sum((2, 3), keepdim=True) / real.sum((2, 3), keepdim=True).clamp(min=1)
+    return (k - mean) * real, mean
+
+
+def through_int8(blocks: torch.Tensor) -> torch.Tensor:
+    """The values that int8 with one scale per block can hold."""
+    step = _step(blocks.abs().amax((3, 4), keepdim=True), _INT8_MAX)
+    return (blocks / step).round() * step
+
+
+def through_fp8(blocks: torch.Tensor) -> torch.Tensor:
+    """The values that e4m3 with one scale per head and channel can hold."""
+    fp8 = torch.float8_e4m3fnuz
+    step = _step(blocks.abs().amax((2, 3), keepdim=True), torch.finfo(fp8).max)
+    return (blocks / step).to(fp8).to(blocks.dtype) * step
+
+
+def _step(largest: torch.Tensor, levels: float) -> torch.Tensor:
+    return (largest / levels).clamp(min=torch.finfo(largest.dtype).tiny)

@@ -1,0 +1,14 @@
+"""Inputs and assertions that the tests share."""
+
+from support.assertions import assert_attends, assert_selects, relative_l1
+from support.inputs import key_padding, random_pattern, random_qkv, real_qkv
+
+__all__ = [
+    "assert_attends",
+    "assert_selects",
+    "key_padding",
+    "random_pattern",
+    "random_qkv",
+    "real_qkv",
+    "relative_l1",
+]
