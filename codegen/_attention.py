@@ -1,0 +1,68 @@
+"""The instances of the attention kernel."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ._spec import KernelSpec, labelled
+
+_CHOICES = {
+    "pipeline": ("vsa", "jenga"),
+    "dtype": ("fp16", "bf16"),
+    "head_dim": (64, 128),
+    "block_m": (64, 128),
+    "masked": (False, True),
+    "pv_skip": ("none", "warp", "block"),
+    "quant": ("none", "int8", "int8_fp8"),
+}
+
+
+@dataclass(frozen=True)
+class AttentionSpec(KernelSpec):
+    """An unmasked instance still handles a ragged last tile. 8-bit instances are all masked."""
+
+    family: ClassVar[str] = "attention"
+    header: ClassVar[str] = "kernels/attention.hpp"
+
+    pipeline: str = "vsa"
+    dtype: str = "fp16"
+    head_dim: int = labelled("d", 128)
+    block_m: int = labelled("m", 128)
+    masked: bool = False
+    pv_skip: str = labelled("skip", "none")
+    quant: str = "none"
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(f"No attention kernel has {name}={value!r}: use one of {choices}")
+        if self.quant != "none" and not self.masked:
+            raise ValueError(f"quant={self.quant!r} has no unmasked kernel: use masked=True")
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        # Vector combining widens loads of neighbouring members, which then end up in scratch.
+        # SLP pairs up the products that should each become one rounding instruction.
+        return ("-mllvm", "-disable-vector-combine", "-fno-slp-vectorize")
+
+    @property
+    def kernel_type(self) -> str:
+        space = "sparge::attention"
+        choices = (
+            f"ck_tile::{self.dtype}_t",
+            f"/*HeadDim=*/{self.head_dim}",
+            f"/*BlockM=*/{self.block_m}",
+            f"{space}::Traversal::{self.pipeline}",
+            f"/*Masked=*/{str(self.masked).lower()}",
+            f"{space}::PvSkip::{self.pv_skip}",
+            f"{space}::Quant::{self.quant}",
+        )
+        return f"{space}::Kernel<{space}::Config<\n    " + ",\n    ".join(choices) + ">>"
+
+
+def instances() -> Iterator[AttentionSpec]:
+    for values in itertools.product(*_CHOICES.values()):
+        fields = dict(zip(_CHOICES, values, strict=True))
+        if fields["masked"] or fields["quant"] == "none":
+            yield AttentionSpec(*values)  # type: ignore[arg-type]

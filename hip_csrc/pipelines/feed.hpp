@@ -1,0 +1,74 @@
+// The schedule of the loads: K's stages and then V's, for one tile after another.
+#pragma once
+
+#include "pipelines/streams.hpp"
+
+namespace sparge::attention {
+
+// While stage s is multiplied, stage s + 1 lands and stage s + 2 is requested. The stages past a
+// tile's last are the first of the next tile, wherever that lies, so a jump costs nothing.
+template <class C>
+class Feed {
+public:
+    using Keys = KeyStream<C>;
+    using Values = ValueStream<C>;
+
+    static constexpr int kStages = Keys::kStages + Values::kStages;
+
+    // Requests the first two stages of tile `block`.
+    CK_TILE_DEVICE Feed(const AttentionArgs& args, int batch, int kv_head, int block)
+        : keys_({args.k, batch, kv_head, args.seq_k}), values_(value_tiles(args, batch, kv_head)) {
+        request<0>(block, ring_.slot(0));
+        request<1>(block, ring_.slot(1));
+    }
+
+    // Returns stage `Stage` of tile `block`, complete in LDS. Every wave must acquire every stage
+    // in order, and be done with one before it acquires the next: the barrier then also frees the
+    // previous stage's slot. A negative `next_block` loads nothing.
+    template <int Stage>
+    CK_TILE_DEVICE LdsByte* acquire(int block, int next_block) {
+        constexpr int kLanding = (Stage + 1) % kStages, kRequested = (Stage + 2) % kStages;
+        // Loads return in order, so only the following stage's may still be in flight. Loads to
+        // registers are needed right after the barrier.
+        stage_barrier<is_key(kLanding) ? Keys::kDirectLoads : Values::kDirectLoads>();
+        if constexpr (!is_key(kLanding)) {
+            values_.land(ring_.slot(Stage + 1));
+        }
+        request<kRequested>(Stage + 2 < kStages ? block : next_block, ring_.slot(Stage + 2));
+        __builtin_amdgcn_sched_barrier(0); // or the loads sink below the MFMAs that hide them
+        return ring_.slot(Stage);
+    }
+
+    CK_TILE_DEVICE void next_tile() { ring_.advance(kStages); }
+
+    // Waits for every load of the wave.
+    static CK_TILE_DEVICE void drain() { ck::s_waitcnt<0>(); }
+
+private:
+    static constexpr bool is_key(int stage) { return stage < Keys::kStages; }
+
+    template <int Stage>
+    CK_TILE_DEVICE void request(int block, LdsByte* slot) {
+        if constexpr (is_key(Stage)) {
+            keys_.request(block, Stage, slot);
+        } else {
+            values_.request(block, Stage - Keys::kStages, slot);
+        }
+    }
+
+    static CK_TILE_DEVICE typename Values::Tiles value_tiles(const AttentionArgs& args, int batch,
+                                                             int kv_head) {
+        if constexpr (C::kFp8) { // whole tiles, with a row for each channel
+            const AttentionOperand v{args.v.data, args.v.batch_stride, args.v.head_stride, kTileKeys};
+            return {v, batch, kv_head, ck::integer_divide_ceil(args.seq_k, kTileKeys) * C::kHeadDim};
+        } else {
+            return {args.v, batch, kv_head, args.seq_k};
+        }
+    }
+
+    StageRing ring_;
+    Keys keys_;
+    Values values_;
+};
+
+} // namespace sparge::attention

@@ -1,0 +1,83 @@
+// Global memory as the kernel sees it: a few rows at a time, each time from a new 64-bit base.
+#pragma once
+
+#include "pipelines/config.hpp"
+
+namespace sparge::attention {
+
+// Up to 128 rows. The hardware checks every access against `extent`, so rows that are missing are
+// never touched and read as zero.
+struct Rows {
+    char* data;
+    int pitch;  // bytes from row to row
+    int extent; // bytes from `data` to the end of the last row
+
+    CK_TILE_DEVICE void drop_first(int rows) {
+        data += uint32_t(rows * pitch);
+        extent = ck::max(extent - rows * pitch, 0);
+    }
+
+    template <class T, int Height, int Width, class Distribution>
+    CK_TILE_DEVICE auto window(int row, int column, Distribution distribution) const {
+        constexpr auto lengths = ck::make_tuple(ck::number<Height>{}, ck::number<Width>{});
+        const auto strides = ck::make_tuple(int(pitch / sizeof(T)), ck::number<1>{});
+        auto layout = ck::make_naive_tensor_descriptor(lengths, strides,
+                                                       ck::number<16 / sizeof(T)>{}, ck::number<1>{});
+        __builtin_assume(extent % sizeof(T) == 0);
+        auto buffer = ck::make_buffer_view<ck::address_space_enum::global>(
+            reinterpret_cast<T*>(data), int(extent / sizeof(T)));
+        const ck::tensor_view<decltype(buffer), decltype(layout)> view{buffer, layout};
+        return ck::make_tile_window(view, lengths, {row, column}, distribution);
+    }
+};
+
+// One head of an operand, cut into blocks of [Height, Width]. The last may have fewer rows.
+template <class T, int Height, int Width>
+class Blocks {
+public:
+    CK_TILE_DEVICE Blocks(const AttentionOperand& operand, int batch, int head, int rows)
+        : data_(reinterpret_cast<char*>(static_cast<T*>(operand.data) +
+                                        batch * operand.batch_stride + head * operand.head_stride)),
+          pitch_(operand.token_stride * sizeof(T)), last_(uint32_t(rows - 1) / Height),
+          whole_extent_(extent_of(Height)), last_extent_(extent_of(rows - last_ * Height)) {}
+
+    // A negative number gives no rows.
+    CK_TILE_DEVICE Rows operator[](int block) const {
+        const int extent = block == last_ ? last_extent_ : whole_extent_;
+        return {data_ + uint64_t{uint32_t(block)} * uint32_t(Height * pitch_), pitch_,
+                block < 0 ? 0 : extent};
+    }
+
+    CK_TILE_DEVICE int pitch() const { return pitch_; }
+
+    // Makes every block's range start `bytes` before its first row.
+    CK_TILE_DEVICE void start_early(int bytes) {
+        data_ -= bytes;
+        whole_extent_ += bytes;
+        last_extent_ += bytes;
+    }
+
+private:
+    CK_TILE_DEVICE int extent_of(int rows) const { return (rows - 1) * pitch_ + Width * sizeof(T); }
+
+    char* data_;
+    int pitch_;
+    int last_;
+    int whole_extent_;
+    int last_extent_;
+};
+
+// A load that is the same for all lanes, from memory that no running kernel writes. It goes through
+// the scalar cache, and so does not disturb the count of the K and V loads in flight.
+template <class T>
+CK_TILE_DEVICE T load_uniform(const T* address) {
+    return *(const __attribute__((address_space(4))) T*)address;
+}
+
+// Byte `first + lane` of an array, or 0 past its end.
+CK_TILE_DEVICE uint8_t load_lane_byte(const uint8_t* bytes, int first, int length) {
+    const auto buffer = ck::make_buffer_view<ck::address_space_enum::global>(bytes, length);
+    return buffer.get<uint8_t>(first + threadIdx.x % kWaveSize, 0, true)[0];
+}
+
+} // namespace sparge::attention

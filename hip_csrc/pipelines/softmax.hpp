@@ -1,0 +1,142 @@
+// The online softmax. It takes scores in log2 units, and need not know what kind of tile gave them.
+#pragma once
+
+#include <cfloat>
+
+#include "ck_tile/ops/reduce/block/block_reduce.hpp"
+#include "pipelines/stage.hpp"
+
+namespace sparge::attention {
+
+// gfx942 adds or multiplies two floats in one instruction.
+using Pair = ck::fp32x2_t;
+
+template <class Panel>
+CK_TILE_DEVICE Pair pair_at(const Panel& panel, int i) {
+    return {panel.get_thread_buffer()[2 * i], panel.get_thread_buffer()[2 * i + 1]};
+}
+
+template <class Panel, int N>
+CK_TILE_DEVICE void multiply(Panel (&panels)[N], float factor) {
+    // Fused with the later subtraction of the maximum, the product would keep the maximum's
+    // rounding error, which for huge scores is enough to overflow the exponential.
+#pragma clang fp contract(off)
+#pragma unroll
+    for (Panel& panel : panels) {
+#pragma unroll
+        for (int i = 0; i < kPerLane / 2; ++i) {
+            const Pair product = pair_at(panel, i) * factor;
+            panel.get_thread_buffer()[2 * i] = product.x;
+            panel.get_thread_buffer()[2 * i + 1] = product.y;
+        }
+    }
+}
+
+// Rounds four weights to nearest. They are never negative and never overflow the narrow type.
+template <class T>
+CK_TILE_DEVICE auto round_weights(Pair low, Pair high) {
+    if constexpr (std::is_same_v<T, ck::fp16_t>) {
+        // Only a product can be rounded straight into either half of a register, with no packing
+        // step. The empty assembly keeps the compiler from dropping the factor.
+        float one = 1;
+        asm("" : "+s"(one));
+        return ck::fp16x4_t{T(low.x * one), T(low.y * one), T(high.x * one), T(high.y * one)};
+    } else if constexpr (std::is_same_v<T, ck::bf16_t>) {
+        // gfx942 has no such conversion: add half a unit to both floats at once, keep the top bits.
+        const auto pack = [](Pair pair) {
+            const uint64_t bits = ck::bit_cast<uint64_t>(pair) + 0x0000'8000'0000'8000;
+            return __builtin_amdgcn_perm(bits >> 32, bits, 0x07060302);
+        };
+        return ck::uint32x2_t{pack(low), pack(high)};
+    } else {
+        const int half = __builtin_amdgcn_cvt_pk_fp8_f32(low.x, low.y, 0, false);
+        return __builtin_amdgcn_cvt_pk_fp8_f32(high.x, high.y, half, true);
+    }
+}
+
+// The state of one query row per lane.
+template <class C>
+class OnlineSoftmax {
+    using Gemm = PanelGemm<typename C::PvElement, C::kWaves>;
+
+public:
+    using Panel = typename Gemm::C;
+    using Weights = typename Gemm::A;
+
+    static CK_TILE_DEVICE float row_max(const Panel (&scores)[kKeyPanels]) {
+        const auto larger = [](float a, float b) { return __builtin_fmaxf(a, b); };
+        PerRow result = per_row(-INFINITY);
+#pragma unroll
+        for (const Panel& panel : scores) {
+            ck::block_tile_reduce(result, panel, ck::sequence<1>{}, larger);
+        }
+        ck::block_tile_reduce_xor_sync(result, larger);
+        return result.get_thread_buffer()[0];
+    }
+
+    CK_TILE_DEVICE float running_max() const { return max_; }
+
+    // Moves the sum and the output to the scale of a tile whose largest score is `tile_max`.
+    CK_TILE_DEVICE void admit(float tile_max, Panel (&output)[C::kChannelPanels]) {
+        const float before = origin();
+        max_ = __builtin_fmaxf(max_, tile_max);
+        const float factor = __builtin_amdgcn_exp2f(before - origin());
+        sums_[0] *= factor;
+        sums_[1] *= factor;
+        multiply(output, factor);
+    }
+
+    // Turns scores of the admitted tile into weights, and counts them in the sum.
+    CK_TILE_DEVICE void weigh(const Panel& scores, Weights& weights) {
+        // In phases, because a packed operation that feeds the very next one costs a wait state.
+        Pair pairs[kPerLane / 2];
+#pragma unroll
+        for (int i = 0; i < kPerLane / 2; ++i) {
+            pairs[i] = pair_at(scores, i) - origin();
+        }
+        __builtin_amdgcn_sched_barrier(0);
+#pragma unroll
+        for (Pair& pair : pairs) {
+            pair = {__builtin_amdgcn_exp2f(pair.x), __builtin_amdgcn_exp2f(pair.y)};
+        }
+        __builtin_amdgcn_sched_barrier(0);
+#pragma unroll
+        for (int i = 0; i < kPerLane / 4; ++i) {
+            sums_[0] += pairs[2 * i];
+            sums_[1] += pairs[2 * i + 1];
+            const auto four = round_weights<typename C::PvElement>(pairs[2 * i], pairs[2 * i + 1]);
+            __builtin_memcpy(&weights.get_thread_buffer()[4 * i], &four, sizeof(four));
+        }
+    }
+
+    // Normalises the output and returns the natural log of the sum: zeros and -inf for an empty row.
+    CK_TILE_DEVICE float finish(Panel (&output)[C::kChannelPanels]) const {
+        const Pair share = sums_[0] + sums_[1];
+        PerRow total = per_row(share.x + share.y);
+        ck::block_tile_reduce_xor_sync(total, [](float a, float b) { return a + b; });
+        const float sum = total.get_thread_buffer()[0];
+        multiply(output, sum == 0 ? 0 : __builtin_amdgcn_rcpf(sum));
+        return (origin() + __builtin_amdgcn_logf(sum)) * float(M_LN2);
+    }
+
+private:
+    using PerRow = decltype(ck::block_tile_reduce<float>(Panel{}, ck::sequence<1>{},
+                                                         std::plus<float>{}, 0.f));
+
+    static CK_TILE_DEVICE PerRow per_row(float value) {
+        PerRow result;
+        result.get_thread_buffer()[0] = value;
+        return result;
+    }
+
+    // The score that gets weight 1. fp8 has so little range that the largest weight is made 2^7
+    // instead, unless the maximum is too large for that to be exact enough to stay below 240.
+    CK_TILE_DEVICE float origin() const {
+        return C::kFp8 && __builtin_fabsf(max_) < 0x1p22f ? max_ - 7 : max_;
+    }
+
+    float max_ = -FLT_MAX; // finite, so that a row that has seen no key yet forms no inf - inf
+    Pair sums_[2] = {};    // this lane's share
+};
+
+} // namespace sparge::attention

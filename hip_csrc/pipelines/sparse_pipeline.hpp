@@ -1,0 +1,193 @@
+// Attention of one Q block over its kept tiles. As in CK's qr_async pipeline, Q stays in registers
+// and K goes straight to LDS ahead of its use.
+#pragma once
+
+#include "ck_tile/ops/epilogue/default_2d_epilogue.hpp"
+#include "pipelines/feed.hpp"
+#include "pipelines/mask.hpp"
+#include "pipelines/placement.hpp"
+#include "pipelines/pv_skip.hpp"
+#include "pipelines/softmax.hpp"
+#include "pipelines/walk.hpp"
+
+namespace sparge::attention {
+
+template <class C>
+class SparsePipeline {
+    using QkGemm = PanelGemm<typename C::QkElement, C::kWaves>;
+    using PvGemm = PanelGemm<typename C::PvElement, C::kWaves>;
+    using Keys = typename Feed<C>::Keys;
+    using Values = typename Feed<C>::Values;
+    using Panel = typename PvGemm::C;
+    using Scores = Panel[kKeyPanels];
+
+public:
+    CK_TILE_DEVICE explicit SparsePipeline(const AttentionArgs& args)
+        : args_(args), blocks_q_(ck::integer_divide_ceil(args.seq_q, C::kBlockM)),
+          blocks_k_(ck::integer_divide_ceil(args.seq_k, kTileKeys)),
+          at_(Placement::of(args, blocks_q_)), row_(at_.q_block * C::kBlockM + lane_row()),
+          walk_(args, query_head() * blocks_q_ + at_.q_block, blocks_k_), block_(walk_.next()),
+          feed_(args, at_.batch, at_.kv_head, block_),
+          mask_(args, at_.batch, row_), vote_(args, at_.head, row_) {}
+
+    CK_TILE_DEVICE void run() {
+        load_queries();
+        // Were Q still in flight, the compiler would wait for it inside the loop, on every tile.
+        feed_.drain();
+        while (block_ >= 0) {
+            const bool masked = walk_.masked();
+            next_block_ = walk_.next();
+            Scores scores;
+            score(scores);
+            if (masked) {
+                mask_.apply(scores, block_);
+            }
+            absorb(scores);
+            feed_.next_tile();
+            block_ = next_block_;
+        }
+        feed_.drain();
+        store();
+    }
+
+private:
+    CK_TILE_DEVICE int64_t query_head() const {
+        return int64_t{at_.batch} * args_.heads_q + at_.head;
+    }
+    CK_TILE_DEVICE int64_t key_head() const {
+        return int64_t{at_.batch} * args_.heads_k + at_.kv_head;
+    }
+
+    // Columns 32 * panel and on of this workgroup's rows of Q or of the output.
+    template <class T, class Tensor>
+    CK_TILE_DEVICE auto block_window(const AttentionOperand& operand, int panel) const {
+        const Blocks<T, C::kBlockM, C::kHeadDim> blocks(operand, at_.batch, at_.head, args_.seq_q);
+        return blocks[at_.q_block].template window<T, C::kBlockM, kPanel>(
+            0, panel * kPanel, Tensor::get_tile_distribution());
+    }
+
+    CK_TILE_DEVICE void load_queries() {
+#pragma unroll
+        for (int i = 0; i < C::kChannelPanels; ++i) {
+            block_window<typename C::QkElement, typename QkGemm::A>(args_.q, i).load(queries_[i]);
+        }
+        scale_ = args_.scale * float(M_LOG2E);
+        if constexpr (C::kInt8) {
+            scale_ *= args_.q_scale[query_head() * args_.seq_q + ck::min(row_, args_.seq_q - 1)];
+        }
+    }
+
+    template <int Stage>
+    CK_TILE_DEVICE LdsByte* acquire() {
+        return feed_.template acquire<Stage>(block_, next_block_);
+    }
+
+    // The tile's scores in log2 units.
+    CK_TILE_DEVICE void score(Scores& scores) {
+        float scale = scale_;
+        if constexpr (C::kInt8) {
+            scale *= load_uniform(args_.k_scale + key_head() * blocks_k_ + block_);
+        }
+        typename QkGemm::C products[kKeyPanels] = {};
+        ck::static_for<0, Keys::kStages, 1>{}([&](auto stage) {
+            LdsByte* const keys = acquire<stage>();
+#pragma unroll
+            for (int i = 0; i < kStagePanels<typename C::QkElement>; ++i) {
+                const PanelIndex at = Keys::panel(stage, i);
+                QkGemm::accumulate(products[at.keys], queries_[at.channels], keys, i);
+            }
+            QkGemm::template read_ahead<kStagePanels<typename C::QkElement>>();
+        });
+#pragma unroll
+        for (int i = 0; i < kKeyPanels; ++i) {
+            scores[i] = ck::cast_tile<float>(products[i]);
+        }
+        multiply(scores, scale);
+    }
+
+    // Adds the tile to the softmax and the output. A wave that skips it still takes part in every
+    // stage, because the others need its share of V and its arrival at the barriers.
+    CK_TILE_DEVICE void absorb(Scores& scores) {
+        const float tile_max = softmax_.row_max(scores);
+        vote_.cast(tile_max - softmax_.running_max());
+
+        bool needed;
+        typename PvGemm::A weights[kKeyPanels];
+        ck::static_for<0, Values::kStages, 1>{}([&](auto stage) {
+            LdsByte* const values = acquire<Keys::kStages + stage>();
+            if constexpr (stage == 0) {
+                needed = vote_.tile_needed();
+            }
+            if (!needed) {
+                return;
+            }
+            if constexpr (stage == 0) {
+                softmax_.admit(tile_max, output_);
+            }
+            constexpr int kPanels = kStagePanels<typename C::PvElement>;
+#pragma unroll
+            for (int i = 0; i < kPanels; ++i) {
+                if (const PanelIndex at = Values::panel(stage, i); at.channels == 0) {
+                    softmax_.weigh(scores[at.keys], weights[at.keys]);
+                }
+            }
+#pragma unroll
+            for (int i = 0; i < kPanels; ++i) {
+                const PanelIndex at = Values::panel(stage, i);
+                PvGemm::accumulate(output_[at.channels], weights[at.keys], values, i);
+            }
+            PvGemm::template read_ahead<kPanels>();
+        });
+    }
+
+    CK_TILE_DEVICE void store() {
+        float lse = softmax_.finish(output_);
+        if (row_ >= args_.seq_q) {
+            return;
+        }
+        const int64_t token = query_head() * args_.seq_q + row_;
+        if (C::kInt8 && args_.row_bias) {
+            lse += args_.scale * args_.row_bias[token];
+        }
+        if (lane_half() == 0) {
+            args_.lse[token] = lse;
+        }
+
+        using Element = typename C::Element;
+        using Epilogue =
+            ck::Default2DEpilogue<ck::Default2DEpilogueProblem<float, Element, false, false>>;
+#pragma unroll
+        for (int i = 0; i < C::kChannelPanels; ++i) {
+            if constexpr (C::kFp8) {
+                dequantise(output_[i], args_.v_scale + key_head() * C::kHeadDim + i * kPanel);
+            }
+            auto window = block_window<Element, Panel>(args_.out, i);
+            Epilogue{}(window, output_[i], nullptr);
+        }
+    }
+
+    static CK_TILE_DEVICE void dequantise(Panel& output, const float* channel_scales) {
+#pragma unroll
+        for (int i = 0; i < kPerLane; ++i) {
+            output.get_thread_buffer()[i] *= channel_scales[result_column(i)];
+        }
+    }
+
+    const AttentionArgs& args_;
+    const int blocks_q_;
+    const int blocks_k_;
+    const Placement at_;
+    const int row_; // this lane's query
+    Walk<C> walk_;
+    int block_;
+    int next_block_;
+    Feed<C> feed_;
+    const RowMask<C::kMasked> mask_;
+    SkipVote<C> vote_;
+    OnlineSoftmax<C> softmax_;
+    float scale_; // from a product to a score
+    typename QkGemm::A queries_[C::kChannelPanels];
+    Panel output_[C::kChannelPanels] = {};
+};
+
+} // namespace sparge::attention
