@@ -100,7 +100,7 @@ class TransposingStream {
     static constexpr int kWavePanels = kStagePanels<T> / Waves;
 
     // Elements move in pairs: of channels before the transposition, and of keys after it.
-    using Two = uint32_t;
+    using Two = int32_t;
     static constexpr int kTwos = kPanel / 2;
 
     // 16 neighbouring lanes take 8 groups of keys x 2 groups of channels, so that their LDS writes
