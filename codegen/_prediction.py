@@ -1,0 +1,96 @@
+"""The kernels that run before attention. Lengths, block sizes and rules are run-time arguments."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+from typing import ClassVar
+
+from ._spec import KernelSpec, labelled
+
+DTYPES = ("fp16", "bf16")
+HEAD_DIMS = (64, 128)
+
+
+@dataclass(frozen=True)
+class _PredictionSpec(KernelSpec):
+    """The fields are the arguments of a C++ template, in order."""
+
+    template: ClassVar[str]
+
+    @property
+    def kernel_type(self) -> str:
+        arguments = ", ".join(map(_in_cpp, astuple(self)))
+        return f"sparge::prediction::{self.template}" + (f"<{arguments}>" if arguments else "")
+
+
+def _in_cpp(value: str | int | bool) -> str:
+    return f"ck_tile::{value}_t" if value in DTYPES else str(value).lower()
+
+
+@dataclass(frozen=True)
+class KeyBitsSpec(_PredictionSpec):
+    family = "keybits"
+    header = "kernels/key_bits.hpp"
+    template = "KeyBitsKernel"
+
+
+@dataclass(frozen=True)
+class KStatsSpec(_PredictionSpec):
+    family = "kstats"
+    header = "kernels/k_stats.hpp"
+    template = "KStatsKernel"
+
+    dtype: str
+    head_dim: int = labelled("d")
+    int8: bool = False
+
+
+@dataclass(frozen=True)
+class KMeanSpec(_PredictionSpec):
+    family = "kmean"
+    header = "kernels/k_mean.hpp"
+    template = "KMeanKernel"
+
+    head_dim: int = labelled("d")
+
+
+@dataclass(frozen=True)
+class VStatsSpec(_PredictionSpec):
+    family = "vstats"
+    header = "kernels/v_stats.hpp"
+    template = "VStatsKernel"
+
+    dtype: str
+    head_dim: int = labelled("d")
+
+
+@dataclass(frozen=True)
+class VScaleSpec(_PredictionSpec):
+    family = "vscale"
+    header = "kernels/v_scale.hpp"
+    template = "VScaleKernel"
+
+    head_dim: int = labelled("d")
+
+
+@dataclass(frozen=True)
+class BlockMapSpec(_PredictionSpec):
+    family = "blockmap"
+    header = "kernels/block_map.hpp"
+    template = "BlockMapKernel"
+
+    dtype: str
+    head_dim: int = labelled("d")
+    int8: bool = False
+
+
+def instances() -> Iterator[KernelSpec]:
+    yield KeyBitsSpec()
+    for head_dim in HEAD_DIMS:
+        yield KMeanSpec(head_dim)
+        yield VScaleSpec(head_dim)
+    for dtype, head_dim in itertools.product(DTYPES, HEAD_DIMS):
+        yield VStatsSpec(dtype, head_dim)
+        for int8 in (False, True):
+            yield KStatsSpec(dtype, head_dim, int8)
+            yield BlockMapSpec(dtype, head_dim, int8)

@@ -1,0 +1,122 @@
+// sparge_rocm._C: workspace sizing and the stage launchers. sparge_rocm/_C.pyi gives the types.
+#include <algorithm>
+#include <vector>
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "host/launcher.hpp"
+
+namespace py = pybind11;
+using namespace py::literals;
+using namespace sparge::host;
+
+namespace {
+
+// The runtime may block, and other Python threads need not wait for it.
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void bind_runtime(py::module_& module) {
+    py::register_exception<HipError>(module, "HipError", PyExc_RuntimeError);
+    py::class_<Runtime>(module, "Runtime")
+        .def(py::init<const std::map<std::string, Address>&>(), "entry_points"_a);
+    py::class_<Kernel>(module, "Kernel")
+        .def(py::init<const Runtime&, std::string, std::string>(), "runtime"_a, "code_object"_a,
+             "name"_a);
+}
+
+std::map<std::string, std::pair<int64_t, int64_t>> workspace_layout(const Problem& problem) {
+    std::map<std::string, std::pair<int64_t, int64_t>> layout;
+    Workspace(problem, 0, [&](const char* name, int64_t offset, int64_t bytes) {
+        layout[name] = {offset, offset + bytes};
+    });
+    return layout;
+}
+
+void bind_problem(py::module_& module) {
+    py::class_<Problem>(module, "Problem")
+        .def(py::init())
+        .def_readwrite("batch", &Problem::batch)
+        .def_readwrite("heads_q", &Problem::heads_q)
+        .def_readwrite("heads_k", &Problem::heads_k)
+        .def_readwrite("seq_q", &Problem::seq_q)
+        .def_readwrite("seq_k", &Problem::seq_k)
+        .def_readwrite("head_dim", &Problem::head_dim)
+        .def_readwrite("block_m", &Problem::block_m)
+        .def_readwrite("has_key_mask", &Problem::has_key_mask)
+        .def_readwrite("selects", &Problem::selects)
+        .def_readwrite("tests_similarity", &Problem::tests_similarity)
+        .def_readwrite("centres_k", &Problem::centres_k)
+        .def_readwrite("lists_tiles", &Problem::lists_tiles)
+        .def_readwrite("int8_qk", &Problem::int8_qk)
+        .def_readwrite("fp8_v", &Problem::fp8_v)
+        .def("workspace_bytes", [](const Problem& problem) { return Workspace(problem, 0).bytes; })
+        .def("workspace_layout", &workspace_layout);
+}
+
+View make_view(Address address, const std::vector<int64_t>& strides) {
+    View view{address};
+    if (strides.size() > view.strides.size()) {
+        throw std::invalid_argument("a view has at most 4 strides");
+    }
+    std::copy(strides.begin(), strides.end(), view.strides.begin());
+    return view;
+}
+
+void bind_arguments(py::module_& module) {
+    py::class_<View>(module, "View").def(py::init(&make_view), "address"_a, "strides"_a);
+    py::class_<Threshold>(module, "Threshold")
+        .def(py::init<Address, float>(), "table"_a = 0, "value"_a = 0.0f);
+    py::class_<Arguments>(module, "Arguments")
+        .def(py::init())
+        .def_readwrite("q", &Arguments::q)
+        .def_readwrite("k", &Arguments::k)
+        .def_readwrite("v", &Arguments::v)
+        .def_readwrite("out", &Arguments::out)
+        .def_readwrite("key_mask", &Arguments::key_mask)
+        .def_readwrite("keep", &Arguments::keep)
+        .def_readwrite("lse", &Arguments::lse)
+        .def_readwrite("workspace", &Arguments::workspace)
+        .def_readwrite("stream", &Arguments::stream)
+        .def_readwrite("scale", &Arguments::scale)
+        .def_readwrite("band_low", &Arguments::band_low)
+        .def_readwrite("band_high", &Arguments::band_high)
+        .def_readwrite("diagonal", &Arguments::diagonal)
+        .def_readwrite("causal", &Arguments::causal)
+        .def_readwrite("by_mass", &Arguments::by_mass)
+        .def_readwrite("attention_sink", &Arguments::attention_sink)
+        .def_readwrite("keep_diagonal", &Arguments::keep_diagonal)
+        .def_readwrite("amount", &Arguments::amount)
+        .def_readwrite("sim_threshold", &Arguments::sim_threshold)
+        .def_readwrite("pv_threshold", &Arguments::pv_threshold)
+        .def_readwrite("dense_tokens", &Arguments::dense_tokens)
+        .def_readwrite("dense_spans", &Arguments::dense_spans);
+}
+
+void bind_launcher(py::module_& module) {
+    py::class_<Launcher>(module, "Launcher")
+        .def(py::init<const Problem&, const Arguments&>(), "problem"_a, "arguments"_a)
+        .def("key_bits", &Launcher::key_bits, WithoutGil())
+        .def("k_pool", &Launcher::k_pool, WithoutGil())
+        .def("k_mean", &Launcher::k_mean, WithoutGil())
+        .def("k_stats", &Launcher::k_stats, WithoutGil())
+        .def("v_peaks", &Launcher::v_peaks, WithoutGil())
+        .def("v_scale", &Launcher::v_scale, WithoutGil())
+        .def("v_quantise", &Launcher::v_quantise, WithoutGil())
+        .def("block_map", &Launcher::block_map, WithoutGil())
+        .def("attention", &Launcher::attention, "kernel"_a, "head_remap"_a, "heads"_a,
+             WithoutGil());
+}
+
+} // namespace
+
+PYBIND11_MODULE(_C, module) {
+    module.doc() = "Workspace sizing and stage launchers of the CK back end.";
+    module.attr("BLOCK_N") = sparge::kBlockN;
+    module.attr("MAX_TOKEN_STRIDE") = sparge::kMaxTokenStride;
+    module.attr("MAX_THREADS") = Kernel::kMaxThreads;
+    bind_runtime(module);
+    bind_problem(module);
+    bind_arguments(module);
+    bind_launcher(module);
+}

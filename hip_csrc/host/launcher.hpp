@@ -1,0 +1,175 @@
+// The stages of one call. Each fills its kernel's arguments and queues it on the call's stream:
+// nothing here allocates device memory or waits for the device.
+#pragma once
+
+#include <cstdint>
+
+#include "attention_args.hpp"
+#include "host/problem.hpp"
+#include "host/runtime.hpp"
+#include "host/workspace.hpp"
+#include "prediction_args.hpp"
+
+namespace sparge::host {
+
+class Launcher {
+public:
+    Launcher(const Problem& problem, const Arguments& arguments)
+        : problem_(problem), call_(arguments), buffers_(problem, arguments.workspace) {}
+
+    void key_bits(const Kernel& kernel) const {
+        const KeyBitsArgs args{pointer<const uint8_t>(call_.key_mask.address),
+                               call_.key_mask.strides[0], buffers_.key_bits, problem_.seq_k};
+        launch_waves(kernel, args, problem_.batch * problem_.blocks_k());
+    }
+
+    // The means of K's blocks as they are, from which k_mean finds the centre.
+    void k_pool(const Kernel& kernel) const {
+        launch_waves(kernel, k_pool_args(), problem_.key_blocks());
+    }
+
+    void k_mean(const Kernel& kernel) const {
+        const KMeanArgs args{buffers_.key_bits, buffers_.pooled_k, buffers_.k_centre,
+                             problem_.heads_k, problem_.seq_k};
+        launch_waves(kernel, args, problem_.k_sequences());
+    }
+
+    void k_stats(const Kernel& kernel) const {
+        KStatsArgs args = k_pool_args();
+        args.centre = buffers_.k_centre;
+        args.similarity = buffers_.k_similarity;
+        args.k8 = buffers_.k8;
+        args.k_scale = buffers_.k_scale;
+        launch_waves(kernel, args, problem_.key_blocks());
+    }
+
+    void v_peaks(const Kernel& kernel) const {
+        VStatsArgs args = v_args();
+        args.peaks = buffers_.v_peaks;
+        launch_waves(kernel, args, problem_.key_blocks());
+    }
+
+    void v_scale(const Kernel& kernel) const {
+        const VScaleArgs args{buffers_.v_peaks, buffers_.v_scale,
+                              count_blocks(problem_.seq_k, kBlockN)};
+        launch_waves(kernel, args, problem_.k_sequences());
+    }
+
+    void v_quantise(const Kernel& kernel) const {
+        VStatsArgs args = v_args();
+        args.v_scale = buffers_.v_scale;
+        args.v8 = buffers_.v8;
+        launch_waves(kernel, args, problem_.key_blocks());
+    }
+
+    void block_map(const Kernel& kernel) const {
+        BlockMapArgs args{};
+        describe_map(args);
+        const auto& [batch, head, row, column] = call_.keep.strides;
+        args.q = call_.q.operand();
+        args.keep = {pointer<const uint8_t>(call_.keep.address), batch, head, row, column};
+        args.rule = selection_rule();
+        args.key_bits = buffers_.key_bits;
+        args.pooled_k = buffers_.pooled_k;
+        args.k_similarity = buffers_.k_similarity;
+        args.scores = reinterpret_cast<float*>(buffers_.tiles);
+        args.map = buffers_.map;
+        args.tiles = buffers_.tiles;
+        args.k_centre = buffers_.k_centre;
+        args.q8 = buffers_.q8;
+        args.block_m = problem_.block_m;
+        launch_waves(kernel, args, problem_.map_rows());
+    }
+
+    // Runs `heads` query heads: those listed at `head_remap`, or all of them if that is 0.
+    void attention(const Kernel& kernel, Address head_remap, int32_t heads) const {
+        AttentionArgs args{};
+        describe_map(args);
+        args.q = problem_.int8_qk ? packed(buffers_.q8, problem_.heads_q, problem_.seq_q)
+                                  : call_.q.operand();
+        args.k = problem_.int8_qk ? packed(buffers_.k8, problem_.heads_k, problem_.seq_k)
+                                  : call_.k.operand();
+        args.v = problem_.fp8_v
+                     ? packed(buffers_.v8, problem_.heads_k, problem_.blocks_k() * kBlockN)
+                     : call_.v.operand();
+        args.out = call_.out.operand();
+        args.lse = pointer<float>(call_.lse);
+        args.tiles = problem_.lists_tiles ? static_cast<void*>(buffers_.tiles) : buffers_.map;
+        args.key_mask = pointer<const uint8_t>(call_.key_mask.address);
+        args.key_mask_stride = call_.key_mask.strides[0];
+        args.pv_thresholds = pointer<const float>(call_.pv_threshold.table);
+        args.pv_threshold = call_.pv_threshold.value;
+        args.head_remap = pointer<const int32_t>(head_remap);
+        args.launch_heads = heads;
+        args.k_scale = buffers_.k_scale;
+        args.v_scale = buffers_.v_scale;
+        args.batch = problem_.batch;
+        kernel.launch(args, attention_workgroups(args, problem_.block_m),
+                      attention_threads(problem_.block_m), call_.stream);
+    }
+
+private:
+    template <typename Args>
+    void launch_waves(const Kernel& kernel, const Args& args, int64_t waves) const {
+        kernel.launch(args, waves, kWaveSize, call_.stream);
+    }
+
+    // The fields on which the block-map kernel and the attention kernel must agree.
+    template <typename Args>
+    void describe_map(Args& args) const {
+        args.counts = buffers_.counts;
+        args.q_scale = buffers_.q_scale;
+        args.row_bias = buffers_.row_bias;
+        args.heads_q = problem_.heads_q;
+        args.heads_k = problem_.heads_k;
+        args.seq_q = problem_.seq_q;
+        args.seq_k = problem_.seq_k;
+        args.band_low = call_.band_low;
+        args.band_high = call_.band_high;
+        args.scale = call_.scale;
+    }
+
+    KStatsArgs k_pool_args() const {
+        KStatsArgs args{};
+        args.k = call_.k.operand();
+        args.key_bits = buffers_.key_bits;
+        args.pooled = buffers_.pooled_k;
+        args.heads_k = problem_.heads_k;
+        args.seq_k = problem_.seq_k;
+        return args;
+    }
+
+    VStatsArgs v_args() const {
+        VStatsArgs args{};
+        args.v = call_.v.operand();
+        args.key_bits = buffers_.key_bits;
+        args.heads_k = problem_.heads_k;
+        args.seq_k = problem_.seq_k;
+        return args;
+    }
+
+    SelectionRule selection_rule() const {
+        SelectionRule rule{};
+        rule.amount = call_.amount.per_head();
+        rule.sim_threshold = call_.sim_threshold.per_head();
+        rule.dense_tokens = pointer<const int32_t>(call_.dense_tokens);
+        rule.dense_spans = call_.dense_spans;
+        rule.by_mass = call_.by_mass;
+        rule.attention_sink = call_.attention_sink;
+        rule.keep_diagonal = call_.keep_diagonal;
+        rule.diagonal = call_.diagonal;
+        rule.before_diagonal = call_.causal ? 1 : 0;
+        return rule;
+    }
+
+    AttentionOperand packed(void* data, int64_t heads, int64_t tokens) const {
+        const int64_t head_stride = tokens * problem_.head_dim;
+        return {data, heads * head_stride, head_stride, problem_.head_dim};
+    }
+
+    Problem problem_;
+    Arguments call_;
+    Workspace buffers_;
+};
+
+} // namespace sparge::host

@@ -1,0 +1,77 @@
+// One call, as the Python back end describes it. The back end has validated it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "host/runtime.hpp"
+#include "prediction_args.hpp"
+
+namespace sparge::host {
+
+// What the size of the workspace depends on.
+struct Problem {
+    int32_t batch = 0;
+    int32_t heads_q = 0;
+    int32_t heads_k = 0;
+    int32_t seq_q = 0;
+    int32_t seq_k = 0;
+    int32_t head_dim = 0;
+    int32_t block_m = 0;
+
+    bool has_key_mask = false;
+    bool selects = false;          // some head scores its blocks
+    bool tests_similarity = false; // some head also has a threshold that is not negative
+    bool centres_k = false;
+    bool lists_tiles = false; // VSA
+    bool int8_qk = false;
+    bool fp8_v = false;
+
+    int64_t blocks_q() const { return count_blocks(seq_q, block_m); }
+    int64_t blocks_k() const { return count_blocks(seq_k, kBlockN); }
+    int64_t q_sequences() const { return int64_t{batch} * heads_q; }
+    int64_t k_sequences() const { return int64_t{batch} * heads_k; }
+    int64_t map_rows() const { return q_sequences() * blocks_q(); }
+    int64_t key_blocks() const { return k_sequences() * blocks_k(); }
+};
+
+// A tensor of up to four dimensions. An absent one has address 0.
+struct View {
+    Address address = 0;
+    std::array<int64_t, 4> strides{};
+
+    AttentionOperand operand() const {
+        return {pointer<void>(address), strides[0], strides[1], strides[2]};
+    }
+};
+
+// A table with a value per query head or, if its address is 0, one value for all.
+struct Threshold {
+    Address table = 0;
+    float value = 0.0f;
+
+    PerHead per_head() const { return {pointer<const float>(table), value}; }
+};
+
+// The call's memory and the numbers that only kernels need.
+struct Arguments {
+    View q, k, v, out, key_mask, keep;
+    Address lse = 0;
+    Address workspace = 0;
+    Address stream = 0;
+
+    float scale = 0.0f;
+    int32_t band_low = 0;
+    int32_t band_high = 0;
+    int32_t diagonal = 0;
+    bool causal = false;
+
+    bool by_mass = false;
+    bool attention_sink = false;
+    bool keep_diagonal = false;
+    Threshold amount, sim_threshold, pv_threshold;
+    Address dense_tokens = 0;
+    int32_t dense_spans = 0;
+};
+
+} // namespace sparge::host

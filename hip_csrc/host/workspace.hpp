@@ -1,0 +1,72 @@
+// How the stages divide the caller's workspace.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "host/problem.hpp"
+
+namespace sparge::host {
+
+// Buffers that the problem does not need are null. prediction_args.hpp gives their shapes.
+struct Workspace {
+    static constexpr int64_t kAlignment = 256;
+
+    KeyBits* key_bits = nullptr;
+    float* pooled_k = nullptr;
+    float* k_centre = nullptr;
+    float* k_similarity = nullptr;
+    uint8_t* map = nullptr;
+    int32_t* tiles = nullptr; // holds a row's scores before its list
+    int32_t* counts = nullptr;
+    int8_t* q8 = nullptr;
+    float* q_scale = nullptr;
+    float* row_bias = nullptr;
+    int8_t* k8 = nullptr;
+    float* k_scale = nullptr;
+    float* v_peaks = nullptr;
+    float* v_scale = nullptr;
+    uint8_t* v8 = nullptr;
+
+    int64_t bytes = 0;
+
+    Workspace(const Problem& problem, Address base)
+        : Workspace(problem, base, [](const char*, int64_t, int64_t) {}) {}
+
+    // Calls placed(name, offset, bytes) for each buffer.
+    template <typename Placed>
+    Workspace(const Problem& problem, Address base, Placed placed) {
+        const auto place = [&](auto*& buffer, const char* name, bool needed, int64_t elements) {
+            using Element = std::remove_reference_t<decltype(*buffer)>;
+            if (needed) {
+                const int64_t size = elements * int64_t{sizeof(Element)};
+                buffer = pointer<Element>(base + bytes);
+                placed(name, bytes, size);
+                bytes += (size + kAlignment - 1) / kAlignment * kAlignment;
+            }
+        };
+        const int64_t cells = problem.map_rows() * problem.blocks_k();
+        const int64_t queries = problem.q_sequences() * problem.seq_q;
+        const int64_t keys = problem.k_sequences() * problem.seq_k;
+        const int64_t block_channels = problem.key_blocks() * problem.head_dim;
+        const int64_t head_channels = problem.k_sequences() * problem.head_dim;
+
+        place(key_bits, "key_bits", problem.has_key_mask, problem.batch * problem.blocks_k());
+        place(pooled_k, "pooled_k", problem.selects || problem.centres_k, block_channels);
+        place(k_centre, "k_centre", problem.centres_k, head_channels);
+        place(k_similarity, "k_similarity", problem.tests_similarity, problem.key_blocks());
+        place(map, "map", true, cells);
+        place(tiles, "tiles", problem.selects || problem.lists_tiles, cells);
+        place(counts, "counts", problem.lists_tiles, 2 * problem.map_rows());
+        place(q8, "q8", problem.int8_qk, queries * problem.head_dim);
+        place(q_scale, "q_scale", problem.int8_qk, queries);
+        place(row_bias, "row_bias", problem.int8_qk && problem.centres_k, queries);
+        place(k8, "k8", problem.int8_qk, keys * problem.head_dim);
+        place(k_scale, "k_scale", problem.int8_qk, problem.key_blocks());
+        place(v_peaks, "v_peaks", problem.fp8_v, block_channels);
+        place(v_scale, "v_scale", problem.fp8_v, head_channels);
+        place(v8, "v8", problem.fp8_v, block_channels * kBlockN);
+    }
+};
+
+} // namespace sparge::host

@@ -1,0 +1,145 @@
+// One row of the block map: pool Q, score the K blocks, select, and write the map and the list.
+// A quantising instance also writes the row's queries in int8 as it pools them.
+#pragma once
+
+#include "kernels/prediction/listing.hpp"
+#include "kernels/prediction/pooling.hpp"
+#include "kernels/prediction/quantising.hpp"
+#include "kernels/prediction/scoring.hpp"
+#include "kernels/prediction/selection.hpp"
+
+namespace sparge::prediction {
+
+template <typename T, index_t kHeadDim, bool kQuantises>
+class BlockMapKernel : public WaveKernel<BlockMapArgs> {
+public:
+    CK_TILE_DEVICE static void run(const Args& args) {
+        const Place place(args);
+        const index_t first_query = place.block * args.block_m;
+        const MapRow row{first_query, min(first_query + args.block_m, args.seq_q) - 1,
+                         args.band_low, args.band_high,
+                         RealKeys(args.key_bits, place.batch, args.seq_k)};
+
+        const float threshold = place.of_head(args.rule.sim_threshold);
+        bool selects = !args.keep.data && place.of_head(args.rule.amount) < 1.0f &&
+                       !meets_dense_tokens(args.rule, args.seq_q, row.first_query, row.last_query);
+        if (selects || kQuantises) {
+            const auto q = pool_queries(args, place, row, selects && threshold >= 0.0f);
+            selects = selects && q.similarity > threshold;
+            if (selects) {
+                score_by_means<Slice>(q.mean, args.pooled_k + place.key_offset * kHeadDim,
+                                      row.reach(), args.scores + place.map_offset);
+            }
+        }
+
+        const index_t full = selects ? select(args, place, row) : take_given(args, place, row);
+        if (args.counts) {
+            write_list(args.map + place.map_offset, row.reach(), full,
+                       args.tiles + place.map_offset, args.counts + 2 * int64_t{blockIdx.x});
+        }
+    }
+
+private:
+    using Slice = WaveTile<kHeadDim>;
+    using PerChannel = typename Slice::PerChannel;
+    using PerRow = typename Slice::PerRow;
+
+    // Where this workgroup's row lies.
+    struct Place {
+        uint32_t batch, head, block;
+        int64_t q_sequence; // the index in a [B, Hq] table
+        int64_t k_sequence; // of the KV head, in a [B, Hk] table
+        int64_t map_offset; // in a [B, Hq, Nq, Nk] table
+        int64_t key_offset; // of the KV head, in a [B, Hk, Nk] table
+
+        CK_TILE_DEVICE explicit Place(const Args& args) {
+            const uint32_t blocks_q = uint32_t(args.seq_q + args.block_m - 1) / args.block_m;
+            const int64_t blocks_k = count_blocks(args.seq_k, kBlockN);
+            const uint32_t sequence = blockIdx.x / blocks_q;
+            batch = sequence / args.heads_q;
+            head = sequence % args.heads_q;
+            block = blockIdx.x % blocks_q;
+            q_sequence = sequence;
+            k_sequence = sequence / (uint32_t(args.heads_q) / args.heads_k);
+            map_offset = blockIdx.x * blocks_k;
+            key_offset = k_sequence * blocks_k;
+        }
+
+        CK_TILE_DEVICE float of_head(const PerHead& values) const {
+            return values.table ? values.table[head] : values.value;
+        }
+    };
+
+    CK_TILE_DEVICE static auto pool_queries(const Args& args, const Place& place, const MapRow& row,
+                                            bool with_similarity) {
+        const index_t rows = row.last_query - row.first_query + 1;
+        const TokenBlock<T, Slice> queries(args.q, place.batch, place.head, row.first_query, rows,
+                                           TokenSet::first(rows));
+        const auto k_centre =
+            kQuantises && args.k_centre
+                ? Slice::load_channels(args.k_centre + place.k_sequence * kHeadDim)
+                : filled<PerChannel>(0.0f);
+        return pool(queries, with_similarity, [&](index_t start, const auto& values) {
+            if constexpr (kQuantises) {
+                const int64_t token = place.q_sequence * args.seq_q + row.first_query + start;
+                quantise(args, token, rows - start, values);
+                if (args.k_centre) {
+                    // What centring K takes from each score of the row, which lse gives back.
+                    Slice::store_rows(args.row_bias + token, rows - start,
+                                      Slice::dot_rows(values, k_centre));
+                }
+            }
+        });
+    }
+
+    template <typename Values>
+    CK_TILE_DEVICE static void quantise(const Args& args, int64_t token, index_t rows,
+                                        const Values& values) {
+        const auto rotated = rotate<Slice>(values);
+        auto scales = filled<PerRow>(0.0f);
+        block_tile_reduce(scales, rotated, sequence<1>{}, kPeak);
+        block_tile_reduce_xor_sync(scales, kMax);
+        tile_elementwise_inout([](float& scale) { scale *= 1.0f / kInt8Max; }, scales);
+        store_int8<Slice>(args.q8 + token * kHeadDim, rows, rotated, scales);
+        // Q's scale also undoes the gain of the two rotations.
+        tile_elementwise_inout([](float& scale) { scale *= 1.0f / kHeadDim; }, scales);
+        Slice::store_rows(args.q_scale + token, rows, scales);
+    }
+
+    // This and `select` write the row of the map and return its number of full tiles. Without a
+    // given map, the row is dense.
+    CK_TILE_DEVICE static index_t take_given(const Args& args, const Place& place,
+                                             const MapRow& row) {
+        const KeepMap& keep = args.keep;
+        const int64_t offset = place.batch * keep.batch_stride + place.head * keep.head_stride +
+                               place.block * keep.row_stride;
+        return write_map(row, args.map + place.map_offset, [&](index_t block) {
+            return row.reach().contains(block) &&
+                   (!keep.data || keep.data[offset + block * keep.column_stride] != 0);
+        });
+    }
+
+    CK_TILE_DEVICE static index_t select(const Args& args, const Place& place, const MapRow& row) {
+        const SelectionRule& rule = args.rule;
+        const float threshold = place.of_head(rule.sim_threshold);
+        const auto is_similar = [&](index_t block) {
+            return threshold < 0.0f || args.k_similarity[place.key_offset + block] > threshold;
+        };
+        index_t visible = 0;
+        const Selector selector(args.scores + place.map_offset, row.reach(), [&](index_t block) {
+            const bool seen = row.kind(block) != kDropped;
+            visible += count_votes(ballot(seen));
+            return seen && is_similar(block);
+        });
+        const float amount = place.of_head(rule.amount);
+        Cutoff cutoff = rule.by_mass ? selector.by_mass(amount, args.scale)
+                                     : selector.top(__builtin_floorf(amount * visible));
+        return write_map(row, args.map + place.map_offset, [&](index_t block) {
+            const bool selected = cutoff.admits(selector.score(block));
+            return row.reach().contains(block) &&
+                   (selected || !is_similar(block) || is_forced(rule, row, block));
+        });
+    }
+};
+
+} // namespace sparge::prediction

@@ -1,0 +1,53 @@
+// The mean of a head's real keys, from the means of its blocks.
+#pragma once
+
+#include "kernels/prediction/token_set.hpp"
+
+namespace sparge::prediction {
+
+template <index_t kHeadDim>
+struct KMeanKernel : WaveKernel<KMeanArgs> {
+    using Slice = WaveTile<kHeadDim>;
+    using PerChannel = typename Slice::PerChannel;
+
+    CK_TILE_DEVICE static void run(const Args& args) {
+        const index_t blocks = count_blocks(args.seq_k, kBlockN);
+        const RealKeys keys(args.key_bits, blockIdx.x / args.heads_k, args.seq_k);
+        const float* pooled = args.pooled + int64_t{blockIdx.x} * blocks * kHeadDim;
+
+        // The second round adds the mean of what the first left over. That makes the mean of
+        // constant keys exact: the least error would turn their zeros into equal directions.
+        auto mean = filled<PerChannel>(0.0f);
+#pragma nounroll
+        for (index_t round = 0; round < 2; ++round) {
+            refine(mean, pooled, blocks, keys);
+        }
+        Slice::store_channels(args.centre + int64_t{blockIdx.x} * kHeadDim, mean);
+    }
+
+    CK_TILE_DEVICE static void refine(PerChannel& mean, const float* pooled, index_t blocks,
+                                      const RealKeys& keys) {
+        auto sum = filled<PerChannel>(0.0f);
+        float tokens = 0.0f;
+        for (index_t start = 0; start < blocks; start += Slice::kRows) {
+            const auto means =
+                load_tile(Slice::window(pooled + int64_t{start} * kHeadDim, blocks - start));
+            typename Slice::PerRow sizes;
+            sweep_tile(sizes, [&](auto row) {
+                const index_t block = start + Slice::row_number(row);
+                sizes(row) = block < blocks ? keys.of_block(block).size() : 0;
+                tokens += sizes[row];
+            });
+            Slice::sweep([&](auto element, auto row, auto channel) {
+                sum(channel) += sizes[row] * (means[element] - mean[channel]);
+            });
+        }
+        block_tile_reduce_xor_sync(sum, kSum);
+        // Each block was counted by kChannelLanes lanes.
+        tokens = kMax(wave_reduce(tokens, kSum) / Slice::kChannelLanes, 1.0f);
+        tile_elementwise_inout([&](float& channel, float rest) { channel += rest / tokens; }, mean,
+                               sum);
+    }
+};
+
+} // namespace sparge::prediction

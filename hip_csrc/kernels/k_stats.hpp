@@ -1,0 +1,55 @@
+// The mean and the self-similarity of each block of K, and the block in int8.
+#pragma once
+
+#include "kernels/prediction/pooling.hpp"
+#include "kernels/prediction/quantising.hpp"
+
+namespace sparge::prediction {
+
+template <typename T, index_t kHeadDim, bool kQuantises>
+struct KStatsKernel : WaveKernel<KStatsArgs> {
+    using Slice = WaveTile<kHeadDim>;
+    using Block = TokenBlock<T, Slice>;
+
+    CK_TILE_DEVICE static void run(const Args& args) {
+        const KeyBlockPlace place(args.seq_k);
+        auto keys = place.block_of<Block>(args.k, args);
+        if (args.centre) {
+            keys.centre = Slice::load_channels(args.centre + int64_t{place.sequence} * kHeadDim);
+        }
+
+        const bool quantises = kQuantises && args.k8;
+        float peak = 0.0f;
+        const auto stats = pool(keys, args.similarity != nullptr, [&](index_t, const auto& values) {
+            if (quantises) {
+                const auto rotated = rotate<Slice>(values);
+                Slice::sweep(
+                    [&](auto element, auto, auto) { peak = kPeak(peak, rotated[element]); });
+            }
+        });
+        if (args.pooled) {
+            Slice::store_channels(args.pooled + int64_t{blockIdx.x} * kHeadDim, stats.mean);
+        }
+        if (args.similarity && lane() == 0) {
+            args.similarity[blockIdx.x] = stats.similarity;
+        }
+        if (quantises) {
+            quantise(args, place, keys, wave_reduce(peak, kMax) * (1.0f / kInt8Max));
+        }
+    }
+
+    // The scale needs the whole block, which is too large for a wave's registers: read it again.
+    CK_TILE_DEVICE static void quantise(const Args& args, const KeyBlockPlace& place,
+                                        const Block& keys, float scale) {
+        int8_t* k8 = args.k8 + (int64_t{place.sequence} * args.seq_k + place.first_key) * kHeadDim;
+        keys.for_each_slice([&](index_t start, const auto& values) {
+            store_int8<Slice>(k8 + start * kHeadDim, keys.rows - start, rotate<Slice>(values),
+                              filled<typename Slice::PerRow>(scale));
+        });
+        if (lane() == 0) {
+            args.k_scale[blockIdx.x] = scale;
+        }
+    }
+};
+
+} // namespace sparge::prediction

@@ -1,0 +1,53 @@
+// From a choice of blocks to the two forms that the attention kernels walk.
+#pragma once
+
+#include "kernels/prediction/map_row.hpp"
+
+namespace sparge::prediction {
+
+// Writes a whole row of the Jenga map and returns how many of its tiles are full. The whole wave
+// calls chosen(block), in ascending order, for the row's reach and up to 63 blocks beyond it.
+template <typename Chosen>
+CK_TILE_DEVICE index_t write_map(const MapRow& row, uint8_t* map, Chosen chosen) {
+    const BlockRange reach = row.reach();
+    const BlockRange all{0, count_blocks(row.keys.seq_k, kBlockN)};
+    all.for_each([&](index_t block) {
+        if (all.contains(block) && !reach.contains(block)) {
+            map[block] = kDropped;
+        }
+    });
+    index_t full = 0;
+    reach.for_each([&](index_t block) {
+        const TileKind kind = chosen(block) ? row.kind(block) : kDropped;
+        full += count_votes(ballot(kind == kFull));
+        if (reach.contains(block)) {
+            map[block] = kind;
+        }
+    });
+    return full;
+}
+
+// Compacts a row of the map into the VSA list: its `full` full tiles, then the masked ones.
+CK_TILE_DEVICE void write_list(const uint8_t* map, BlockRange range, index_t full, int32_t* tiles,
+                               int32_t* counts) {
+    index_t next_full = 0;
+    index_t next_masked = full;
+    range.for_each([&](index_t block) {
+        const uint8_t kind = range.contains(block) ? map[block] : kDropped;
+        const auto append = [&](bool listed, index_t& next) {
+            const uint64_t votes = ballot(listed);
+            if (listed) {
+                tiles[next + votes_before(votes)] = block;
+            }
+            next += count_votes(votes);
+        };
+        append(kind == kFull, next_full);
+        append(kind == kMasked, next_masked);
+    });
+    if (lane() == 0) {
+        counts[0] = full;
+        counts[1] = next_masked;
+    }
+}
+
+} // namespace sparge::prediction

@@ -1,0 +1,83 @@
+// The geometry of one row of the block map: what its masks leave of each tile, and which tiles are
+// kept whatever their score.
+#pragma once
+
+#include "kernels/prediction/token_set.hpp"
+
+namespace sparge::prediction {
+
+// The values of the Jenga map.
+enum TileKind : uint8_t { kDropped = 0, kFull = 1, kMasked = 2 };
+
+// Blocks begin .. end - 1.
+struct BlockRange {
+    index_t begin, end;
+
+    CK_TILE_DEVICE bool contains(index_t block) const { return begin <= block && block < end; }
+
+    // Calls visit(block) with 64 adjacent blocks at a time, one to a lane. The wave stays together
+    // so that it can vote, so the last call may pass blocks beyond the end.
+    template <typename Visit>
+    CK_TILE_DEVICE void for_each(Visit visit) const {
+#pragma nounroll
+        for (index_t start = begin; start < end; start += kWaveSize) {
+            visit(start + lane());
+        }
+    }
+};
+
+// Rounds towards minus infinity.
+CK_TILE_DEVICE index_t block_of_key(index_t key) { return key >> integer_log2_floor(kBlockN); }
+
+struct MapRow {
+    index_t first_query, last_query;
+    index_t band_low, band_high;
+    RealKeys keys;
+
+    // The blocks that the band touches.
+    CK_TILE_DEVICE BlockRange reach() const {
+        return {block_of_key(max(first_query + band_low, 0)),
+                block_of_key(min(last_query + band_high, keys.seq_k - 1)) + 1};
+    }
+
+    // kDropped if no query sees a key of the block, which may be any number.
+    CK_TILE_DEVICE TileKind kind(index_t block) const {
+        if (!reach().contains(block)) {
+            return kDropped;
+        }
+        const index_t first_key = block * kBlockN;
+        const TokenSet real = keys.of_block(block);
+        const TokenSet in_band = TokenSet::first(last_query + band_high + 1 - first_key) &
+                                 ~TokenSet::first(first_query + band_low - first_key);
+        const bool inside = first_key + kBlockN - 1 - first_query <= band_high &&
+                            first_key - last_query >= band_low;
+        return inside && real.all() ? kFull : (real & in_band).any() ? kMasked : kDropped;
+    }
+};
+
+// Whether one of the rule's dense spans, as a slice of `length` tokens, meets tokens first .. last.
+CK_TILE_DEVICE bool meets_dense_tokens(const SelectionRule& rule, index_t length, index_t first,
+                                       index_t last) {
+    const auto resolve = [&](index_t bound) {
+        return bound < 0 ? max(bound + length, 0) : min(bound, length);
+    };
+    bool meets = false;
+#pragma nounroll
+    for (index_t span = 0; span < rule.dense_spans; ++span) {
+        const index_t start = resolve(rule.dense_tokens[2 * span]);
+        const index_t stop = resolve(rule.dense_tokens[2 * span + 1]);
+        meets |= max(start, first) < min(stop, last + 1);
+    }
+    return meets;
+}
+
+// Whether a block's position alone keeps it in this row.
+CK_TILE_DEVICE bool is_forced(const SelectionRule& rule, const MapRow& row, index_t block) {
+    const BlockRange diagonal{block_of_key(row.first_query + rule.diagonal) - rule.before_diagonal,
+                              block_of_key(row.last_query + rule.diagonal) + 1};
+    const index_t first_key = block * kBlockN;
+    return meets_dense_tokens(rule, row.keys.seq_k, first_key, first_key + kBlockN - 1) ||
+           (rule.attention_sink && block == 0) || (rule.keep_diagonal && diagonal.contains(block));
+}
+
+} // namespace sparge::prediction

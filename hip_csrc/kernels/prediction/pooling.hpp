@@ -1,0 +1,148 @@
+// Statistics of one block of Q, K or V, gathered in a single pass over its tokens.
+#pragma once
+
+#include "kernels/prediction/token_set.hpp"
+
+namespace sparge::prediction {
+
+// A block of tokens, read a slice of rows at a time.
+template <typename T, typename Slice_>
+struct TokenBlock {
+    using Slice = Slice_;
+    using Values = typename Slice::template Tile<float>;
+    using PerChannel = typename Slice::PerChannel;
+
+    const T* data;
+    index_t stride;
+    index_t rows; // those inside the tensor
+    TokenSet real;
+    PerChannel centre = filled<PerChannel>(0.0f);
+
+    CK_TILE_DEVICE TokenBlock(const AttentionOperand& tensor, int64_t batch, int64_t head,
+                              int64_t first_token, index_t rows_, TokenSet real_)
+        : data(static_cast<const T*>(tensor.data) + batch * tensor.batch_stride +
+               head * tensor.head_stride + first_token * tensor.token_stride),
+          stride(tensor.token_stride), rows(rows_), real(real_) {}
+
+    // The slice from row `start` on, less the centre, with zeros for tokens that are not real.
+    CK_TILE_DEVICE Values load(index_t start) const {
+        const auto tokens = load_tile(Slice::window(data + start * stride, rows - start, stride));
+        const uint64_t members = real.from(start);
+        Values values;
+        Slice::sweep([&](auto element, auto row, auto channel) {
+            // A select, not a product: padding may hold NaN.
+            const float value = type_convert<float>(tokens[element]) - centre[channel];
+            values(element) = members >> Slice::row_number(row) & 1 ? value : 0.0f;
+        });
+        return values;
+    }
+
+    // Calls visit(start, values) for each slice that has a row inside the tensor.
+    template <typename Visit>
+    CK_TILE_DEVICE void for_each_slice(Visit visit) const {
+#pragma nounroll
+        for (index_t start = 0; start < rows; start += Slice::kRows) {
+            visit(start, load(start));
+        }
+    }
+};
+
+// The block of K or V that this workgroup has, in a grid over [B, Hk, Nk].
+struct KeyBlockPlace {
+    uint32_t sequence; // batch item and head
+    index_t first_key;
+    index_t rows;
+
+    CK_TILE_DEVICE explicit KeyBlockPlace(index_t seq_k) {
+        const uint32_t blocks = count_blocks(seq_k, kBlockN);
+        sequence = blockIdx.x / blocks;
+        first_key = blockIdx.x % blocks * kBlockN;
+        rows = min(seq_k - first_key, kBlockN);
+    }
+
+    template <typename Block, typename Args>
+    CK_TILE_DEVICE Block block_of(const AttentionOperand& tensor, const Args& args) const {
+        const uint32_t batch = sequence / args.heads_k;
+        return {tensor,
+                batch,
+                sequence % args.heads_k,
+                first_key,
+                rows,
+                RealKeys(args.key_bits, batch, args.seq_k).of_block(first_key / kBlockN)};
+    }
+};
+
+// The mean of the tokens; zeros if there is none.
+template <typename Slice>
+struct MeanPool {
+    typename Slice::PerChannel sum = filled<typename Slice::PerChannel>(0.0f);
+
+    template <typename Values>
+    CK_TILE_DEVICE void add(const Values& values) {
+        Slice::sweep([&](auto element, auto, auto channel) { sum(channel) += values[element]; });
+    }
+
+    CK_TILE_DEVICE auto finish(index_t tokens) {
+        block_tile_reduce_xor_sync(sum, kSum);
+        // A true division, so that equal tokens pool to exactly their value in a ragged block too.
+        const float divisor = max(tokens, 1);
+        tile_elementwise_inout([&](float& channel) { channel /= divisor; }, sum);
+        return sum;
+    }
+};
+
+// The mean cosine over all pairs of tokens, which is the squared length of their mean direction.
+template <typename Slice>
+struct SimilarityPool {
+    typename Slice::PerChannel directions = filled<typename Slice::PerChannel>(0.0f);
+
+    template <typename Values>
+    CK_TILE_DEVICE void add(const Values& values) {
+        auto lengths = filled<typename Slice::PerRow>(0.0f);
+        Slice::sweep([&](auto element, auto row, auto) {
+            lengths(row) += values[element] * values[element];
+        });
+        block_tile_reduce_xor_sync(lengths, kSum);
+        const auto inverses = tile_elementwise_in(
+            [](float square) { return square > 0.0f ? __builtin_amdgcn_rsqf(square) : 0.0f; },
+            lengths);
+        Slice::sweep([&](auto element, auto row, auto channel) {
+            directions(channel) += values[element] * inverses[row];
+        });
+    }
+
+    CK_TILE_DEVICE float finish(index_t tokens) {
+        block_tile_reduce_xor_sync(directions, kSum);
+        float square = 0.0f;
+        tile_elementwise_inout([&](float channel) { square += channel * channel; }, directions);
+        // Each channel is held by kRowLanes lanes.
+        const float pairs = max(tokens * tokens, 1) * Slice::kRowLanes;
+        // Rounding must not lift a block over a threshold of 1, which means "never similar".
+        return __builtin_fminf(wave_reduce(square, kSum) / pairs, 1.0f);
+    }
+};
+
+template <typename PerChannel>
+struct BlockStats {
+    PerChannel mean;
+    float similarity;
+};
+
+// visit(start, values) sees every slice too, so that other work can share the pass.
+template <typename Block, typename Visit>
+CK_TILE_DEVICE auto pool(const Block& block, bool with_similarity, Visit visit) {
+    MeanPool<typename Block::Slice> mean;
+    SimilarityPool<typename Block::Slice> similarity;
+    block.for_each_slice([&](index_t start, const auto& values) {
+        mean.add(values);
+        if (with_similarity) {
+            similarity.add(values);
+        }
+        visit(start, values);
+    });
+    const index_t tokens = block.real.size();
+    return BlockStats<typename Block::PerChannel>{
+        mean.finish(tokens), with_similarity ? similarity.finish(tokens) : 1.0f};
+}
+
+} // namespace sparge::prediction

@@ -1,0 +1,119 @@
+// Top-k and CDF selection over a row of scores in memory, in O(N) and without a sort.
+//
+// Both rules keep the best candidates until their weights reach a target: top-k weighs each as 1,
+// CDF by its softmax numerator. The weight at or above a score falls as the score rises, so the
+// last score kept can be found one bit at a time.
+#pragma once
+
+#include "kernels/prediction/map_row.hpp"
+
+namespace sparge::prediction {
+
+// The kept candidates are those above `score` and the first `ties` of those equal to it.
+struct Cutoff {
+    float score;
+    index_t ties;
+
+    // The whole wave calls this with the row's scores in ascending order of block.
+    CK_TILE_DEVICE bool admits(float candidate) {
+        const uint64_t tied = ballot(candidate == score);
+        const bool kept = candidate > score || (candidate == score && votes_before(tied) < ties);
+        ties -= count_votes(tied);
+        return kept;
+    }
+};
+
+class Selector {
+public:
+    // Takes over `scores`, striking out the blocks of `range` for which is_candidate is false.
+    // From here on a lane touches only its own entries.
+    template <typename IsCandidate>
+    CK_TILE_DEVICE Selector(float* scores, BlockRange range, IsCandidate is_candidate)
+        : scores_(scores), range_(range) {
+        range.for_each([&](index_t block) {
+            const bool candidate = is_candidate(block);
+            candidates_ += count_votes(ballot(candidate));
+            if (range.contains(block)) {
+                // Clamping also turns NaN into a number, so every candidate has a rank.
+                const float score = __builtin_fminf(kMax(scores[block], -kLargest), kLargest);
+                scores[block] = candidate ? score : kStruckOut;
+                best_ = kMax(best_, candidate ? score : kStruckOut);
+            }
+        });
+        best_ = wave_reduce(best_, kMax);
+        static_for<0, kResident, 1>{}(
+            [&](auto i) { resident_[i] = score(range.begin + i * kWaveSize + lane()); });
+    }
+
+    CK_TILE_DEVICE float score(index_t block) const {
+        return range_.contains(block) ? scores_[block] : kStruckOut;
+    }
+
+    CK_TILE_DEVICE Cutoff top(float count) const {
+        return reach(__builtin_fminf(count, candidates_), [](float) { return 1.0f; });
+    }
+
+    // `fraction` is below 1, and `scale` turns a score into a logit.
+    CK_TILE_DEVICE Cutoff by_mass(float fraction, float scale) const {
+        const auto weight = [best = best_, log2_scale = scale * log2e_v<float>](float score) {
+            return __builtin_amdgcn_exp2f((score - best) * log2_scale);
+        };
+        return reach(fraction * weigh([](float score) { return score > kStruckOut; }, weight),
+                     weight);
+    }
+
+private:
+    static constexpr float kStruckOut = -kInfinity;
+    static constexpr float kLargest = 1e38f; // differences of scores stay finite
+    // Scores per lane that stay in registers: all of a row of up to 32768 keys.
+    static constexpr index_t kResident = 4;
+
+    // Floats in ascending order of `rank`, with NaN at both ends.
+    CK_TILE_DEVICE static float float_of_rank(uint32_t rank) {
+        return bit_cast<float>(rank >> 31 ? rank & 0x7fffffff : ~rank);
+    }
+
+    // Adds in the same order every time, so the sum cannot grow when fewer scores are included.
+    template <typename Includes, typename Weight>
+    CK_TILE_DEVICE float weigh(Includes includes, Weight weight) const {
+        float sum = 0.0f;
+        const auto add = [&](float score) { sum += includes(score) ? weight(score) : 0.0f; };
+        static_for<0, kResident, 1>{}([&](auto i) { add(resident_[i]); });
+        constexpr index_t kStep = kResident * kWaveSize;
+        for (index_t start = range_.begin + kStep; start < range_.end; start += kStep) {
+            float streamed[kResident];
+            static_for<0, kResident, 1>{}(
+                [&](auto i) { streamed[i] = score(start + i * kWaveSize + lane()); });
+            static_for<0, kResident, 1>{}([&](auto i) { add(streamed[i]); });
+        }
+        return wave_reduce(sum, kSum);
+    }
+
+    template <typename Weight>
+    CK_TILE_DEVICE Cutoff reach(float target, Weight weight) const {
+        if (candidates_ == 0) {
+            return {kInfinity, 0};
+        }
+        target = kMax(target, 1.0f); // the best candidate weighs 1, and is always kept
+        uint32_t rank = 0;
+#pragma nounroll
+        for (uint32_t bit = 1u << 31; bit != 0; bit >>= 1) {
+            const float bar = float_of_rank(rank | bit);
+            if (weigh([&](float score) { return score >= bar; }, weight) >= target) {
+                rank |= bit;
+            }
+        }
+        const float last = float_of_rank(rank);
+        const float missing = target - weigh([&](float score) { return score > last; }, weight);
+        const float ties = __builtin_ceilf(missing / weight(last));
+        return {last, static_cast<index_t>(__builtin_fminf(ties, candidates_))};
+    }
+
+    const float* scores_;
+    BlockRange range_;
+    index_t candidates_ = 0;
+    float best_ = kStruckOut;
+    float resident_[kResident];
+};
+
+} // namespace sparge::prediction

@@ -1,0 +1,51 @@
+// Sets of the tokens of one block.
+#pragma once
+
+#include "kernels/prediction/wave.hpp"
+
+namespace sparge::prediction {
+
+struct TokenSet {
+    uint64_t low, high;
+
+    // Tokens 0 .. count - 1, for any count.
+    CK_TILE_DEVICE static TokenSet first(index_t count) {
+        const auto word = [](index_t bits) {
+            return bits >= 64 ? ~uint64_t{0} : (uint64_t{1} << max(bits, 0)) - 1;
+        };
+        return {word(count), word(count - 64)};
+    }
+
+    CK_TILE_DEVICE TokenSet operator&(TokenSet other) const {
+        return {low & other.low, high & other.high};
+    }
+    CK_TILE_DEVICE TokenSet operator~() const { return {~low, ~high}; }
+    CK_TILE_DEVICE bool any() const { return (low | high) != 0; }
+    CK_TILE_DEVICE bool all() const { return !(~*this).any(); }
+    CK_TILE_DEVICE index_t size() const { return count_votes(low) + count_votes(high); }
+
+    // Bit i tells whether token `start + i` is a member, up to the next multiple of 64.
+    CK_TILE_DEVICE uint64_t from(uint32_t start) const {
+        return (start < 64 ? low : high) >> (start % 64);
+    }
+};
+
+// The keys of one batch item that are neither padding nor past the end.
+struct RealKeys {
+    const KeyBits* table; // null: no padding
+    int64_t first_block;
+    index_t seq_k;
+
+    CK_TILE_DEVICE RealKeys(const KeyBits* table_, int64_t batch, index_t seq_k_)
+        : table(table_), first_block(batch * count_blocks(seq_k_, kBlockN)), seq_k(seq_k_) {}
+
+    CK_TILE_DEVICE TokenSet of_block(index_t block) const {
+        if (table) {
+            const KeyBits& bits = table[first_block + block];
+            return {bits.words[0], bits.words[1]};
+        }
+        return TokenSet::first(seq_k - block * kBlockN);
+    }
+};
+
+} // namespace sparge::prediction

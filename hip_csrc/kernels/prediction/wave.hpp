@@ -1,0 +1,163 @@
+// The prediction kernels give each block of tokens, or row of the map, to a single wave. So they
+// need no LDS and no barrier, and every sum is taken in a fixed order.
+#pragma once
+
+#include <hip/hip_runtime.h>
+
+#include "ck_tile/core.hpp"
+#include "ck_tile/ops/reduce/block/block_reduce.hpp"
+#include "prediction_args.hpp"
+
+namespace sparge::prediction {
+
+using namespace ck_tile;
+
+template <typename Args_>
+struct WaveKernel {
+    using Args = Args_;
+    static constexpr index_t kThreads = kWaveSize;
+    static constexpr index_t kMinWavesPerSimd = 3;
+};
+
+constexpr float kInfinity = __builtin_inff();
+
+constexpr auto kSum = [](float a, float b) { return a + b; };
+constexpr auto kMax = [](float a, float b) { return __builtin_fmaxf(a, b); };
+
+CK_TILE_DEVICE index_t lane() { return threadIdx.x; }
+
+CK_TILE_DEVICE uint64_t ballot(bool vote) { return __builtin_amdgcn_ballot_w64(vote); }
+
+CK_TILE_DEVICE index_t count_votes(uint64_t votes) { return __builtin_popcountll(votes); }
+
+// How many of the lanes below this one voted: an exclusive prefix sum.
+CK_TILE_DEVICE index_t votes_before(uint64_t votes) {
+    return __builtin_amdgcn_mbcnt_hi(votes >> 32, __builtin_amdgcn_mbcnt_lo(votes, 0));
+}
+
+// Combines one value from each lane. The result is in a scalar register, so branches on it are too.
+template <typename Combine>
+CK_TILE_DEVICE float wave_reduce(float value, Combine combine) {
+    static_for<0, integer_log2_floor(kWaveSize), 1>{}(
+        [&](auto stage) { value = combine(value, warp_shuffle(value, lane() ^ (1 << stage))); });
+    return bit_cast<float>(__builtin_amdgcn_readfirstlane(bit_cast<int32_t>(value)));
+}
+
+// Lets a lane read what other lanes of the wave have written to global memory.
+CK_TILE_DEVICE void publish_to_wave() { __syncthreads(); }
+
+template <typename Tensor>
+CK_TILE_DEVICE Tensor filled(float value) {
+    Tensor tensor;
+    tile_elementwise_inout([&](float& element) { element = value; }, tensor);
+    return tensor;
+}
+
+// A tile of tokens. A lane holds 8 adjacent channels of kLaneRows adjacent rows, so that the wave
+// reads whole rows, 16 bytes to a lane.
+template <index_t kHeadDim_, index_t kLaneRows_ = 4>
+struct WaveTile {
+    static constexpr index_t kHeadDim = kHeadDim_;
+    static constexpr index_t kLaneRows = kLaneRows_;
+    static constexpr index_t kVector = 8;
+    static constexpr index_t kChannelLanes = kHeadDim / kVector;
+    static constexpr index_t kRowLanes = kWaveSize / kChannelLanes;
+    static constexpr index_t kRows = kRowLanes * kLaneRows;
+
+    using Encoding = tile_distribution_encoding<
+        sequence<>, tuple<sequence<kRowLanes, kLaneRows>, sequence<kChannelLanes, kVector>>,
+        tuple<sequence<1, 2>>, tuple<sequence<0, 0>>, sequence<1, 2>, sequence<1, 1>>;
+
+    template <index_t kDim>
+    CK_TILE_DEVICE static constexpr auto reduced_over() {
+        return make_static_tile_distribution(
+            ck_tile::detail::make_reduce_tile_distribution_encoding(Encoding{}, sequence<kDim>{}));
+    }
+
+    template <typename T>
+    using Tile = static_distributed_tensor<T, decltype(make_static_tile_distribution(Encoding{}))>;
+    using PerChannel = static_distributed_tensor<float, decltype(reduced_over<0>())>;
+    using PerRow = static_distributed_tensor<float, decltype(reduced_over<1>())>;
+
+    // Calls visit(element, row, channel) with the indices of a Tile, a PerRow and a PerChannel.
+    template <typename Visit>
+    CK_TILE_DEVICE static void sweep(Visit visit) {
+        constexpr auto spans = Tile<float>::get_distributed_spans();
+        sweep_tile_span(spans[number<0>{}], [&](auto row) {
+            sweep_tile_span(spans[number<1>{}], [&](auto channel) {
+                visit(make_tuple(row, channel), make_tuple(row), make_tuple(channel));
+            });
+        });
+    }
+
+    // Which of the tile's rows a PerRow index stands for in this lane.
+    template <typename RowIndex>
+    CK_TILE_DEVICE static index_t row_number(RowIndex row) {
+        return get_x_indices_from_distributed_indices(reduced_over<1>(), row)[number<0>{}];
+    }
+
+    template <typename Values>
+    CK_TILE_DEVICE static PerRow dot_rows(const Values& values, const PerChannel& vector) {
+        auto products = filled<PerRow>(0.0f);
+        sweep([&](auto element, auto row, auto channel) {
+            // Explicitly fused, so that equal rows tie whichever register they land in.
+            products(row) = __builtin_fmaf(values[element], vector[channel], products[row]);
+        });
+        block_tile_reduce_xor_sync(products, kSum);
+        return products;
+    }
+
+    // The window's buffer ends with row `rows`, so no access can go beyond that.
+    template <typename T>
+    CK_TILE_DEVICE static auto window(T* first_row, index_t rows, index_t stride = kHeadDim) {
+        const auto view = uniform_view<kAccess<T>>(
+            first_row, make_tuple(min(rows, kRows), number<kHeadDim>{}), make_tuple(stride, 1));
+        return make_tile_window(view, make_tuple(number<kRows>{}, number<kHeadDim>{}), {0, 0},
+                                make_static_tile_distribution(Encoding{}));
+    }
+
+    CK_TILE_DEVICE static PerChannel load_channels(const float* source) {
+        return load_tile(vector_window<kHeadDim, 0>(source, kHeadDim));
+    }
+
+    CK_TILE_DEVICE static void store_channels(float* target, const PerChannel& values) {
+        auto window = vector_window<kHeadDim, 0>(target, kHeadDim);
+        if (lane() < kChannelLanes) { // the other lanes hold copies
+            store_tile(window, values);
+        }
+    }
+
+    // Writes the first `rows` values only.
+    CK_TILE_DEVICE static void store_rows(float* target, index_t rows, const PerRow& values) {
+        auto window = vector_window<kRows, 1>(target, min(rows, kRows));
+        if (lane() % kChannelLanes == 0) {
+            store_tile(window, values);
+        }
+    }
+
+private:
+    // Elements per memory instruction, which moves at most 16 bytes.
+    template <typename T>
+    static constexpr index_t kAccess = sizeof(T) == 4 ? 4 : kVector;
+
+    // A buffer descriptor must be in scalar registers. If the compiler works out a part of one in a
+    // vector register, it wraps every access in a loop over the lanes.
+    template <index_t kElements, typename T, typename Lengths, typename Strides>
+    CK_TILE_DEVICE static auto uniform_view(T* data, Lengths lengths, Strides strides) {
+        auto view = make_naive_tensor_view<address_space_enum::global>(
+            amd_wave_read_first_lane(data), lengths, strides, number<kElements>{}, number<1>{});
+        auto& size = view.get_buffer_view().buffer_size_;
+        size = __builtin_amdgcn_readfirstlane(size);
+        return view;
+    }
+
+    template <index_t kLength, index_t kReducedDim, typename T>
+    CK_TILE_DEVICE static auto vector_window(T* data, index_t length) {
+        constexpr index_t vector = kReducedDim == 0 ? kAccess<T> : 1;
+        const auto view = uniform_view<vector>(data, make_tuple(length), make_tuple(1));
+        return make_tile_window(view, make_tuple(number<kLength>{}), {0},
+                                reduced_over<kReducedDim>());
+    }
+};
+
+} // namespace sparge::prediction

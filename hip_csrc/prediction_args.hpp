@@ -1,0 +1,142 @@
+// Launch arguments of the prediction kernels. Plain C++: the host binding includes this too.
+// Every kernel takes one struct by value and runs one wave per workgroup on a grid of one
+// dimension. Tables are contiguous; unused pointers are null.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "attention_args.hpp"
+
+namespace sparge {
+
+constexpr int32_t kWaveSize = 64;
+constexpr int32_t kBlockN = kAttentionBlockN;
+
+constexpr int32_t count_blocks(int32_t tokens, int32_t block) {
+    return (tokens + block - 1) / block;
+}
+
+// Which keys of a block are real: key c is bit c % 64 of word c / 64.
+struct KeyBits {
+    uint64_t words[kBlockN / 64];
+};
+
+// A number for every query head, or a table with one for each.
+struct PerHead {
+    const float* table;
+    float value;
+};
+
+// One workgroup per batch item and K block.
+struct KeyBitsArgs {
+    const uint8_t* key_mask; // [B, Sk]
+    int64_t key_mask_stride;
+    KeyBits* key_bits; // [B, Nk]
+    int32_t seq_k;
+};
+
+// One workgroup per batch item, KV head and K block. Only the outputs given are computed.
+struct KStatsArgs {
+    AttentionOperand k;
+    const KeyBits* key_bits; // [B, Nk]; null means that every key is real
+    const float* centre;     // [B, Hk, D], subtracted from every key
+    float* pooled;           // [B, Hk, Nk, D]
+    float* similarity;       // [B, Hk, Nk]
+    int8_t* k8;              // [B, Hk, Sk, D]; this and the scale need a quantising instance
+    float* k_scale;          // [B, Hk, Nk]
+    int32_t heads_k;
+    int32_t seq_k;
+};
+
+// One workgroup per batch item and KV head.
+struct KMeanArgs {
+    const KeyBits* key_bits;
+    const float* pooled; // [B, Hk, Nk, D], not centred
+    float* centre;       // [B, Hk, D]
+    int32_t heads_k;
+    int32_t seq_k;
+};
+
+// One workgroup per batch item, KV head and K block. Fills either `peaks` or `v8`.
+struct VStatsArgs {
+    AttentionOperand v;
+    const KeyBits* key_bits;
+    float* peaks;         // [B, Hk, Nk, D], the largest magnitudes
+    const float* v_scale; // [B, Hk, D]
+    uint8_t* v8;          // [B, Hk, Nk, D, 128]
+    int32_t heads_k;
+    int32_t seq_k;
+};
+
+// One workgroup per batch item and KV head.
+struct VScaleArgs {
+    const float* peaks;
+    float* v_scale;
+    int32_t blocks_k;
+};
+
+// A bool [B, Hq, Nq, Nk] view.
+struct KeepMap {
+    const uint8_t* data;
+    int64_t batch_stride;
+    int64_t head_stride;
+    int64_t row_stride;
+    int64_t column_stride;
+};
+
+// How a row chooses its blocks.
+struct SelectionRule {
+    PerHead amount;
+    PerHead sim_threshold;       // negative: every block counts as similar
+    const int32_t* dense_tokens; // [dense_spans, 2], the bounds of Python slices
+    int32_t dense_spans;
+    int32_t by_mass; // `amount` is a cdf rather than a top-k fraction
+    int32_t attention_sink;
+    int32_t keep_diagonal;
+    int32_t diagonal;        // query r's diagonal key is r + diagonal
+    int32_t before_diagonal; // how many blocks to the left of the diagonal it forces too
+};
+
+// One workgroup per batch item, query head and Q block.
+struct BlockMapArgs {
+    AttentionOperand q;
+    KeepMap keep; // if it has data, nothing is predicted
+    SelectionRule rule;
+    const KeyBits* key_bits;
+    const float* pooled_k;
+    const float* k_similarity; // read by heads whose threshold is not negative
+
+    // `scores` may be the same memory as `tiles`: a row's scores are dead before it is listed.
+    float* scores;   // [B, Hq, Nq, Nk], scratch
+    uint8_t* map;    // [B, Hq, Nq, Nk], the Jenga form; always written
+    int32_t* tiles;  // [B, Hq, Nq, Nk], the VSA form
+    int32_t* counts; // [B, Hq, Nq, 2]; null means that no list is wanted
+
+    // Quantising instances only.
+    const float* k_centre; // [B, Hk, D]; null if K is not centred
+    int8_t* q8;            // [B, Hq, Sq, D]
+    float* q_scale;        // [B, Hq, Sq]
+    float* row_bias;       // [B, Hq, Sq]; written if K is centred
+
+    int32_t heads_q;
+    int32_t heads_k;
+    int32_t seq_q;
+    int32_t seq_k;
+    int32_t block_m;
+    int32_t band_low;
+    int32_t band_high;
+    float scale;
+};
+
+static_assert(sizeof(KeyBits) == 16 && sizeof(PerHead) == 16);
+static_assert(offsetof(KeyBitsArgs, seq_k) == 24 && sizeof(KeyBitsArgs) == 32);
+static_assert(offsetof(KStatsArgs, heads_k) == 80 && sizeof(KStatsArgs) == 88);
+static_assert(offsetof(VStatsArgs, heads_k) == 64 && sizeof(VStatsArgs) == 72);
+static_assert(offsetof(VScaleArgs, blocks_k) == 16 && sizeof(VScaleArgs) == 24);
+static_assert(offsetof(KMeanArgs, heads_k) == 24 && sizeof(KMeanArgs) == 32);
+static_assert(offsetof(SelectionRule, dense_spans) == 40 && sizeof(SelectionRule) == 64);
+static_assert(offsetof(BlockMapArgs, rule) == 72 && offsetof(BlockMapArgs, scores) == 160);
+static_assert(offsetof(BlockMapArgs, heads_q) == 224 && sizeof(BlockMapArgs) == 256);
+
+} // namespace sparge
