@@ -1,0 +1,1 @@
+"""Kernel instances, and the toolchain and cache that turn them into code objects."""

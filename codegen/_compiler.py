@@ -1,0 +1,152 @@
+"""Turn HIP source into a code object."""
+
+import functools
+import hashlib
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from . import _pins, _sources, _toolchain
+from ._errors import BuildError, ToolchainError
+
+ARCHITECTURES = ("gfx942", "gfx950")
+DEFAULT_ARCH = ARCHITECTURES[0]
+
+# CK's own build also passes -amdgpu-early-inline-all=true, with which clang 20 never finishes.
+_FLAGS = (
+    *("-x", "hip", "-std=c++20", "-O3", "--offload-device-only", "--no-gpu-bundle-output"),
+    "-mcode-object-version=5",
+    "-fuse-cuid=none",  # it hashes paths, which would make the bytes differ between machines
+    # With modules on, reading a precompiled header merges __host__ and __device__ overloads.
+    *("-Xclang", "-fno-cxx-modules"),
+    "-fno-offload-uniform-block",
+    "-fgpu-flush-denormals-to-zero",
+    *("-mllvm", "--lsr-drop-solution=1"),
+    *("-mllvm", "-enable-post-misched=0"),
+    *("-mllvm", "-amdgpu-function-calls=false"),
+    "-DCK_TILE_FMHA_FWD_FAST_EXP2=1",
+    "-DCK_TILE_FLOAT_TO_BFLOAT16_DEFAULT=0",  # round to nearest even; CK truncates by default
+)
+
+
+class Unit(NamedTuple):
+    """Everything, bar the toolchain, that decides what the compiler writes."""
+
+    name: str
+    source: str
+    includes: _sources.Includes
+    arch: str
+    extra_flags: tuple[str, ...]
+
+    @classmethod
+    def of(cls, name: str, source: str, arch: str, extra_flags: Sequence[str]) -> "Unit":
+        return cls(name, source, _sources.scan(source), arch, tuple(extra_flags))
+
+
+def flags(arch: str) -> list[str]:
+    """The flags that hold no path."""
+    if arch not in ARCHITECTURES:
+        raise ValueError(f"arch={arch!r} is not supported: use {' or '.join(ARCHITECTURES)}")
+    return [*_FLAGS, f"--offload-arch={arch}"]
+
+
+def identity() -> list[str]:
+    """What tells one toolchain from another. The pinned one need not be present."""
+    parts = [component.identity for component in _toolchain.components_in_use()]
+    if compiler := _toolchain.chosen_compiler():
+        parts += [str(compiler.resolve()), version(compiler)]
+    if root := _toolchain.chosen_ck_root():
+        parts.append(_digest_tree(root / "include/ck_tile"))
+    return parts
+
+
+@functools.cache
+def version(compiler: Path) -> str:
+    result = _run([str(compiler), "--version"])
+    if result.returncode or not result.stdout.strip():
+        raise ToolchainError(f"`{compiler} --version` failed: {result.stdout.strip()}")
+    return result.stdout.strip()
+
+
+def command(arch: str, hip_csrc: Path = _sources.HIP_CSRC) -> list[str]:
+    """The compiler and all its options, short of the input and the output."""
+    common = flags(arch)
+    return [*_driver(), *common, f"-I{hip_csrc}", f"-I{_toolchain.ck_root() / 'include'}"]
+
+
+def compile_code_object(unit: Unit, precompiled: bytes | None = None) -> bytes:
+    """`precompiled` holds headers that the unit includes. It saves time and changes no byte."""
+    return _compile(unit, ["-c"], precompiled)
+
+
+def precompile(unit: Unit) -> bytes:
+    options = ["-Xclang", "-emit-pch", "-Xclang", "-fno-pch-timestamp"]
+    return _compile(unit, ["-S", "-fpch-instantiate-templates", *options], None)
+
+
+def _compile(unit: Unit, action: list[str], precompiled: bytes | None) -> bytes:
+    """The compiler sees a copy of our headers, so its result is of the text that was hashed."""
+    with tempfile.TemporaryDirectory(prefix="sparge_rocm-") as temporary:
+        directory = Path(temporary)
+        for name, text in unit.includes.headers.items():
+            path = directory / "hip_csrc" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+        options = [*command(unit.arch, Path("hip_csrc")), *unit.extra_flags, *action]
+        if precompiled:
+            (directory / "headers.pch").write_bytes(precompiled)
+            options += ["-include-pch", "headers.pch"]
+        # Nobody reads the warnings, and analysing CK's templates for them takes seconds.
+        result = _run([*options, "-w", "-o", "output", "-"], directory, unit.source)
+        if result.returncode:
+            summary = f"{unit.name} did not compile for {unit.arch}: {_first_error(result)}"
+            raise BuildError(f"{summary}\n{result.stdout}")
+        return (directory / "output").read_bytes()
+
+
+def _driver() -> list[str]:
+    if compiler := _toolchain.chosen_compiler():
+        return [str(compiler)]
+    llvm = _toolchain.ensure(_pins.LLVM)
+    hip = _toolchain.ensure(_pins.HIP_HEADERS) / "triton/backends/amd"
+    return [
+        str(_toolchain.llvm_tool("clang++")),
+        "--driver-mode=g++",
+        f"--sysroot={llvm}/x86_64-conda-linux-gnu/sysroot",
+        f"--rocm-device-lib-path={llvm}/lib/amdgcn/bitcode",
+        f"--hip-path={hip}",
+        "--hip-version=6.2.41134",
+        f"-isystem{hip}/include",
+    ]
+
+
+def _run(
+    arguments: list[str], directory: Path | None = None, source: str = ""
+) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            arguments,
+            cwd=directory,
+            input=source,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        )
+    except OSError as error:
+        raise ToolchainError(f"Cannot run the compiler {arguments[0]}: {error}") from error
+
+
+def _first_error(result: subprocess.CompletedProcess[str]) -> str:
+    errors = (line for line in result.stdout.splitlines() if "error" in line)
+    return next(errors, f"the compiler ended with status {result.returncode}")
+
+
+@functools.cache
+def _digest_tree(root: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(filter(Path.is_file, root.rglob("*"))):
+        digest.update(f"{path.relative_to(root)}\0".encode() + path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,122 @@
+"""Find the parts of the toolchain, and fetch the pinned ones on first need."""
+
+import contextlib
+import fcntl
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import _pins, _storage
+from ._errors import ToolchainError
+from ._pins import Component
+
+COMPILER_VARIABLE = "SPARGE_ROCM_CXX"
+CK_VARIABLE = "SPARGE_ROCM_CK_DIR"
+
+_LLVM_PROGRAMS = {
+    "clang++": "clang-20",
+    "ld.lld": "ld.lld",
+    "llvm-mc": "llvm-mc-20",
+    "llvm-objdump": "llvm-objdump-20",
+}
+
+
+def location(component: Component) -> Path:
+    """The component's directory, which exists only once it is complete."""
+    return _storage.toolchain_dir() / component.identity
+
+
+def ensure(component: Component) -> Path:
+    directory = location(component)
+    if directory.is_dir():
+        return directory
+    try:
+        _install(component, directory)
+    except (OSError, ToolchainError) as error:
+        raise ToolchainError(
+            f"Cannot fetch {component.description}: {error}. Run `sparge-rocm codegen toolchain` "
+            f"where conda-forge and PyPI can be reached, with {_storage.TOOLCHAIN_VARIABLE} set to "
+            f"a writable directory; or install ROCm and set {COMPILER_VARIABLE} to its clang++ and "
+            f"{CK_VARIABLE} to a Composable Kernel tree."
+        ) from error
+    return directory
+
+
+def llvm_tool(name: str) -> Path:
+    """One of the pinned LLVM's programs, whichever compiler builds the kernels."""
+    return ensure(_pins.LLVM) / "bin" / _LLVM_PROGRAMS[name]
+
+
+def amd_assembly_kernels() -> Path:
+    """The directory of AMD's prebuilt attention kernels for the MI300X."""
+    return ensure(_pins.CK) / "aiter_meta/hsa/gfx942/fmha_v3_fwd/MI300"
+
+
+def ck_root() -> Path:
+    """The directory that holds include/ck_tile."""
+    return chosen_ck_root() or ensure(_pins.CK) / "aiter_meta/3rdparty/composable_kernel"
+
+
+def chosen_ck_root() -> Path | None:
+    root = _storage.path_from_environment(CK_VARIABLE)
+    if root and not (root / "include/ck_tile/core.hpp").is_file():
+        raise ToolchainError(
+            f"{CK_VARIABLE}={root} has no include/ck_tile/core.hpp. Name a Composable Kernel "
+            "checkout or a ROCm installation, or unset it to use the pinned headers."
+        )
+    return root
+
+
+def chosen_compiler() -> Path | None:
+    name = os.environ.get(COMPILER_VARIABLE)
+    if not name:
+        return None
+    if program := shutil.which(os.path.expanduser(name)):
+        return Path(program).absolute()
+    raise ToolchainError(
+        f"{COMPILER_VARIABLE}={name} is not a program. Name ROCm's compiler, such as "
+        "/opt/rocm/llvm/bin/clang++, or unset it to use the pinned one."
+    )
+
+
+def components_in_use() -> list[Component]:
+    """The pinned components that a build needs, given what the user has chosen instead."""
+    compiler = [] if chosen_compiler() else [_pins.LLVM, _pins.HIP_HEADERS]
+    return compiler if chosen_ck_root() else [*compiler, _pins.CK]
+
+
+def _install(component: Component, directory: Path) -> None:
+    from . import _fetch
+
+    host = f"{platform.system()} {platform.machine()}"
+    if component is _pins.LLVM and host != "Linux x86_64":
+        raise ToolchainError(f"it runs on Linux x86_64, and this is {host}")
+    with _storage.staging(directory.parent) as scratch, _taking_turns(directory.parent):
+        if directory.is_dir():
+            return
+        _fetch.unpack(component, scratch / "contents")
+        try:
+            (scratch / "contents").rename(directory)
+        except OSError:
+            if not directory.is_dir():  # otherwise another process was first
+                raise
+
+
+@contextlib.contextmanager
+def _taking_turns(directory: Path) -> Iterator[None]:
+    """Spare the ranks of one job a download each.
+
+    The kernel drops this lock when its holder dies, and nothing depends on it: where the file
+    system has no locks, everyone downloads and the first rename wins.
+    """
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may still hold the descriptor
+        os.close(descriptor)
