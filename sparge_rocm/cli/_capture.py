@@ -1,0 +1,123 @@
+"""Real Q, K and V: what a language model hands to attention, after RoPE."""
+
+import contextlib
+from collections.abc import Collection
+from pydoc_data.topics import topics
+from typing import Any, TypedDict
+
+import torch
+from tqdm import tqdm
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_IMPLEMENTATION = "sparge_rocm_capture"
+
+
+class Activations(TypedDict):
+    q: torch.Tensor  # [B, Hq, S, D]
+    k: torch.Tensor  # [B, Hk, S, D]
+    v: torch.Tensor
+    causal: bool
+    scale: float | None
+
+
+class _Finished(Exception):
+    """Ends the forward pass at the last layer that is wanted."""
+
+
+def capture(model: str, layer: int, tokens: int) -> Activations:
+    """One layer's contiguous fp32 activations on the CPU. Later layers are not run."""
+    return capture_layers(model, [layer], tokens)[layer]
+
+
+def capture_layers(
+    model: str, layers: Collection[int], tokens: int, device: str = "cpu"
+) -> dict[int, Activations]:
+    transformers = _import_transformers()
+    config = transformers.AutoConfig.from_pretrained(model).get_text_config()
+    _check_request(model, config, layers, tokens)
+    input_ids = _tokenize(transformers.AutoTokenizer.from_pretrained(model), tokens)
+
+    with tqdm(desc=f"Running {model}", total=max(layers), unit="layer", leave=False) as progress:
+        recorder = _Recorder(transformers.AttentionInterface()["sdpa"], layers, progress)
+        transformers.AttentionInterface.register(_IMPLEMENTATION, recorder)
+        masks = transformers.AttentionMaskInterface
+        masks.register(_IMPLEMENTATION, masks()["sdpa"])
+        network = transformers.AutoModel.from_pretrained(
+            model,
+            attn_implementation=_IMPLEMENTATION,
+            dtype=torch.float32 if device == "cpu" else "auto",
+        )
+        with torch.no_grad(), contextlib.suppress(_Finished):
+            network.to(device)(input_ids.to(device), use_cache=False)
+    if len(recorder.recorded) < len(set(layers)):
+        raise ValueError(
+            f"{model} did not pass layer {max(layers)} through transformers' attention interface. "
+            "Save its q, k and v yourself and pass the file as --qkv."
+        )
+    return recorder.recorded
+
+
+class _Recorder:
+    """An attention function for transformers. It counts layers by counting its calls."""
+
+    def __init__(self, attention: Any, layers: Collection[int], progress: Any) -> None:
+        self.recorded: dict[int, Activations] = {}
+        self._attention, self._layers, self._progress = attention, layers, progress
+        self._layer = 0
+
+    def __call__(
+        self, module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, **more: Any
+    ) -> Any:
+        if self._layer in self._layers:
+            if mask is not None:
+                raise ValueError(
+                    f"Layer {self._layer} uses a mask that is not plain causal, such as a sliding "
+                    "window. Choose another layer or fewer tokens."
+                )
+            saved = [x.to("cpu", torch.float32).contiguous() for x in (q, k, v)]
+            causal = bool(getattr(module, "is_causal", True))
+            self.recorded[self._layer] = Activations(
+                q=saved[0], k=saved[1], v=saved[2], causal=causal, scale=more.get("scaling")
+            )
+        if self._layer == max(self._layers):
+            raise _Finished
+        self._layer += 1
+        self._progress.update()
+        return self._attention(module, q, k, v, mask, **more)
+
+
+def _import_transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise RuntimeError(
+            "Running a model needs transformers: `pip install transformers`, or pass saved "
+            "tensors as --qkv."
+        ) from error
+    transformers.utils.logging.disable_progress_bar()
+    return transformers
+
+
+def _check_request(model: str, config: Any, layers: Collection[int], tokens: int) -> None:
+    if not hasattr(config, "vocab_size"):
+        raise ValueError(f"{model} does not read text. Save its q, k and v and pass them as --qkv.")
+    for layer in layers:
+        if not 0 <= layer < config.num_hidden_layers:
+            last = config.num_hidden_layers - 1
+            raise ValueError(f"layer={layer} does not exist: {model} has layers 0 to {last}")
+    limit = getattr(config, "max_position_embeddings", None) or tokens
+    if not 1 <= tokens <= limit:
+        raise ValueError(f"tokens={tokens} is out of range: {model} takes 1 to {limit}")
+
+
+def _tokenize(tokenizer: Any, tokens: int) -> torch.Tensor:
+    """The start of Python's language reference, as [1, tokens].
+
+    Its topics quote each other. A repeat would make attention look sparser than it is on prose.
+    """
+    paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
+    ids = tokenizer("\n\n".join(paragraphs), verbose=False).input_ids
+    if len(ids) < tokens:
+        raise ValueError(f"tokens={tokens} is more than the sample text's {len(ids)}")
+    return torch.tensor([ids[:tokens]])

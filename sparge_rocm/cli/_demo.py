@@ -1,0 +1,188 @@
+"""Run sparse attention on a real model's Q, K and V, and compare it with PyTorch's dense SDPA."""
+
+import argparse
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import sparge_rocm
+from sparge_rocm._config import DEFAULT_CDF
+from sparge_rocm.cli import _block_map, _capture, _qkv
+from sparge_rocm.cli._arguments import positive_integer
+from sparge_rocm.cli._capture import Activations
+
+_DEFAULT_LAYER = 14
+_DEFAULT_TOKENS = 8192
+_EMULATED_TOKENS = 1024
+_EMULATED_HEADS = 3
+_ROUNDS = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--model",
+        default=_capture.DEFAULT_MODEL,
+        help="a Hugging Face language model, by name or folder (default: %(default)s)",
+    )
+    source.add_argument(
+        "--qkv", type=Path, metavar="FILE", help="saved [B, H, S, D] tensors, in place of a model"
+    )
+    parser.add_argument("--layer", type=int, help=f"the model's layer (default: {_DEFAULT_LAYER})")
+    parser.add_argument(
+        "--tokens",
+        type=positive_integer,
+        help=f"how many tokens (default: {_DEFAULT_TOKENS} for a model, all of a file)",
+    )
+    parser.add_argument(
+        "--causal",
+        action=argparse.BooleanOptionalAction,
+        help="whether to mask causally, whatever the model or the file says",
+    )
+    rule = parser.add_mutually_exclusive_group()
+    rule.add_argument("--topk", type=float, help="keep this fraction of each row's blocks")
+    rule.add_argument("--cdf", type=float, help="keep blocks up to this predicted mass")
+    parser.add_argument(
+        "--picture",
+        type=Path,
+        default=Path("block_map.png"),
+        metavar="FILE",
+        help="where to draw the block map (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--emulate",
+        action="store_true",
+        help="also run a slice through the gfx942 CK kernels in the emulator",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    config = sparge_rocm.SpargeConfig(topk=args.topk, cdf=args.cdf, min_tokens=0)
+    if not args.picture.parent.is_dir():
+        raise ValueError(f"--picture {args.picture}: there is no directory {args.picture.parent}")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    title, saved = _from_file(args) if args.qkv else _from_model(args, device)
+    causal = saved["causal"] if args.causal is None else args.causal
+    options = {"is_causal": causal, "scale": saved["scale"], "config": config}
+    # Most CPUs have no fast 16-bit product, which would make SDPA an unfairly slow peer.
+    dtype = torch.float32 if device == "cpu" else _half_dtype(saved["q"])
+    q, k, v = (x.to(device, dtype) for x in (saved["q"], saved["k"], saved["v"]))
+
+    backend = sparge_rocm.backend_for(q, k, v, **options)
+    pattern = sparge_rocm.predict(q, k, **options)
+    kept = pattern.to_mask().cpu()
+    visible = sparge_rocm.predict(q, k, **options, topk=1.0).to_mask().cpu()
+    print(_block_map.as_text(kept, visible), end="\n\n")
+    _show("input", title)
+    _show("shapes", f"q {list(q.shape)}, k {list(k.shape)}, {'' if causal else 'not '}causal")
+    _show("back end", f"{backend}, {str(dtype).removeprefix('torch.')} on {_device_name(device)}")
+    _show("density", f"{pattern.density:.1%} of the visible blocks, at {_rule(args)}")
+    _compare_with_sdpa(q, k, v, options)
+    _draw(kept, visible, f"{title}, {_rule(args)}", args.picture)
+    return _emulate(saved, options) if args.emulate else 0
+
+
+def _from_model(args: argparse.Namespace, device: str) -> tuple[str, Activations]:
+    layer = _DEFAULT_LAYER if args.layer is None else args.layer
+    layers = _capture.capture_layers(args.model, [layer], args.tokens or _DEFAULT_TOKENS, device)
+    return f"{args.model}, layer {layer}", layers[layer]
+
+
+def _from_file(args: argparse.Namespace) -> tuple[str, Activations]:
+    if args.layer is not None:
+        raise ValueError("--layer chooses within a model, but a --qkv file is one layer; drop it")
+    saved = _qkv.load(args.qkv)
+    longest = max(saved["q"].shape[2], saved["k"].shape[2])
+    if args.tokens and args.tokens > longest:
+        raise ValueError(f"--tokens {args.tokens} is more than the {longest} in {args.qkv}")
+    for name in ("q", "k", "v"):
+        saved[name] = saved[name][:, :, : args.tokens]
+    return str(args.qkv), saved
+
+
+def _compare_with_sdpa(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]
+) -> None:
+    sparse = functools.partial(sparge_rocm.attn, q, k, v, **options)
+    # Some of SDPA's fast kernels do not take grouped heads, so it gets them repeated in advance.
+    repeated = [x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v)]
+    shared = {name: options[name] for name in ("is_causal", "scale")}
+    dense = functools.partial(F.scaled_dot_product_attention, q, *repeated, **shared)
+
+    out, expected = sparse().float(), dense().float()
+    error = (out - expected).abs().sum() / expected.abs().sum().clamp(min=1e-30)
+    _show("error", f"{error:.4f} relative L1 against SDPA")
+    rounds = [(_seconds(sparse), _seconds(dense)) for _ in range(_ROUNDS)]
+    ours, theirs = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
+    times = f"{ours:.2f} ms with prediction, against SDPA's {theirs:.2f} ms"
+    _show("speed-up", f"{theirs / ours:.2f}x: {times}")
+
+
+def _seconds(work: Callable[[], torch.Tensor]) -> float:
+    start = time.perf_counter()
+    if work().is_cuda:
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _draw(kept: torch.Tensor, visible: torch.Tensor, title: str, path: Path) -> None:
+    try:
+        _block_map.save_picture(kept, visible, title, path)
+    except ImportError:
+        _show("picture", "not drawn; it needs `pip install matplotlib`")
+    else:
+        _show("picture", str(path))
+
+
+def _emulate(saved: Activations, options: dict[str, Any]) -> int:
+    """Run the start of the first KV head's group. The status is 1 if anything is wrong."""
+    from sparge_rocm import emulator, reference
+
+    heads = min(saved["q"].shape[1] // saved["k"].shape[1], _EMULATED_HEADS)
+    dtype = _half_dtype(saved["q"])
+    q = saved["q"][:1, :heads, :_EMULATED_TOKENS].to(dtype)
+    k, v = (x[:1, :1, :_EMULATED_TOKENS].to(dtype) for x in (saved["k"], saved["v"]))
+    print(f"\nEmulating gfx942 on q {list(q.shape)}; a first run compiles the kernels.", flush=True)
+    with emulator.emulate("gfx942") as gpu:
+        out = sparge_rocm.attn(q, k, v, backend="ck", **options)
+        launches = list(gpu.launches)
+        pattern = sparge_rocm.predict(q, k, backend="ck", **options)
+    for launch in launches:
+        _show("kernel", f"{launch.kernel}: {launch.instructions.total():,} instructions")
+
+    kept = pattern.to_mask()
+    agreed = (kept & reference.predict(q, k, **options).to_mask()).sum()
+    _show("blocks", f"{kept.sum()} kept, of which the float64 reference keeps {agreed}")
+    expected, _ = reference.attn(q, k, v, pattern=pattern, **options)
+    error = float((out - expected).abs().max())
+    allowed = reference.tolerance(q, k, v, pattern=pattern, **options)
+    _show("error", f"{error:.2e} at most against the reference; {allowed:.2e} is allowed")
+    for finding in gpu.findings or ["none"]:
+        _show("findings", str(finding))
+    return 0 if error <= allowed and not gpu.findings else 1
+
+
+def _half_dtype(x: torch.Tensor) -> torch.dtype:
+    return torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float16
+
+
+def _device_name(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    return f"the CPU (threads: {torch.get_num_threads()})"
+
+
+def _rule(args: argparse.Namespace) -> str:
+    if args.topk is not None:
+        return f"topk={args.topk:g}"
+    return f"cdf={DEFAULT_CDF if args.cdf is None else args.cdf:g}"
+
+
+def _show(label: str, text: str) -> None:
+    print(f"{label:10}{text}", flush=True)

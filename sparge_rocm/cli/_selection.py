@@ -1,0 +1,40 @@
+"""The arguments with which the `codegen` commands choose instances."""
+
+import argparse
+
+from sparge_rocm.cli._arguments import positive_integer
+from sparge_rocm.codegen import _catalog, _compiler
+from sparge_rocm.codegen._spec import KernelSpec
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Filters, --arch and --jobs."""
+    add_filters(parser)
+    add_arch(parser)
+    parser.add_argument(
+        "-j", "--jobs", type=positive_integer, help="compilers at a time (default: one per core)"
+    )
+
+
+def add_filters(parser: argparse.ArgumentParser) -> None:
+    choices = _catalog.choices(_catalog.instances())
+    fields = " ".join(f"{field}={','.join(values)}" for field, values in choices.items())
+    parser.add_argument(
+        "filters",
+        nargs="*",
+        metavar="FILTER",
+        help=f"a part of a name, or a field with the values to keep: {fields}",
+    )
+
+
+def add_arch(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--arch",
+        choices=_compiler.ARCHITECTURES,
+        default=_compiler.DEFAULT_ARCH,
+        help="the GPU to build for (default: %(default)s, the MI300X)",
+    )
+
+
+def selected(args: argparse.Namespace) -> list[KernelSpec]:
+    return _catalog.select(args.filters)
