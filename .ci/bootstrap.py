@@ -1,0 +1,74 @@
+"""Set up the Makefile's virtual environment: `python .ci/bootstrap.py DIRECTORY [EXTRA ...]`.
+
+A torch or Triton that the running Python can import is used where it is, never replaced.
+"""
+
+import importlib.util
+import re
+import subprocess
+import sys
+import venv
+from collections.abc import Sequence
+from pathlib import Path
+
+FALLBACKS = {"torch": "torch==2.13.0", "triton": "triton==3.6.0"}
+
+
+class Environment:
+    def __init__(self, directory: Path) -> None:
+        self.python = directory / "bin" / "python"
+        if not (directory / "bin" / "pip").exists():
+            venv.create(directory, symlinks=True, with_pip=True)
+
+    def evaluate(self, code: str) -> str:
+        return subprocess.check_output([self.python, "-c", code], text=True).strip()
+
+    def can_import(self, module: str) -> bool:
+        """Ask by module, since ROCm's Triton is distributed under other names."""
+        code = f"import importlib.util as u; print(u.find_spec({module!r}) is not None)"
+        return self.evaluate(code) == "True"
+
+    def inherit_packages(self) -> None:
+        """See the running Python's packages, after our own.
+
+        --system-site-packages would skip an active virtual environment.
+        """
+        site = Path(self.evaluate("import sysconfig; print(sysconfig.get_path('purelib'))"))
+        theirs = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
+        if site.resolve() not in [Path(path).resolve() for path in theirs]:
+            lines = [f"import site; site.addsitedir({path!r})\n" for path in theirs]
+            (site / "inherited.pth").write_text("".join(lines))
+
+    def install(self, name: str, target: Sequence[str], extras: Sequence[str] = ()) -> None:
+        """Install a package and what it requires, bar torch and Triton."""
+        self.pip("--no-deps", *target)
+        code = f"import importlib.metadata as m; print(*m.requires({name!r}) or (), sep='\\n')"
+        chosen = rf"""; *extra == ["']({"|".join(extras)})["']$"""
+        requirements = [re.sub(chosen, "", line) for line in self.evaluate(code).splitlines()]
+        self.pip(*(line for line in requirements if re.split(r"[^\w-]", line)[0] not in FALLBACKS))
+
+    def pip(self, *arguments: str) -> None:
+        if arguments:
+            options = ["--quiet", "--no-warn-conflicts"]
+            subprocess.run([self.python, "-m", "pip", "install", *options, *arguments], check=True)
+
+
+def main(directory: str, *extras: str) -> None:
+    environment = Environment(Path(directory))
+    if any(map(importlib.util.find_spec, FALLBACKS)):
+        environment.inherit_packages()
+    for module, requirement in FALLBACKS.items():
+        if environment.can_import(module):
+            print(f"Keeping the {module} that is already installed", flush=True)
+        else:
+            print(f"Installing {requirement}", flush=True)
+            environment.install(module, [requirement])
+    print("Installing sparge_rocm", flush=True)
+    environment.install("sparge-rocm", ["--editable", "."], extras)
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except subprocess.CalledProcessError as error:
+        sys.exit(f"Setting up failed at: {' '.join(map(str, error.cmd))}")
