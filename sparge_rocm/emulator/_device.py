@@ -1,0 +1,153 @@
+"""The emulated GPU, as the back ends and the user see it."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from ..backends._simulation import simulated_device
+from . import _hip
+from ._assembly import Instruction
+from ._dispatch import Dispatch, Geometry, Shape, pack_arguments
+from ._findings import Finding, Kind
+from ._memory import Region
+from ._program import ARCH, Edit, Program, load_module
+from ._scheduler import Scheduler
+
+# More waves in step spread numpy's overhead further, until their registers outgrow the cache.
+_BATCH_REGISTERS = 16384
+
+
+@dataclass(frozen=True)
+class Controls:
+    """For measuring kernels and for testing the emulator.
+
+    `workgroups(kernel, grid)` gives the workgroups of a launch to run, numbered with x fastest.
+    `edit(instruction)` gives the text to execute in its place.
+    """
+
+    workgroups: Callable[[str, Shape], Iterable[int]] | None = None
+    trace: bool = False
+    edit: Edit | None = None
+    instruction_limit: int = 2_000_000  # For each wave
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`instructions` counts each mnemonic once for every wave that executed it."""
+
+    kernel: str
+    grid: Shape
+    instructions: Counter[str] = field(default_factory=Counter, repr=False)
+    _traces: dict[tuple[int, int], list[Instruction]] = field(default_factory=dict, repr=False)
+
+
+class Emulator:
+    """`launches` and `findings` are in the order in which they happened."""
+
+    arch = ARCH
+
+    def __init__(self, controls: Controls) -> None:
+        self.launches: list[Launch] = []
+        self.findings: list[Finding] = []
+        self._controls = controls
+        self._reported: set[Finding] = set()
+        self._tensors: list[Region] = []
+
+    @property
+    def entry_points(self) -> Mapping[str, int]:
+        return _hip.ENTRY_POINTS
+
+    @contextmanager
+    def memory(
+        self, reads: Iterable[torch.Tensor], writes: Iterable[torch.Tensor]
+    ) -> Iterator[None]:
+        """Within this block, kernels may read all these tensors and write the second group."""
+        outer = self._tensors
+        self._tensors = [
+            *(Region.of_tensor(tensor, writable=True) for tensor in writes),
+            *(Region.of_tensor(tensor, writable=False) for tensor in reads),
+            *outer,
+        ]
+        try:
+            with _hip.raising_failures():
+                yield
+        finally:
+            self._tensors = outer
+
+    def launch(
+        self,
+        code_object: bytes,
+        kernel: str,
+        grid: Shape,
+        threads: int,
+        shared_bytes: int,
+        arguments: Sequence[bytes],
+    ) -> None:
+        """Run a kernel. `arguments` are its explicit ones, in order."""
+        program = load_module(code_object).program(kernel)
+        geometry = Geometry(grid, (threads, 1, 1), shared_bytes)
+        self._run(program, geometry, pack_arguments(program.kernel, arguments))
+
+    def _run(self, program: Program, geometry: Geometry, arguments: bytes) -> None:
+        if self._controls.edit:
+            program = program.edited(self._controls.edit)
+        dispatch = Dispatch(program, geometry, arguments, self._tensors)
+        launch = Launch(program.kernel.name, geometry.grid)
+        self.launches.append(launch)
+
+        def report(kind: Kind, at: Instruction, detail: str) -> None:
+            finding = Finding(kind, launch.kernel, at.address, at.text, detail)
+            if finding not in self._reported:
+                self._reported.add(finding)
+                self.findings.append(finding)
+
+        per_group = geometry.waves_per_group
+        for batch in self._batches(launch, per_group * program.registers.count):
+            scheduler = Scheduler(
+                program,
+                batch,
+                per_group,
+                report,
+                instruction_limit=self._controls.instruction_limit,
+                trace=self._controls.trace,
+            )
+            with np.errstate(all="ignore"):
+                scheduler.run(dispatch.start(batch, report))
+            for block, waves in scheduler.executions.items():
+                for step in block.steps:
+                    launch.instructions[step.instruction.mnemonic] += waves
+            for slot, trace in enumerate(scheduler.traces):
+                launch._traces[batch[slot // per_group], slot % per_group] = trace
+
+    def _batches(self, launch: Launch, registers_per_group: int) -> Iterator[Sequence[int]]:
+        everything = range(math.prod(launch.grid))
+        workgroups: Sequence[int] = everything
+        if self._controls.workgroups:
+            workgroups = list(self._controls.workgroups(launch.kernel, launch.grid))
+            if not all(workgroup in everything for workgroup in workgroups):
+                raise ValueError(f"not all of workgroups {workgroups} are in grid {launch.grid}")
+        size = max(1, _BATCH_REGISTERS // registers_per_group)
+        return (workgroups[first : first + size] for first in range(0, len(workgroups), size))
+
+
+def emulate(arch: str = ARCH) -> AbstractContextManager[Emulator]:
+    """Within this block, the `ck` and `triton` back ends run their GPU code on CPU tensors."""
+    if arch != ARCH:
+        raise ValueError(f"arch={arch!r} cannot be emulated; the emulator runs {ARCH!r}")
+    return emulate_with(Controls())
+
+
+@contextmanager
+def emulate_with(controls: Controls) -> Iterator[Emulator]:
+    gpu = Emulator(controls)
+    token = simulated_device.set(gpu)
+    try:
+        with _hip.launching_on(gpu._run):
+            yield gpu
+    finally:
+        simulated_device.reset(token)

@@ -1,0 +1,94 @@
+"""LDS reads, writes and atomics."""
+
+import numpy as np
+
+from .._assembly import Operand
+from .._memory import Array, Cells
+from .._races import Access, AccessKind
+from .._waves import Waves
+from ._decoder import Decoder, Execute, handles
+from ._numbers import I64, U32, dtype_of
+from ._transfer import ATOMICS, atomic_result, load_result, store_data
+
+_ATOMIC_NAMES = {"wrxchg": "swap", "cmpst": "cmpswap"}
+
+
+class _Ranges:
+    """The one or two places in LDS that each lane of an instruction reaches."""
+
+    def __init__(self, decoder: Decoder, address: Operand, size: int, pair: str = "") -> None:
+        decoder.counts_on("lgkmcnt")
+        self._instruction = decoder.instruction
+        self._address = decoder.source(address, U32)
+        self._size = size
+        unit = size * (64 if pair == "2st64" else 1)
+        if pair:
+            self.offsets = [decoder.number("offset0") * unit, decoder.number("offset1") * unit]
+        else:
+            self.offsets = [decoder.number("offset")]
+
+    def locate(
+        self, waves: Waves, offset: int, kind: AccessKind, data: Array | None = None
+    ) -> tuple[Cells, list[Access]]:
+        offsets = (self._address(waves) + offset).astype(I64)
+        return waves.spaces.in_lds(
+            self._instruction, waves.slots, offsets, self._size, waves.partial, kind, data
+        )
+
+
+@handles(r"ds_read(2|2st64)?_([bui])(8|16|32|64|96|128)(_d16|_d16_hi)?")
+def _read(decoder: Decoder, pair: str, kind: str, bits: str, d16: str) -> Execute:
+    target, address = decoder.operands
+    size = int(bits) // 8
+    ranges = _Ranges(decoder, address, size, pair)
+    write = load_result(decoder, target, size, kind == "i", d16)
+
+    def execute(waves: Waves) -> list[list[Access]]:
+        places = [ranges.locate(waves, offset, "read") for offset in ranges.offsets]
+        parts = [cells.load() for cells, _ in places]
+        write(waves, np.concatenate(parts, axis=-1) if pair else parts[0])
+        return [accesses for _, accesses in places]
+
+    return execute
+
+
+@handles(r"ds_write(2|2st64)?_b(8|16|32|64|96|128)(_d16_hi)?")
+def _write(decoder: Decoder, pair: str, bits: str, high_half: str) -> Execute:
+    address, *operands = decoder.operands
+    size = int(bits) // 8
+    ranges = _Ranges(decoder, address, size, pair)
+    sources = [store_data(decoder, operand, size, bool(high_half)) for operand in operands]
+
+    def execute(waves: Waves) -> list[list[Access]]:
+        started = []
+        for offset, read in zip(ranges.offsets, sources, strict=True):
+            data = read(waves)
+            cells, accesses = ranges.locate(waves, offset, "write", data)
+            cells.store(data)
+            started.append(accesses)
+        return started
+
+    return execute
+
+
+@handles(
+    r"ds_(add|sub|rsub|inc|dec|min|max|and|or|xor|wrxchg|cmpst|pk_add)(_rtn)?"
+    r"_([buif](?:32|64)|b?f16)"
+)
+def _atomic(decoder: Decoder, name: str, returns: str, kind: str) -> Execute:
+    packed = name == "pk_add"
+    function = ATOMICS[f"{name}_{kind}" if packed else _ATOMIC_NAMES.get(name, name)]
+    dtype = U32 if packed else dtype_of(kind)
+    results = 1 if returns else 0
+    address, *operands = decoder.operands[results:]
+    ranges = _Ranges(decoder, address, dtype.itemsize)
+    # ds_cmpst names the expected value first, unlike the memory atomics.
+    sources = [decoder.source(operand, dtype) for operand in reversed(operands)]
+    write = atomic_result(decoder, decoder.operands[:results])
+
+    def execute(waves: Waves) -> list[list[Access]]:
+        cells, accesses = ranges.locate(waves, ranges.offsets[0], "atomic")
+        write(waves, cells.update(function, [read(waves) for read in sources]))
+        return [accesses]
+
+    return execute

@@ -1,0 +1,103 @@
+"""Code objects, disassembled once for each content and decoded as execution reaches them."""
+
+import subprocess
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ..codegen._code_object import CodeObject, Kernel
+from ..codegen._toolchain import llvm_tool
+from ._assembly import Instruction, parse_listing
+from ._findings import EmulationError
+from ._isa import Registers, Step, decode
+from ._memory import Region
+
+ARCH = "gfx942"
+
+Edit = Callable[[Instruction], str]
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Instructions that run one after another, up to a branch, a barrier or the end."""
+
+    steps: tuple[Step, ...]
+
+
+class Program:
+    """One kernel's code."""
+
+    def __init__(
+        self, kernel: Kernel, image: Region, instructions: Mapping[int, Instruction]
+    ) -> None:
+        self.kernel = kernel
+        self.image = image
+        self.instructions = instructions
+        self.registers = Registers(
+            count=8 * ((kernel.descriptor.rsrc1 & 63) + 1),
+            first_accumulator=4 * ((kernel.descriptor.rsrc3 & 63) + 1),
+        )
+        self._blocks: dict[int, Block] = {}
+        self._steps: dict[Instruction, Step] = {}
+
+    def block_at(self, address: int) -> Block:
+        if address not in self._blocks:
+            steps = [self._step_at(address)]
+            while steps[-1].jump is None:
+                steps.append(self._step_at(steps[-1].instruction.end))
+            self._blocks[address] = Block(tuple(steps))
+        return self._blocks[address]
+
+    def edited(self, edit: Edit) -> "Program":
+        """A copy in which each instruction has the text that `edit` gives it."""
+        instructions = {
+            address: old if (text := edit(old)) == old.text else replace(old, text=text)
+            for address, old in self.instructions.items()
+        }
+        program = Program(self.kernel, self.image, instructions)
+        program._steps = dict(self._steps)
+        return program
+
+    def _step_at(self, address: int) -> Step:
+        if address not in self.instructions:
+            raise EmulationError(f"{self.kernel.name} runs off its code, to {address:#x}")
+        instruction = self.instructions[address]
+        if instruction not in self._steps:
+            self._steps[instruction] = decode(instruction, self.registers)
+        return self._steps[instruction]
+
+
+class Module:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._code_object = CodeObject.parse(data)
+        self._programs: dict[str, Program] = {}
+        if self._code_object.arch != ARCH:
+            raise ValueError(
+                f"this code object is for {self._code_object.arch}; the emulator runs {ARCH}"
+            )
+
+    def program(self, name: str | None = None) -> Program:
+        """The kernel of that name, or the only one."""
+        kernel = self._code_object.kernel(name)
+        if kernel.name not in self._programs:
+            image = Region.of_array(np.frombuffer(self._code_object.image, np.uint8))
+            self._programs[kernel.name] = Program(kernel, image, self._instructions)
+        return self._programs[kernel.name]
+
+    @cached_property
+    def _instructions(self) -> dict[int, Instruction]:
+        with tempfile.TemporaryDirectory() as directory:
+            path = Path(directory, "kernel.co")
+            path.write_bytes(self._data)
+            command = [str(llvm_tool("llvm-objdump")), "--disassemble", str(path)]
+            return parse_listing(subprocess.check_output(command, text=True))
+
+
+@cache
+def load_module(data: bytes) -> Module:
+    return Module(data)

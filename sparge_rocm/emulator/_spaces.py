@@ -1,0 +1,114 @@
+"""The three address spaces as a batch of workgroups sees them, with their bounds checks."""
+
+import numpy as np
+
+from ._assembly import Instruction
+from ._findings import Report
+from ._memory import Array, Cells, GlobalMemory, poisoned
+from ._races import Access, AccessKind, WaveLog, close_interval, footprint_of
+
+LANES = 64
+LANE = np.arange(LANES)
+
+
+class Spaces:
+    """Global memory, each workgroup's LDS and each lane's scratch.
+
+    A wave is known by its slot: `workgroup * waves_per_group + wave`, counted within the batch.
+    Addresses are int64 [waves, lanes]. `active` is bool of that shape, or None for every lane.
+    """
+
+    def __init__(
+        self,
+        memory: GlobalMemory,
+        report: Report,
+        *,
+        groups: int,
+        waves_per_group: int,
+        lds_bytes: int,
+        scratch_bytes: int,
+    ) -> None:
+        self.report = report
+        self._memory = memory
+        self._waves_per_group = waves_per_group
+        self._lds_bytes = lds_bytes
+        self._scratch_bytes = scratch_bytes
+        self._lds = poisoned(groups, -(-lds_bytes // 4))
+        self._scratch = poisoned(groups * waves_per_group * LANES, -(-scratch_bytes // 4))
+        slots = np.arange(groups * waves_per_group)[:, None]
+        self._lds_bases = _row_addresses(self._lds, slots // waves_per_group)
+        self._scratch_bases = _row_addresses(self._scratch, slots * LANES + LANE)
+        self._logs = [WaveLog() for _ in slots]
+
+    def in_global(
+        self, at: Instruction, addresses: Array, size: int, active: Array | None, writing: bool
+    ) -> Cells:
+        wanted = addresses if active is None else addresses[active]
+        allowed = self._memory.allowed(wanted, size, writing)
+        if allowed is None:
+            return Cells(addresses, size, active)
+        detail = self._memory.explain(int(wanted[~allowed][0]), size, writing)
+        self.report("out of bounds", at, detail)
+        if active is None:
+            return Cells(addresses, size, allowed)
+        valid = active.copy()
+        valid[active] = allowed
+        return Cells(addresses, size, valid)
+
+    def in_scratch(
+        self, at: Instruction, slots: Array, offsets: Array, size: int, active: Array | None
+    ) -> Cells:
+        valid = self._within(at, "scratch", self._scratch_bytes, offsets, size, active)
+        return Cells(self._scratch_bases[slots] + offsets, size, valid)
+
+    def in_lds(
+        self,
+        at: Instruction,
+        slots: Array,
+        offsets: Array,
+        size: int,
+        active: Array | None,
+        kind: AccessKind,
+        data: Array | None = None,
+    ) -> tuple[Cells, list[Access]]:
+        """Also logs each wave's access, which stays alive until it is marked done."""
+        valid = self._within(at, "LDS", self._lds_bytes, offsets, size, active)
+        used = (offsets if valid is None else np.where(valid, offsets, -1)).astype(np.int32)
+        rows = used.view(f"V{4 * LANES}").ravel().tolist()
+        accesses = [
+            Access(at, kind, footprint_of(row, size), row, None if data is None else data[wave])
+            for wave, row in enumerate(rows)
+        ]
+        is_transfer = not at.mnemonic.startswith(("ds_", "flat_"))
+        for slot, access in zip(slots.tolist(), accesses, strict=True):
+            if is_transfer:
+                self._logs[slot].add_transfer(access)
+            else:
+                self._logs[slot].add(access, self.report)
+        return Cells(self._lds_bases[slots] + offsets, size, valid), accesses
+
+    def pass_barrier(self, group: int) -> None:
+        first = group * self._waves_per_group
+        close_interval(self._logs[first : first + self._waves_per_group], self.report)
+
+    def _within(
+        self,
+        at: Instruction,
+        space: str,
+        limit: int,
+        offsets: Array,
+        size: int,
+        active: Array | None,
+    ) -> Array | None:
+        outside = (offsets < 0) | (offsets > limit - size)
+        if active is not None:
+            outside &= active
+        if not outside.any():
+            return active
+        detail = f"reaches {size} bytes at offset {offsets[outside][0]} of {limit} bytes of {space}"
+        self.report("out of bounds", at, detail)
+        return ~outside if active is None else active & ~outside
+
+
+def _row_addresses(array: Array, rows: Array) -> Array:
+    return rows * array.strides[0] + array.ctypes.data
