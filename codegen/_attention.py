@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ._code_object import WAVE_SIZE
 from ._spec import KernelSpec, labelled
 
 _CHOICES = {
@@ -59,6 +60,25 @@ class AttentionSpec(KernelSpec):
             f"{space}::Quant::{self.quant}",
         )
         return f"{space}::Kernel<{space}::Config<\n    " + ",\n    ".join(choices) + ">>"
+
+
+@dataclass(frozen=True)
+class StockDenseSpec(KernelSpec):
+    """CK's own dense kernel (fp16, d = 128, qr_async), to compare with. The library never runs it."""
+
+    family: ClassVar[str] = "stock_ck_dense"
+    header: ClassVar[str] = "kernels/attention_stock.hpp"
+
+    block_m: int = labelled("m", 128)
+    mfma: int = labelled("mfma", 32)  # rows of the MFMA, and so of a wave
+
+    @property
+    def threads(self) -> int:
+        return self.block_m // self.mfma * WAVE_SIZE
+
+    @property
+    def kernel_type(self) -> str:
+        return f"sparge::stock::Kernel</*BlockM=*/{self.block_m}, /*Mfma=*/{self.mfma}>"
 
 
 def instances() -> Iterator[AttentionSpec]:

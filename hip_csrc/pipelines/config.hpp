@@ -40,6 +40,17 @@ struct Config {
     using PvElement = std::conditional_t<kFp8, ck::fp8_t, Element>;
 };
 
+// A bit for each key of a tile, set unless key padding hides the key.
+struct RealKeys {
+    uint64_t low = ~uint64_t{0};
+    uint64_t high = ~uint64_t{0};
+
+    CK_TILE_DEVICE bool all() const { return (low & high) == ~uint64_t{0}; }
+    CK_TILE_DEVICE uint32_t of_panel(int panel) const {
+        return (panel < 2 ? low : high) >> panel % 2 * kPanel;
+    }
+};
+
 // Which half of its row a lane holds.
 CK_TILE_DEVICE int lane_half() { return threadIdx.x % kWaveSize / kPanel; }
 

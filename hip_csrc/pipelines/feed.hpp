@@ -26,13 +26,13 @@ public:
     // in order, and be done with one before it acquires the next: the barrier then also frees the
     // previous stage's slot. A negative `next_block` loads nothing.
     template <int Stage>
-    CK_TILE_DEVICE LdsByte* acquire(int block, int next_block) {
+    CK_TILE_DEVICE LdsByte* acquire(int block, RealKeys real, int next_block) {
         constexpr int kLanding = (Stage + 1) % kStages, kRequested = (Stage + 2) % kStages;
         // Loads return in order, so only the following stage's may still be in flight. Loads to
         // registers are needed right after the barrier.
         stage_barrier<is_key(kLanding) ? Keys::kDirectLoads : Values::kDirectLoads>();
         if constexpr (!is_key(kLanding)) {
-            values_.land(ring_.slot(Stage + 1));
+            values_.land(kLanding - Keys::kStages, real, ring_.slot(Stage + 1));
         }
         request<kRequested>(Stage + 2 < kStages ? block : next_block, ring_.slot(Stage + 2));
         __builtin_amdgcn_sched_barrier(0); // or the loads sink below the MFMAs that hide them

@@ -14,30 +14,39 @@ public:
           end_(Masked ? ck::min(row + args.band_high + 1, args.seq_k) : args.seq_k),
           real_(Masked && args.key_mask ? args.key_mask + batch * args.key_mask_stride : nullptr) {}
 
+    CK_TILE_DEVICE RealKeys real_keys(int block) const {
+        if (!real_) {
+            return {};
+        }
+        const uint8_t low = load_lane_byte(real_, block * kTileKeys, seq_k_);
+        const uint8_t high = load_lane_byte(real_, block * kTileKeys + kWaveSize, seq_k_);
+        return {__builtin_amdgcn_ballot_w64(low != 0), __builtin_amdgcn_ballot_w64(high != 0)};
+    }
+
     // Hidden scores are replaced rather than added to, since a hidden key may hold anything.
     template <class Scores>
-    CK_TILE_DEVICE void apply(Scores (&scores)[kKeyPanels], int block) const {
-        uint64_t real[] = {~uint64_t{0}, ~uint64_t{0}};
-        if (real_) {
-            const uint8_t low = load_lane_byte(real_, block * kTileKeys, seq_k_);
-            const uint8_t high = load_lane_byte(real_, block * kTileKeys + kWaveSize, seq_k_);
-            real[0] = __builtin_amdgcn_ballot_w64(low != 0);
-            real[1] = __builtin_amdgcn_ballot_w64(high != 0);
-        }
+    CK_TILE_DEVICE void apply(Scores (&scores)[kKeyPanels], int block, RealKeys real) const {
+        const int own = lane_half() * kPerLane;
 #pragma unroll
         for (int panel = 0; panel < kKeyPanels; ++panel) {
-            const int key = panel * kPanel + lane_half() * kPerLane;
-            const uint32_t real_keys = real[panel / 2] >> key % kWaveSize;
-            const uint32_t seen = real_keys & in_band(block * kTileKeys + key);
+            const uint32_t seen =
+                real.of_panel(panel) >> own & in_band(block * kTileKeys + panel * kPanel + own);
 #pragma unroll
             for (int i = 0; i < kPerLane; ++i) {
                 float& score = scores[panel].get_thread_buffer()[i];
-                score = seen >> i & 1 ? score : -INFINITY;
+                score = select(__builtin_amdgcn_sbfe(seen, i, 1), score, -INFINITY);
             }
         }
     }
 
 private:
+    // `condition` is all ones or all zeros. This takes one instruction, and a comparison three.
+    static CK_TILE_DEVICE float select(uint32_t condition, float yes, float no) {
+        asm("" : "+v"(condition));
+        return ck::bit_cast<float>((ck::bit_cast<uint32_t>(yes) & condition) |
+                                   (ck::bit_cast<uint32_t>(no) & ~condition));
+    }
+
     // One bit for each of the 16 keys from `key` on.
     CK_TILE_DEVICE uint32_t in_band(int key) const {
         const auto before = [&](int limit) { return (1u << ck::clamp(limit - key, 0, kPerLane)) - 1; };

@@ -36,11 +36,12 @@ public:
         feed_.drain();
         while (block_ >= 0) {
             const bool masked = walk_.masked();
+            real_keys_ = masked ? mask_.real_keys(block_) : RealKeys{};
             next_block_ = walk_.next();
             Scores scores;
             score(scores);
             if (masked) {
-                mask_.apply(scores, block_);
+                mask_.apply(scores, block_, real_keys_);
             }
             absorb(scores);
             feed_.next_tile();
@@ -79,7 +80,7 @@ private:
 
     template <int Stage>
     CK_TILE_DEVICE LdsByte* acquire() {
-        return feed_.template acquire<Stage>(block_, next_block_);
+        return feed_.template acquire<Stage>(block_, real_keys_, next_block_);
     }
 
     // The tile's scores in log2 units.
@@ -180,6 +181,7 @@ private:
     const int row_; // this lane's query
     Walk<C> walk_;
     int block_;
+    RealKeys real_keys_;
     int next_block_;
     Feed<C> feed_;
     const RowMask<C::kMasked> mask_;

@@ -83,7 +83,7 @@ public:
         }
     }
 
-    CK_TILE_DEVICE void land(LdsByte*) const {}
+    CK_TILE_DEVICE void land(int, RealKeys, LdsByte*) const {}
 
 private:
     StageCursor<Tiles, kStageRows> cursor_;
@@ -139,9 +139,12 @@ public:
         }
     }
 
-    CK_TILE_DEVICE void land(LdsByte* slot) const {
+    CK_TILE_DEVICE void land(int stage, RealKeys real, LdsByte* slot) {
 #pragma unroll
         for (int i = 0; i < kWavePanels; ++i) {
+            if (!real.all()) {
+                clear_padding(held_[i], real.of_panel(panel(stage, first_panel_ + i).keys));
+            }
             ck::make_tile_window(panel_window<Two, kTwos>(slot, first_panel_ + i), ByChannel{})
                 .store(transpose(held_[i]));
         }
@@ -149,6 +152,15 @@ public:
 
 private:
     using Held = ck::static_distributed_tensor<Two, ByKey>;
+
+    // A padded key has weight 0, but its value may be NaN.
+    static CK_TILE_DEVICE void clear_padding(Held& held, uint32_t real_keys) {
+        const uint32_t own = real_keys >> threadIdx.x / 2 % 8 * 4;
+#pragma unroll
+        for (int i = 0; i < Held::get_thread_buffer_size(); ++i) {
+            held.get_thread_buffer()[i] &= __builtin_amdgcn_sbfe(own, i / 2, 1);
+        }
+    }
 
     static CK_TILE_DEVICE auto transpose(const Held& held) {
         constexpr uint32_t kLowHalves = 0x05040100, kHighHalves = 0x07060302;
