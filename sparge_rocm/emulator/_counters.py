@@ -27,16 +27,20 @@ class Request:
 
 class _Entry(NamedTuple):
     request: Request
-    accesses: Sequence[Sequence[Access]]  # For each LDS range, one access per wave.
+    accesses: Sequence[Access]
 
 
 class Counters:
-    """The outstanding operations of waves that run in step, oldest first."""
+    """The outstanding operations, oldest first, of waves that run in step.
 
-    def __init__(self, entries: Sequence[_Entry] = ()) -> None:
+    `waves` has a bit for the slot of each.
+    """
+
+    def __init__(self, waves: int, entries: Sequence[_Entry] = ()) -> None:
+        self._waves = waves
         self._replace(list(entries))
 
-    def issue(self, request: Request, accesses: Sequence[Sequence[Access]]) -> None:
+    def issue(self, request: Request, accesses: Sequence[Access]) -> None:
         self._entries.append(_Entry(request, accesses))
         self.registers |= request.registers
         if len(self._entries) > _VMCNT_LIMIT:
@@ -54,9 +58,8 @@ class Counters:
                 younger += 1
                 kept.append(entry)
             else:
-                for accesses in entry.accesses:
-                    for access in accesses:
-                        access.done = True
+                for access in entry.accesses:
+                    access.alive &= ~self._waves
         self._replace(kept[::-1])
 
     def blocker(self, reads: int, writes: int, requests: Sequence[Request]) -> Request | None:
@@ -73,23 +76,17 @@ class Counters:
     def requests(self) -> tuple[Request, ...]:
         return tuple(entry.request for entry in self._entries)
 
-    def select(self, waves: Sequence[int]) -> "Counters":
-        return Counters(
-            [
-                _Entry(request, [[accesses[wave] for wave in waves] for accesses in ranges])
-                for request, ranges in self._entries
-            ]
-        )
+    def select(self, waves: int) -> "Counters":
+        return Counters(waves, self._entries)
 
     @staticmethod
     def join(parts: Sequence["Counters"]) -> "Counters":
-        """Concatenate the waves of counters whose `requests` are equal."""
-        entries = []
-        for alike in zip(*(part._entries for part in parts), strict=True):
-            ranges = zip(*(entry.accesses for entry in alike), strict=True)
-            accesses = [[access for piece in pieces for access in piece] for pieces in ranges]
-            entries.append(_Entry(alike[0].request, accesses))
-        return Counters(entries)
+        """Merge counters whose `requests` are equal."""
+        entries = [
+            _Entry(alike[0].request, list({each for entry in alike for each in entry.accesses}))
+            for alike in zip(*(part._entries for part in parts), strict=True)
+        ]
+        return Counters(sum(part._waves for part in parts), entries)
 
     def _replace(self, entries: list[_Entry]) -> None:
         self._entries = entries

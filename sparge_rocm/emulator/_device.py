@@ -19,7 +19,7 @@ from ._program import ARCH, Edit, Program, load_module
 from ._scheduler import Scheduler
 
 # More waves in step spread numpy's overhead further, until their registers outgrow the cache.
-_BATCH_REGISTERS = 16384
+_BATCH_REGISTERS = 32768
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,11 @@ import numpy as np
 
 from ..codegen._code_object import Kernel
 from ._assembly import EXEC, SCALAR_REGISTERS, SCC
+from ._counters import Counters
 from ._findings import EmulationError, Report
 from ._memory import Array, GlobalMemory, Region, poisoned
 from ._program import Program
+from ._races import wave_set
 from ._spaces import LANE, LANES, Spaces
 from ._waves import Waves, pack_lanes
 
@@ -92,7 +94,8 @@ class Dispatch:
         x, y, z = _coordinates(threads, self._geometry.block)
         vgpr[0] = x | y << 10 | z << 20
         entry = self._program.kernel.entry + (_PRELOAD_HEADER_BYTES if self._preloaded() else 0)
-        return Waves(spaces, self._program.image.start, entry, slots, sgpr, vgpr)
+        counters = Counters(wave_set(slots.tolist()))
+        return Waves(spaces, self._program.image.start, entry, slots, sgpr, vgpr, counters)
 
     def _check(self, arguments: bytes) -> None:
         kernel, geometry = self._program.kernel, self._geometry

@@ -3,7 +3,7 @@
 import subprocess
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from ..codegen._code_object import CodeObject, Kernel
 from ..codegen._toolchain import llvm_tool
 from ._assembly import Instruction, parse_listing
 from ._findings import EmulationError
+from ._hazards import Hazard, History, hazards_across, hazards_within, still_relevant
 from ._isa import Registers, Step, decode
 from ._memory import Region
 
@@ -21,11 +22,23 @@ ARCH = "gfx942"
 Edit = Callable[[Instruction], str]
 
 
-@dataclass(frozen=True, eq=False)
 class Block:
     """Instructions that run one after another, up to a branch, a barrier or the end."""
 
-    steps: tuple[Step, ...]
+    def __init__(self, steps: tuple[Step, ...]) -> None:
+        self.steps = steps
+        self._own_hazards = hazards_within(steps)
+        self._entries: dict[frozenset[History], tuple[list[Hazard], frozenset[History]]] = {}
+
+    def hazards_after(
+        self, histories: frozenset[History]
+    ) -> tuple[list[Hazard], frozenset[History]]:
+        """The hazards of waves that come here by these paths, and their histories on leaving."""
+        if histories not in self._entries:
+            found = [hazard for each in histories for hazard in hazards_across(each, self.steps)]
+            following = frozenset(still_relevant(each + self.steps) for each in histories)
+            self._entries[histories] = (found + self._own_hazards, following)
+        return self._entries[histories]
 
 
 class Program:

@@ -4,13 +4,17 @@ An access lasts from its issue until the `s_waitcnt` that retires it, since `s_b
 memory operation. Two waves race if their accesses share a byte, are both alive at some time between
 the same two barriers, and are not both reads, both atomics, or writes of the same value. The order
 in which the emulator happens to run the waves therefore does not matter.
+
+Sets of waves and sets of bytes are integers, with a bit for each member. Loops repeat their
+addresses, so nearly every question has been answered before and is cached.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import permutations, product
-from typing import Literal
+from itertools import combinations, product
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -19,117 +23,160 @@ from ._findings import Report, describe
 from ._memory import Array
 
 AccessKind = Literal["read", "write", "atomic"]
-_CONFLICTS: tuple[tuple[AccessKind, AccessKind], ...] = (
-    ("read", "write"),
-    ("read", "atomic"),
-    ("atomic", "write"),
-    ("write", "write"),
-)
+IDLE = -1  # The offset of a lane that takes no part.
 
 
-@dataclass(slots=True)
+def wave_set(slots: Iterable[int]) -> int:
+    return sum(1 << slot for slot in slots)
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """The bytes of LDS that an instruction reaches in each wave, by the wave's slot."""
+
+    kind: AccessKind
+    footprints: Mapping[int, int]
+    waves: int
+
+
+@dataclass(eq=False, slots=True)
 class Access:
-    """One wave's part in an LDS instruction. Bit i of `footprint` stands for byte i of LDS."""
+    """One execution of an instruction. `alive` has the waves that have yet to wait for it."""
 
     instruction: Instruction
-    kind: AccessKind
-    footprint: int
-    offsets: bytes
+    pattern: Pattern
+    slots: Array
+    offsets: Array
     data: Array | None
-    done: bool = False
+    alive: int
+
+    def written(self, slot: int) -> tuple[Array, Array]:
+        """The offset and value of every byte that one wave wrote."""
+        assert self.data is not None
+        wave = np.flatnonzero(self.slots == slot)[0]
+        lanes = self.offsets[wave] != IDLE
+        places = self.offsets[wave, lanes, None] + np.arange(self.data.shape[-1])
+        return places.ravel(), self.data[wave, lanes].ravel()
+
+
+class _Side(NamedTuple):
+    position: int  # In the interval's list of accesses
+    slot: int
+    footprint: int
+
+
+class RaceDetector:
+    """Watches a batch of workgroups, which all pass their n-th barrier together."""
+
+    def __init__(self, waves_per_group: int, report: Report) -> None:
+        self._waves_per_group = waves_per_group
+        self._report = report
+        self._interval: list[tuple[Access, int]] = []  # With the waves in which each was alive
+        self._transfers: list[Access] = []
+
+    def record(
+        self,
+        at: Instruction,
+        kind: AccessKind,
+        slots: Array,
+        offsets: Array,
+        size: int,
+        data: Array | None,
+    ) -> Access:
+        """`offsets` is int32 [waves, lanes]; a write's `data` is uint8 [waves, lanes, size]."""
+        pattern = _pattern(kind, slots.tobytes(), offsets.tobytes(), size)
+        access = Access(at, pattern, slots, offsets, data, pattern.waves)
+        self._interval.append((access, access.alive))
+        if at.mnemonic.startswith(("ds_", "flat_")):
+            self._check_own_transfers(access)
+        else:
+            self._transfers.append(access)
+        return access
+
+    def pass_barrier(self) -> None:
+        accesses = [access for access, _ in self._interval]
+        summary = tuple((access.pattern, waves) for access, waves in self._interval)
+        for one, other in _overlaps(summary, self._waves_per_group):
+            first, second = accesses[one.position], accesses[other.position]
+            if not _write_the_same(first, one.slot, second, other.slot):
+                shared = one.footprint & other.footprint
+                detail = (
+                    f"wave {one.slot % self._waves_per_group}'s {first.pattern.kind} of byte "
+                    f"{(shared & -shared).bit_length() - 1} is not ordered by a wait and a barrier "
+                    f"with wave {other.slot % self._waves_per_group}'s {second.pattern.kind}, "
+                    f"{describe(second.instruction)}"
+                )
+                self._report("LDS race", first.instruction, detail)
+        self._interval = [(access, access.alive) for access in accesses if access.alive]
+        self._transfers = [transfer for transfer in self._transfers if transfer.alive]
+
+    def _check_own_transfers(self, access: Access) -> None:
+        """A direct-to-LDS load is not even ordered with the `ds_*` instructions of its own wave."""
+        for transfer in self._transfers:
+            waves = transfer.alive & access.alive
+            if waves and waves & _waves_that_overlap(transfer.pattern, access.pattern):
+                detail = f"touches LDS that {describe(transfer.instruction)} is still filling"
+                self._report("missing wait", access.instruction, detail)
+
+
+@lru_cache(maxsize=1024)
+def _pattern(kind: AccessKind, slots: bytes, offsets: bytes, size: int) -> Pattern:
+    waves = np.frombuffer(slots, np.int64).tolist()
+    rows = np.frombuffer(offsets, f"V{len(offsets) // len(waves)}").tolist()
+    footprints = {slot: _footprint(row, size) for slot, row in zip(waves, rows, strict=True)}
+    return Pattern(kind, footprints, wave_set(waves))
 
 
 @lru_cache(maxsize=8192)
-def footprint_of(offsets: bytes, size: int) -> int:
-    """`offsets` holds an int32 for each lane, negative if it is idle. Loops repeat them."""
+def _footprint(offsets: bytes, size: int) -> int:
     starts = np.frombuffer(offsets, np.int32)
     touched = np.zeros(int(starts.max()) + size + 1, bool)
-    touched[starts[starts >= 0, None] + np.arange(size)] = True
+    touched[starts[starts != IDLE, None] + np.arange(size)] = True
     return int.from_bytes(np.packbits(touched, bitorder="little").tobytes(), "little")
 
 
-class WaveLog:
-    """The LDS accesses of one wave that have been alive since the last barrier."""
-
-    def __init__(self) -> None:
-        self.accesses: list[Access] = []
-        self._transfers: list[Access] = []
-        self._incoming = 0
-
-    def add_transfer(self, access: Access) -> None:
-        """Record a direct-to-LDS load, which is not ordered with the wave's `ds_*` instructions."""
-        self.accesses.append(access)
-        self._transfers.append(access)
-        self._incoming |= access.footprint
-
-    def add(self, access: Access, report: Report) -> None:
-        self.accesses.append(access)
-        if self._transfers and self._transfers[0].done:
-            self._transfers = [transfer for transfer in self._transfers if not transfer.done]
-            self._incoming = _union(self._transfers)
-        if self._incoming & access.footprint:
-            load = next(each for each in self._transfers if each.footprint & access.footprint)
-            detail = f"touches LDS that {describe(load.instruction)} is still filling"
-            report("missing wait", access.instruction, detail)
+@lru_cache(maxsize=4096)
+def _waves_that_overlap(one: Pattern, other: Pattern) -> int:
+    theirs = other.footprints
+    return wave_set(slot for slot, ours in one.footprints.items() if ours & theirs.get(slot, 0))
 
 
-def close_interval(logs: Sequence[WaveLog], report: Report) -> None:
-    """Report the races within one workgroup, whose waves have all reached a barrier or the end."""
-    if any(access.kind != "read" for log in logs for access in log.accesses):
-        waves = [_by_kind(log.accesses) for log in logs]
-        for kinds in _CONFLICTS:
-            _check(waves, kinds, report)
-    for log in logs:
-        log.accesses = [access for access in log.accesses if not access.done]
+@lru_cache(maxsize=256)
+def _overlaps(
+    accesses: tuple[tuple[Pattern, int], ...], waves_per_group: int
+) -> list[tuple[_Side, _Side]]:
+    """The conflicting accesses of different waves of a workgroup that share a byte."""
+    groups: defaultdict[int, dict[tuple[AccessKind, int], list[_Side]]] = defaultdict(dict)
+    for position, (pattern, waves) in enumerate(accesses):
+        for slot, footprint in pattern.footprints.items():
+            if waves >> slot & 1:
+                sides = groups[slot // waves_per_group].setdefault((pattern.kind, slot), [])
+                sides.append(_Side(position, slot, footprint))
+    return [pair for group in groups.values() for pair in _overlaps_in_group(group)]
 
 
-_Accesses = dict[AccessKind, tuple[int, list[Access]]]
+def _overlaps_in_group(
+    sides: Mapping[tuple[AccessKind, int], list[_Side]],
+) -> Iterator[tuple[_Side, _Side]]:
+    unions = dict.fromkeys(sides, 0)
+    for key, accesses in sides.items():
+        for side in accesses:
+            unions[key] |= side.footprint
+    for one, other in combinations(sorted(sides), 2):
+        (our_kind, our_slot), (their_kind, their_slot) = one, other
+        commute = our_kind == their_kind != "write"
+        if our_slot != their_slot and not commute and unions[one] & unions[other]:
+            pairs = product(sides[one], sides[other])
+            yield from ((a, b) for a, b in pairs if a.footprint & b.footprint)
 
 
-def _by_kind(accesses: Sequence[Access]) -> _Accesses:
-    groups: dict[AccessKind, list[Access]] = {"read": [], "write": [], "atomic": []}
-    for access in accesses:
-        groups[access.kind].append(access)
-    return {kind: (_union(group), group) for kind, group in groups.items()}
-
-
-def _union(accesses: Sequence[Access]) -> int:
-    footprint = 0
-    for access in accesses:
-        footprint |= access.footprint
-    return footprint
-
-
-def _check(
-    waves: Sequence[_Accesses], kinds: tuple[AccessKind, AccessKind], report: Report
-) -> None:
-    for one, other in permutations(range(len(waves)), 2):
-        ours, our_accesses = waves[one][kinds[0]]
-        theirs, their_accesses = waves[other][kinds[1]]
-        if (kinds[0] == kinds[1] and one > other) or not ours & theirs:
-            continue
-        for first, second in product(our_accesses, their_accesses):
-            shared = first.footprint & second.footprint
-            if shared and not _write_the_same(first, second):
-                detail = (
-                    f"wave {one}'s {first.kind} of byte {(shared & -shared).bit_length() - 1} is "
-                    f"not ordered by a wait and a barrier with wave {other}'s {second.kind}, "
-                    f"{describe(second.instruction)}"
-                )
-                report("LDS race", first.instruction, detail)
-
-
-def _write_the_same(first: Access, second: Access) -> bool:
+def _write_the_same(first: Access, first_slot: int, second: Access, second_slot: int) -> bool:
     """Triton lets every wave that holds a copy of a value store it."""
     if first.data is None or second.data is None:
         return False
-    if first.offsets == second.offsets and np.array_equal(first.data, second.data):
-        return True
-    ours, theirs = _written(first.offsets, first.data), _written(second.offsets, second.data)
-    return all(ours[offset] == theirs[offset] for offset in ours.keys() & theirs.keys())
-
-
-def _written(offsets: bytes, data: Array) -> dict[int, int]:
-    starts = np.frombuffer(offsets, np.int32)
-    places = starts[starts >= 0, None] + np.arange(data.shape[-1])
-    return dict(zip(places.ravel().tolist(), data[starts >= 0].ravel().tolist(), strict=True))
+    our_places, ours = first.written(first_slot)
+    their_places, theirs = second.written(second_slot)
+    if not np.array_equal(our_places, their_places):
+        _, here, there = np.intersect1d(our_places, their_places, return_indices=True)
+        ours, theirs = ours[here], theirs[there]
+    return np.array_equal(ours, theirs)

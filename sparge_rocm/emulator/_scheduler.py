@@ -39,8 +39,7 @@ class Scheduler:
         while ready:
             waiting, ended = self._run_to_barriers(ready)
             self._check_nobody_left(waiting, ended)
-            for group in self._groups_of([*waiting, *ended]):
-                waves.spaces.pass_barrier(group)
+            waves.spaces.races.pass_barrier()
             ready = _join_alike(waiting)
 
     def _run_to_barriers(self, ready: list[Waves]) -> tuple[list[Waves], list[Waves]]:
@@ -63,6 +62,7 @@ class Scheduler:
             accesses = step.execute(waves)
             for request in step.requests:
                 counters.issue(request, accesses or ())
+        self._check_hazards(block, waves)
         self._record(block, waves)
         return block.steps[-1]
 
@@ -70,6 +70,11 @@ class Scheduler:
         if load := waves.counters.blocker(step.reads, step.writes, step.requests):
             detail = f"no s_waitcnt {load.counter} has retired {describe(load.instruction)}"
             self._report("missing wait", step.instruction, detail)
+
+    def _check_hazards(self, block: Block, waves: Waves) -> None:
+        hazards, waves.histories = block.hazards_after(waves.histories)
+        for instruction, detail in hazards:
+            self._report("hazard", instruction, detail)
 
     def _record(self, block: Block, waves: Waves) -> None:
         self.executions[block] += len(waves)

@@ -5,7 +5,7 @@ import numpy as np
 from ._assembly import Instruction
 from ._findings import Report
 from ._memory import Array, Cells, GlobalMemory, poisoned
-from ._races import Access, AccessKind, WaveLog, close_interval, footprint_of
+from ._races import IDLE, Access, AccessKind, RaceDetector
 
 LANES = 64
 LANE = np.arange(LANES)
@@ -28,9 +28,9 @@ class Spaces:
         lds_bytes: int,
         scratch_bytes: int,
     ) -> None:
-        self.report = report
+        self.races = RaceDetector(waves_per_group, report)
+        self._report = report
         self._memory = memory
-        self._waves_per_group = waves_per_group
         self._lds_bytes = lds_bytes
         self._scratch_bytes = scratch_bytes
         self._lds = poisoned(groups, -(-lds_bytes // 4))
@@ -38,7 +38,6 @@ class Spaces:
         slots = np.arange(groups * waves_per_group)[:, None]
         self._lds_bases = _row_addresses(self._lds, slots // waves_per_group)
         self._scratch_bases = _row_addresses(self._scratch, slots * LANES + LANE)
-        self._logs = [WaveLog() for _ in slots]
 
     def in_global(
         self, at: Instruction, addresses: Array, size: int, active: Array | None, writing: bool
@@ -48,7 +47,7 @@ class Spaces:
         if allowed is None:
             return Cells(addresses, size, active)
         detail = self._memory.explain(int(wanted[~allowed][0]), size, writing)
-        self.report("out of bounds", at, detail)
+        self._report("out of bounds", at, detail)
         if active is None:
             return Cells(addresses, size, allowed)
         valid = active.copy()
@@ -70,26 +69,12 @@ class Spaces:
         active: Array | None,
         kind: AccessKind,
         data: Array | None = None,
-    ) -> tuple[Cells, list[Access]]:
-        """Also logs each wave's access, which stays alive until it is marked done."""
+    ) -> tuple[Cells, Access]:
+        """The access stays alive, and so can race, until a wait retires it."""
         valid = self._within(at, "LDS", self._lds_bytes, offsets, size, active)
-        used = (offsets if valid is None else np.where(valid, offsets, -1)).astype(np.int32)
-        rows = used.view(f"V{4 * LANES}").ravel().tolist()
-        accesses = [
-            Access(at, kind, footprint_of(row, size), row, None if data is None else data[wave])
-            for wave, row in enumerate(rows)
-        ]
-        is_transfer = not at.mnemonic.startswith(("ds_", "flat_"))
-        for slot, access in zip(slots.tolist(), accesses, strict=True):
-            if is_transfer:
-                self._logs[slot].add_transfer(access)
-            else:
-                self._logs[slot].add(access, self.report)
-        return Cells(self._lds_bases[slots] + offsets, size, valid), accesses
-
-    def pass_barrier(self, group: int) -> None:
-        first = group * self._waves_per_group
-        close_interval(self._logs[first : first + self._waves_per_group], self.report)
+        used = (offsets if valid is None else np.where(valid, offsets, IDLE)).astype(np.int32)
+        access = self.races.record(at, kind, slots, used, size, data)
+        return Cells(self._lds_bases[slots] + offsets, size, valid), access
 
     def _within(
         self,
@@ -100,13 +85,13 @@ class Spaces:
         size: int,
         active: Array | None,
     ) -> Array | None:
-        outside = (offsets < 0) | (offsets > limit - size)
+        outside = offsets.view(np.uint64) > limit - size  # Negative offsets wrap round.
         if active is not None:
             outside &= active
-        if not outside.any():
+        if not np.count_nonzero(outside):
             return active
         detail = f"reaches {size} bytes at offset {offsets[outside][0]} of {limit} bytes of {space}"
-        self.report("out of bounds", at, detail)
+        self._report("out of bounds", at, detail)
         return ~outside if active is None else active & ~outside
 
 

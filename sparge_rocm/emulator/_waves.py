@@ -7,12 +7,14 @@ they meet at a barrier.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from ._assembly import EXEC
 from ._counters import Counters
 from ._memory import Array
+from ._races import wave_set
 from ._spaces import Spaces
 
 
@@ -24,8 +26,9 @@ class Waves:
     slots: Array  # [waves]
     sgpr: Array  # uint32 [waves, registers]
     vgpr: Array  # uint32 [registers, waves, lanes], accumulation registers included
-    counters: Counters = field(default_factory=Counters)
+    counters: Counters
     executed: int = 0
+    histories: frozenset[Any] = frozenset([()])  # The last steps of each path that led here
     active: Array = field(init=False)  # EXEC as bool [waves, lanes]
     partial: Array | None = field(init=False)  # The same, or None if every lane is on
 
@@ -58,8 +61,9 @@ class Waves:
             self.slots[waves],
             self.sgpr[waves],
             self.vgpr.take(waves, axis=1),
-            self.counters.select(waves.tolist()),
+            self.counters.select(wave_set(self.slots[waves].tolist())),
             self.executed,
+            self.histories,
         )
 
     @staticmethod
@@ -77,6 +81,7 @@ class Waves:
             np.concatenate([part.vgpr for part in parts], axis=1),
             Counters.join([part.counters for part in parts]),
             max(part.executed for part in parts),
+            frozenset().union(*(part.histories for part in parts)),
         )
 
 

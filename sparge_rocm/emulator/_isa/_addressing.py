@@ -15,8 +15,7 @@ from ._numbers import I32, I64, U32
 # Gives the cells that an instruction reaches, each with the byte of a lane's data where it starts.
 Locate = Callable[[Waves], list[tuple[int, Cells]]]
 
-_SWIZZLE_ENABLE = 1 << 31  # In word 1 of a buffer descriptor.
-_ADD_THREAD_ID = 1 << 23  # In word 3.
+_SWIZZLED = np.array([0, 1 << 31, 0, 1 << 23], U32)  # A descriptor's SWIZZLE_EN and ADD_TID bits
 
 
 def locator(
@@ -32,8 +31,7 @@ def locator(
 
 def buffer_extent(descriptors: Array) -> tuple[Array, Array]:
     """The base addresses and sizes, int64 [waves, 1], in uint32 descriptors [waves, 4]."""
-    words = descriptors.astype(I64)
-    return words[:, :1] | (words[:, 1:2] & 0xFFFF) << 32, words[:, 2:3]
+    return descriptors[:, :2].view(I64) & (1 << 48) - 1, descriptors[:, 2:3]
 
 
 def _buffer(
@@ -48,7 +46,7 @@ def _buffer(
 
     def locate(waves: Waves) -> list[tuple[int, Cells]]:
         words = waves.sgpr[:, descriptor]
-        if ((words[:, 1] & _SWIZZLE_ENABLE) | (words[:, 3] & _ADD_THREAD_ID)).any():
+        if np.count_nonzero(words & _SWIZZLED):
             raise NotImplementedError(f"{describe(at)}: the emulator has no swizzled buffers")
         base, length = buffer_extent(words)
         offsets = (lane_offset(waves) + offset).astype(I64) + wave_offset(waves)
@@ -106,9 +104,8 @@ def _flat(
         in_lds = waves.active & (addresses - offsets == LDS_APERTURE)
         in_scratch = waves.active & (addresses - offsets == SCRATCH_APERTURE)
         in_global = waves.active & ~in_lds & ~in_scratch
-        lds, accesses = spaces.in_lds(at, waves.slots, offsets, size, in_lds, kind)
-        for access in accesses:  # Races are found, but as if the access were waited for at once.
-            access.done = True
+        lds, access = spaces.in_lds(at, waves.slots, offsets, size, in_lds, kind)
+        access.alive = 0  # Races are found, but as if the access were waited for at once.
         parts = [
             lds,
             spaces.in_scratch(at, waves.slots, offsets, size, in_scratch),

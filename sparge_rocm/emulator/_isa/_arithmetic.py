@@ -1,6 +1,8 @@
 """What the vector ALU computes in each lane. A result's dtype gives its width."""
 
 import operator
+from collections import Counter
+from functools import cache
 
 import numpy as np
 
@@ -36,18 +38,38 @@ def _low_24(values: Array) -> Array:
 
 
 def _permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
-    pair = numbers.pack_words(low, high)
-    if selectors.size > 1 and (selectors == selectors[0, 0]).all():
-        selectors = selectors[:1, :1]
-    result = np.zeros((1, 1), U32)
-    for shift in (0, 8, 16, 24):
-        selector = selectors >> shift & 255
-        byte = (pair >> 8 * selector).astype(U32) & 255
-        if selector.max() > 7:  # 8 to 11 spread a sign bit, 12 gives zeros, the rest give ones.
-            sign = (pair >> 16 * (selector - 8) + 15).astype(U32) & 1
-            byte |= np.where(selector > 12, U32.type(1), sign) * 255
-        result = result | byte << shift
+    first = selectors.item(0)
+    result = _byte_shuffle(first)(high, low)
+    if np.count_nonzero(selectors != first):
+        for other in np.unique(selectors).tolist():
+            result = np.where(selectors == other, _byte_shuffle(other)(high, low), result)
     return result
+
+
+@cache
+def _byte_shuffle(selectors: int) -> Function:
+    """0 to 7 pick a byte, 8 to 11 spread the sign of a half, 12 gives zeros and the rest ones."""
+    moves: Counter[tuple[int, int]] = Counter()
+    signs, ones = [], 0
+    for byte, selector in enumerate(selectors.to_bytes(4, "little")):
+        mask = 255 << 8 * byte
+        if selector < 8:
+            moves[selector // 4, 8 * (byte - selector % 4)] |= mask
+        elif selector < 12:
+            signs.append(((selector - 8) // 2, 31 if selector % 2 else 15, mask))
+        elif selector > 12:
+            ones |= mask
+    constant = np.full((1, 1), ones, U32)
+
+    def shuffle(high: Array, low: Array) -> Array:
+        words, result = (low, high), constant
+        for (word, up), mask in moves.items():
+            result = result | (words[word] << up if up > 0 else words[word] >> -up) & mask
+        for word, bit, mask in signs:
+            result = result | (words[word] >> bit & 1) * mask
+        return result
+
+    return shuffle
 
 
 def _median(a: Array, b: Array, c: Array) -> Array:

@@ -21,7 +21,7 @@ from ._numbers import F16, F32, F64, I64, U32, U64, DType, from_word, pack_words
 
 Reader = Callable[[Waves], Array]
 Writer = Callable[[Waves, Array], None]
-Execute = Callable[[Waves], Sequence[Sequence[Access]] | None]
+Execute = Callable[[Waves], Sequence[Access] | None]
 Builder = Callable[..., Execute]
 Jump = Callable[[Waves], int | Array]
 
@@ -51,6 +51,7 @@ class Step:
     reads: int
     writes: int
     touches: int
+    lane_masks: int  # Those of `reads` that hold a bit for each lane
     operands: tuple[int, ...]  # The registers of each operand
     requests: tuple[Request, ...]
     jump: Jump | None  # Gives the next address, for all waves or for each
@@ -65,6 +66,7 @@ class Decoder:
         self.operands, self.modifiers = instruction.arguments()
         self.reads = 0
         self.writes = 0
+        self.lane_masks = 0
         self.counters: list[tuple[CounterName, bool]] = []
         self.jump: Jump | None = None
 
@@ -110,6 +112,7 @@ class Decoder:
         return lambda waves: from_word(waves.sgpr[:, first : first + 1], dtype)
 
     def lane_mask(self, operand: Operand) -> Reader:
+        self.lane_masks |= self.registers.bits(operand)
         read = self.source(operand, U64)
         return lambda waves: unpack_lanes(read(waves))
 
@@ -224,6 +227,7 @@ def decode(instruction: Instruction, registers: Registers) -> Step:
         decoder.reads,
         decoder.writes,
         decoder.reads | decoder.writes,
+        decoder.lane_masks,
         tuple(registers.bits(operand) for operand in decoder.operands),
         tuple(Request(instruction, *counter, decoder.writes) for counter in decoder.counters),
         decoder.jump,

@@ -29,7 +29,7 @@ class _Ranges:
 
     def locate(
         self, waves: Waves, offset: int, kind: AccessKind, data: Array | None = None
-    ) -> tuple[Cells, list[Access]]:
+    ) -> tuple[Cells, Access]:
         offsets = (self._address(waves) + offset).astype(I64)
         return waves.spaces.in_lds(
             self._instruction, waves.slots, offsets, self._size, waves.partial, kind, data
@@ -43,11 +43,11 @@ def _read(decoder: Decoder, pair: str, kind: str, bits: str, d16: str) -> Execut
     ranges = _Ranges(decoder, address, size, pair)
     write = load_result(decoder, target, size, kind == "i", d16)
 
-    def execute(waves: Waves) -> list[list[Access]]:
+    def execute(waves: Waves) -> list[Access]:
         places = [ranges.locate(waves, offset, "read") for offset in ranges.offsets]
         parts = [cells.load() for cells, _ in places]
         write(waves, np.concatenate(parts, axis=-1) if pair else parts[0])
-        return [accesses for _, accesses in places]
+        return [access for _, access in places]
 
     return execute
 
@@ -59,13 +59,13 @@ def _write(decoder: Decoder, pair: str, bits: str, high_half: str) -> Execute:
     ranges = _Ranges(decoder, address, size, pair)
     sources = [store_data(decoder, operand, size, bool(high_half)) for operand in operands]
 
-    def execute(waves: Waves) -> list[list[Access]]:
+    def execute(waves: Waves) -> list[Access]:
         started = []
         for offset, read in zip(ranges.offsets, sources, strict=True):
             data = read(waves)
-            cells, accesses = ranges.locate(waves, offset, "write", data)
+            cells, access = ranges.locate(waves, offset, "write", data)
             cells.store(data)
-            started.append(accesses)
+            started.append(access)
         return started
 
     return execute
@@ -86,9 +86,9 @@ def _atomic(decoder: Decoder, name: str, returns: str, kind: str) -> Execute:
     sources = [decoder.source(operand, dtype) for operand in reversed(operands)]
     write = atomic_result(decoder, decoder.operands[:results])
 
-    def execute(waves: Waves) -> list[list[Access]]:
-        cells, accesses = ranges.locate(waves, ranges.offsets[0], "atomic")
+    def execute(waves: Waves) -> list[Access]:
+        cells, access = ranges.locate(waves, ranges.offsets[0], "atomic")
         write(waves, cells.update(function, [read(waves) for read in sources]))
-        return [accesses]
+        return [access]
 
     return execute

@@ -17,6 +17,8 @@ U16, U32, U64 = np.dtype(np.uint16), np.dtype(np.uint32), np.dtype(np.uint64)
 I16, I32, I64 = np.dtype(np.int16), np.dtype(np.int32), np.dtype(np.int64)
 F16, F32, F64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 
+_SMALLEST_NORMAL = np.finfo(F32).tiny
+
 # gfx942's 8-bit floats are the "fnuz" ones: no infinity, no negative zero, and 0x80 is NaN.
 SMALL_FORMATS = {
     "f16": torch.float16,
@@ -81,7 +83,7 @@ def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
 
 def flush(values: Array) -> Array:
     """Replace float32 denormals by zeros of their sign."""
-    return values * ~(np.abs(values) < np.finfo(F32).tiny)
+    return values * (np.abs(values) >= _SMALLEST_NORMAL)
 
 
 def to_word(values: Array) -> Array:

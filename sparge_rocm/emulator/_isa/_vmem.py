@@ -42,13 +42,13 @@ def _load_to_lds(decoder: Decoder, space: str, width: str) -> Execute:
     m0 = decoder.source(parse_operand("m0"), U32)
     locate = locator(decoder, space, decoder.operands[-3:], 4, writing=False)
 
-    def execute(waves: Waves) -> list[list[Access]]:
+    def execute(waves: Waves) -> list[Access]:
         data, offsets = _load(waves, locate), (m0(waves) & 0x3FFFF) + lane_offsets
-        cells, accesses = waves.spaces.in_lds(
+        cells, access = waves.spaces.in_lds(
             at, waves.slots, offsets, 4, waves.partial, "write", data
         )
         cells.store(data)
-        return [accesses]
+        return [access]
 
     return execute
 

@@ -1,0 +1,170 @@
+"""CDNA3's wait states: dependencies that the hardware does not check.
+
+Between certain pairs of instructions, software must put enough other instructions or `s_nop`s. The
+compiler sees to that, but not inside inline assembly. The counts are those of LLVM's
+GCNHazardRecognizer for gfx942, and are checked along the paths that waves really take.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ._assembly import EXEC, M0, SCALAR_REGISTERS, VCC, Category, Instruction
+from ._findings import describe
+from ._isa import Step
+
+History = tuple[Step, ...]
+
+_LONGEST_WAIT = 19
+_SGPRS = (1 << SCALAR_REGISTERS) - 1
+_VGPRS = ~_SGPRS
+_EXEC, _VCC, _M0 = 3 << EXEC, 3 << VCC, 1 << M0
+_TRANSCENDENTAL = re.compile(r"v_(exp|log|rcp|rcp_iflag|rsq|sqrt|sin|cos)_f\d+")
+_WIDE_STORE = re.compile(r"(buffer|global|flat|scratch)_(store_dwordx[34]|atomic_cmpswap_x2)")
+_WRITES_PART = re.compile(r"dst_sel:[BW]|^v_(?!pk_|fma_mix|dot).* op_sel:\[[01,]*1\]")
+_LANE_READS = ("v_readlane_b32", "v_readfirstlane_b32")
+_SELECTS_LANE = ("v_readlane_b32", "v_writelane_b32")
+
+
+class Hazard(NamedTuple):
+    instruction: Instruction
+    detail: str
+
+
+class _Rule(NamedTuple):
+    applies: int | bool
+    wait_states: int
+    cause: str
+
+
+def hazards_within(steps: Sequence[Step]) -> list[Hazard]:
+    return [
+        hazard
+        for index, step in enumerate(steps)
+        for hazard in _hazards(steps[max(0, index - _LONGEST_WAIT) : index], 0, step)
+    ]
+
+
+def hazards_across(history: History, steps: History) -> list[Hazard]:
+    """The hazards from what a wave has just executed to what it executes next."""
+    found: list[Hazard] = []
+    elapsed = 0
+    for step in steps[:_LONGEST_WAIT]:
+        found += _hazards(history, elapsed, step)
+        elapsed += _wait_states(step)
+    return found
+
+
+def still_relevant(steps: History) -> History:
+    return steps[-_LONGEST_WAIT:]
+
+
+def _wait_states(step: Step) -> int:
+    if step.instruction.mnemonic != "s_nop":
+        return 1
+    return int(step.instruction.text.split()[1], 0) % 16 + 1
+
+
+def _hazards(history: Sequence[Step], elapsed: int, later: Step) -> Iterator[Hazard]:
+    for earlier in reversed(history):
+        if elapsed >= _LONGEST_WAIT:
+            return
+        if earlier.writes & (later.touches | _EXEC) or earlier.reads & later.writes:
+            for applies, needed, cause in _rules(earlier, later):
+                if applies and elapsed < needed:
+                    detail = (
+                        f"{cause} needs {needed} wait states after "
+                        f"{describe(earlier.instruction)}, and has {elapsed}"
+                    )
+                    yield Hazard(later.instruction, detail)
+        elapsed += _wait_states(earlier)
+
+
+def _rules(earlier: Step, later: Step) -> Iterator[_Rule]:
+    category = earlier.instruction.category
+    if later.instruction.category in (Category.SCALAR, Category.BARRIER):
+        return
+    if category is Category.MFMA:
+        yield from _after_mfma(earlier, later)
+    elif earlier.instruction.mnemonic.startswith("v_dot"):
+        yield from _after_dot(earlier, later)
+    elif category is Category.VECTOR:
+        yield from _after_vector_writes_vgpr(earlier, later)
+        yield from _after_vector_writes_sgpr(earlier, later)
+    elif category is Category.SCALAR and later.instruction.mnemonic.startswith("global_load_lds"):
+        # LLVM also waits before a buffer load to LDS. AMD's own assembly does not.
+        yield _Rule(earlier.writes & later.reads & _M0, 1, "a direct-to-LDS load's use of M0")
+    elif _WIDE_STORE.fullmatch(earlier.instruction.mnemonic):
+        yield from _after_wide_store(earlier, later)
+
+
+def _is_vector(step: Step) -> bool:
+    return step.instruction.category in (Category.VECTOR, Category.MFMA)
+
+
+def _passes(mfma: Step) -> tuple[int, bool]:
+    """Its passes through the matrix core, and whether it is an XDL operation: fp32 is not."""
+    is_xdl = not mfma.instruction.mnemonic.endswith("_f32")
+    return (8 if "32x32" in mfma.instruction.mnemonic else 4) * (1 if is_xdl else 2), is_xdl
+
+
+def _after_mfma(earlier: Step, later: Step) -> Iterator[_Rule]:
+    passes, is_xdl = _passes(earlier)
+    result, latency = earlier.writes, passes + 2 + is_xdl
+    if later.instruction.category is not Category.MFMA:
+        yield _Rule(result & later.touches, latency, "using an MFMA's result")
+        addend = earlier.operands[3] if is_xdl else 0
+        yield _Rule(addend & later.writes, passes - 1, "overwriting an MFMA's addend")
+        return
+    _, a, b, c = later.operands
+    yield _Rule(result & (a | b), latency, "multiplying an MFMA's result")
+    if c != result and (is_xdl or not _passes(later)[1]):
+        yield _Rule(result & c, passes + is_xdl, "adding to part of an MFMA's result")
+
+
+def _after_dot(earlier: Step, later: Step) -> Iterator[_Rule]:
+    if later.instruction.mnemonic == earlier.instruction.mnemonic:
+        used = later.operands[1] | later.operands[2]  # It may go on accumulating at once.
+    else:
+        used = 0 if later.instruction.category is Category.MFMA else later.touches
+    yield _Rule(earlier.writes & used, 3, "using a dot product")
+
+
+def _after_vector_writes_vgpr(earlier: Step, later: Step) -> Iterator[_Rule]:
+    if not earlier.writes & later.reads & _VGPRS or not _is_vector(later):
+        return
+    writer, reader = earlier.instruction, later.instruction
+    yield _Rule(reader.category is Category.MFMA, 2, "an MFMA's read of a VGPR")
+    yield _Rule(reader.encoding == "dpp", 2, "a DPP read of a VGPR")
+    yield _Rule(reader.mnemonic in _LANE_READS, 1, "reading a lane of a VGPR")
+    yield _Rule(bool(_WRITES_PART.search(writer.text)), 1, "reading a partly written VGPR")
+    if _TRANSCENDENTAL.fullmatch(writer.mnemonic):
+        is_forwarded = _TRANSCENDENTAL.fullmatch(reader.mnemonic)
+        yield _Rule(not is_forwarded, 1, "reading a transcendental's result")
+
+
+def _after_vector_writes_sgpr(earlier: Step, later: Step) -> Iterator[_Rule]:
+    written, reader = earlier.writes & _SGPRS, later.instruction
+    if reader.category is Category.MEMORY:
+        yield _Rule(written & later.reads, 5, "a memory instruction's read of an SGPR")
+    if not _is_vector(later):
+        return
+    # LLVM also waits before a lane mask or carry is read. AMD's own assembly does not.
+    yield _Rule(written & later.reads & ~later.lane_masks, 2, "a vector read of an SGPR")
+    if reader.mnemonic in _SELECTS_LANE:
+        yield _Rule(written & later.operands[2], 4, "selecting a lane by an SGPR")
+    if reader.mnemonic.startswith("v_div_fmas"):
+        yield _Rule(written & _VCC, 4, "its read of VCC")
+    if written & _EXEC:
+        yield _Rule(reader.encoding == "dpp", 5, "DPP under a new EXEC")
+        yield _Rule(reader.category is Category.MFMA, 4, "an MFMA under a new EXEC")
+        uses_lanes = reader.mnemonic in (*_LANE_READS, *_SELECTS_LANE)
+        yield _Rule(uses_lanes, 4, "a lane access under a new EXEC")
+
+
+def _after_wide_store(earlier: Step, later: Step) -> Iterator[_Rule]:
+    if earlier.instruction.mnemonic.startswith("buffer"):
+        data = 0 if earlier.operands[3] else earlier.operands[0]  # An SGPR offset takes as long.
+    else:
+        data = earlier.operands[-1 if earlier.instruction.mnemonic.startswith("flat") else -2]
+    yield _Rule(_is_vector(later) and data & later.writes, 2, "overwriting a wide store's data")
