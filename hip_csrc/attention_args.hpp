@@ -38,7 +38,8 @@ struct AttentionArgs {
     const float* pv_thresholds; // [Hq]; null means pv_threshold for every head
     const int32_t* head_remap;  // [launch_heads] query heads; null means 0, 1, 2, ...
 
-    // 8-bit instances: q.k = q_scale * k_scale * (q8.k8) + row_bias. Scales are finite and may be 0.
+    // 8-bit instances: q.k = q_scale * k_scale * (q8.k8) + row_bias. Scales are finite and may be
+    // 0.
     const float* q_scale;  // [B, Hq, Sq]
     const float* k_scale;  // [B, Hk, Nk]
     const float* v_scale;  // [B, Hk, D]; v = v_scale * v8

@@ -22,21 +22,21 @@ public:
         request<1>(block, ring_.slot(1));
     }
 
-    // Returns stage `Stage` of tile `block`, complete in LDS. Every wave must acquire every stage
+    // Returns stage N of tile `block`, complete in LDS. Every wave must acquire every stage
     // in order, and be done with one before it acquires the next: the barrier then also frees the
     // previous stage's slot. A negative `next_block` loads nothing.
-    template <int Stage>
+    template <int N>
     CK_TILE_DEVICE LdsByte* acquire(int block, RealKeys real, int next_block) {
-        constexpr int kLanding = (Stage + 1) % kStages, kRequested = (Stage + 2) % kStages;
+        constexpr int kLanding = (N + 1) % kStages, kRequested = (N + 2) % kStages;
         // Loads return in order, so only the following stage's may still be in flight. Loads to
         // registers are needed right after the barrier.
         stage_barrier<is_key(kLanding) ? Keys::kDirectLoads : Values::kDirectLoads>();
         if constexpr (!is_key(kLanding)) {
-            values_.land(kLanding - Keys::kStages, real, ring_.slot(Stage + 1));
+            values_.land(kLanding - Keys::kStages, real, ring_.slot(N + 1));
         }
-        request<kRequested>(Stage + 2 < kStages ? block : next_block, ring_.slot(Stage + 2));
+        request<kRequested>(N + 2 < kStages ? block : next_block, ring_.slot(N + 2));
         __builtin_amdgcn_sched_barrier(0); // or the loads sink below the MFMAs that hide them
-        return ring_.slot(Stage);
+        return ring_.slot(N);
     }
 
     CK_TILE_DEVICE void next_tile() { ring_.advance(kStages); }
@@ -47,26 +47,28 @@ public:
 private:
     static constexpr bool is_key(int stage) { return stage < Keys::kStages; }
 
-    template <int Stage>
+    template <int N>
     CK_TILE_DEVICE void request(int block, LdsByte* slot) {
-        if constexpr (is_key(Stage)) {
-            keys_.request(block, Stage, slot);
+        if constexpr (is_key(N)) {
+            keys_.request(block, N, slot);
         } else {
-            values_.request(block, Stage - Keys::kStages, slot);
+            values_.request(block, N - Keys::kStages, slot);
         }
     }
 
     static CK_TILE_DEVICE typename Values::Tiles value_tiles(const AttentionArgs& args, int batch,
                                                              int kv_head) {
         if constexpr (C::kFp8) { // whole tiles, with a row for each channel
-            const AttentionOperand v{args.v.data, args.v.batch_stride, args.v.head_stride, kTileKeys};
-            return {v, batch, kv_head, ck::integer_divide_ceil(args.seq_k, kTileKeys) * C::kHeadDim};
+            const AttentionOperand v{args.v.data, args.v.batch_stride, args.v.head_stride,
+                                     kTileKeys};
+            return {v, batch, kv_head,
+                    ck::integer_divide_ceil(args.seq_k, kTileKeys) * C::kHeadDim};
         } else {
             return {args.v, batch, kv_head, args.seq_k};
         }
     }
 
-    StageRing ring_;
+    StageRing<C::kWaves> ring_;
     Keys keys_;
     Values values_;
 };

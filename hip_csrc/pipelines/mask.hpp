@@ -49,7 +49,9 @@ private:
 
     // One bit for each of the 16 keys from `key` on.
     CK_TILE_DEVICE uint32_t in_band(int key) const {
-        const auto before = [&](int limit) { return (1u << ck::clamp(limit - key, 0, kPerLane)) - 1; };
+        const auto before = [&](int limit) {
+            return (1u << ck::clamp(limit - key, 0, kPerLane)) - 1;
+        };
         return Masked ? before(end_) & ~before(first_) : before(end_);
     }
 

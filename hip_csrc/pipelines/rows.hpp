@@ -12,17 +12,17 @@ struct Rows {
     int pitch;  // bytes from row to row
     int extent; // bytes from `data` to the end of the last row
 
-    CK_TILE_DEVICE void drop_first(int rows) {
-        data += uint32_t(rows * pitch);
-        extent = ck::max(extent - rows * pitch, 0);
+    CK_TILE_DEVICE Rows from(int row, int byte) const {
+        const int offset = row * pitch + byte;
+        return {data + uint32_t(offset), pitch, ck::max(extent - offset, 0)};
     }
 
     template <class T, int Height, int Width, class Distribution>
     CK_TILE_DEVICE auto window(int row, int column, Distribution distribution) const {
         constexpr auto lengths = ck::make_tuple(ck::number<Height>{}, ck::number<Width>{});
         const auto strides = ck::make_tuple(int(pitch / sizeof(T)), ck::number<1>{});
-        auto layout = ck::make_naive_tensor_descriptor(lengths, strides,
-                                                       ck::number<16 / sizeof(T)>{}, ck::number<1>{});
+        auto layout = ck::make_naive_tensor_descriptor(
+            lengths, strides, ck::number<16 / sizeof(T)>{}, ck::number<1>{});
         __builtin_assume(extent % sizeof(T) == 0);
         auto buffer = ck::make_buffer_view<ck::address_space_enum::global>(
             reinterpret_cast<T*>(data), int(extent / sizeof(T)));
@@ -50,11 +50,13 @@ public:
 
     CK_TILE_DEVICE int pitch() const { return pitch_; }
 
-    // Makes every block's range start `bytes` before its first row.
-    CK_TILE_DEVICE void start_early(int bytes) {
-        data_ -= bytes;
-        whole_extent_ += bytes;
-        last_extent_ += bytes;
+    // The same blocks, each with its range starting `bytes` before its first row.
+    CK_TILE_DEVICE Blocks starting_early(int bytes) const {
+        Blocks result = *this;
+        result.data_ -= bytes;
+        result.whole_extent_ += bytes;
+        result.last_extent_ += bytes;
+        return result;
     }
 
 private:

@@ -49,7 +49,9 @@ CK_TILE_DEVICE auto round_weights(Pair low, Pair high) {
         };
         return ck::uint32x2_t{pack(low), pack(high)};
     } else {
-        const int half = __builtin_amdgcn_cvt_pk_fp8_f32(low.x, low.y, 0, false);
+        // Each conversion keeps the other half of a register; reusing `low` saves clearing one.
+        const int half =
+            __builtin_amdgcn_cvt_pk_fp8_f32(low.x, low.y, __float_as_int(low.x), false);
         return __builtin_amdgcn_cvt_pk_fp8_f32(high.x, high.y, half, true);
     }
 }
@@ -109,7 +111,8 @@ public:
         }
     }
 
-    // Normalises the output and returns the natural log of the sum: zeros and -inf for an empty row.
+    // Normalises the output and returns the natural log of the sum: zeros and -inf for an empty
+    // row.
     CK_TILE_DEVICE float finish(Panel (&output)[C::kChannelPanels]) const {
         const Pair share = sums_[0] + sums_[1];
         PerRow total = per_row(share.x + share.y);
@@ -120,8 +123,8 @@ public:
     }
 
 private:
-    using PerRow = decltype(ck::block_tile_reduce<float>(Panel{}, ck::sequence<1>{},
-                                                         std::plus<float>{}, 0.f));
+    using PerRow =
+        decltype(ck::block_tile_reduce<float>(Panel{}, ck::sequence<1>{}, std::plus<float>{}, 0.f));
 
     static CK_TILE_DEVICE PerRow per_row(float value) {
         PerRow result;

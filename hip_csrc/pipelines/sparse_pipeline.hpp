@@ -27,8 +27,8 @@ public:
           blocks_k_(ck::integer_divide_ceil(args.seq_k, kTileKeys)),
           at_(Placement::of(args, blocks_q_)), row_(at_.q_block * C::kBlockM + lane_row()),
           walk_(args, query_head() * blocks_q_ + at_.q_block, blocks_k_), block_(walk_.next()),
-          feed_(args, at_.batch, at_.kv_head, block_),
-          mask_(args, at_.batch, row_), vote_(args, at_.head, row_) {}
+          feed_(args, at_.batch, at_.kv_head, block_), mask_(args, at_.batch, row_),
+          vote_(args, at_.head, row_) {}
 
     CK_TILE_DEVICE void run() {
         load_queries();
@@ -78,9 +78,9 @@ private:
         }
     }
 
-    template <int Stage>
+    template <int N>
     CK_TILE_DEVICE LdsByte* acquire() {
-        return feed_.template acquire<Stage>(block_, real_keys_, next_block_);
+        return feed_.template acquire<N>(block_, real_keys_, next_block_);
     }
 
     // The tile's scores in log2 units.
@@ -93,11 +93,11 @@ private:
         ck::static_for<0, Keys::kStages, 1>{}([&](auto stage) {
             LdsByte* const keys = acquire<stage>();
 #pragma unroll
-            for (int i = 0; i < kStagePanels<typename C::QkElement>; ++i) {
+            for (int i = 0; i < Keys::kStagePanels; ++i) {
                 const PanelIndex at = Keys::panel(stage, i);
                 QkGemm::accumulate(products[at.keys], queries_[at.channels], keys, i);
             }
-            QkGemm::template read_ahead<kStagePanels<typename C::QkElement>>();
+            QkGemm::template read_ahead<Keys::kStagePanels>();
         });
 #pragma unroll
         for (int i = 0; i < kKeyPanels; ++i) {
@@ -125,19 +125,18 @@ private:
             if constexpr (stage == 0) {
                 softmax_.admit(tile_max, output_);
             }
-            constexpr int kPanels = kStagePanels<typename C::PvElement>;
 #pragma unroll
-            for (int i = 0; i < kPanels; ++i) {
+            for (int i = 0; i < Values::kStagePanels; ++i) {
                 if (const PanelIndex at = Values::panel(stage, i); at.channels == 0) {
                     softmax_.weigh(scores[at.keys], weights[at.keys]);
                 }
             }
 #pragma unroll
-            for (int i = 0; i < kPanels; ++i) {
+            for (int i = 0; i < Values::kStagePanels; ++i) {
                 const PanelIndex at = Values::panel(stage, i);
                 PvGemm::accumulate(output_[at.channels], weights[at.keys], values, i);
             }
-            PvGemm::template read_ahead<kPanels>();
+            PvGemm::template read_ahead<Values::kStagePanels>();
         });
     }
 

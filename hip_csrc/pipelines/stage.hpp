@@ -1,4 +1,4 @@
-// K and V pass through LDS in stages of 8 KiB, and are multiplied one panel at a time.
+// K and V pass through LDS in stages of 2 KiB per wave, and are multiplied one panel at a time.
 #pragma once
 
 #include "ck_tile/ops/gemm/block/block_gemm_areg_bsmem_creg_v2.hpp"
@@ -8,24 +8,51 @@
 
 namespace sparge::attention {
 
-// A stage is 32 lines with panels side by side. A line is what one direct-to-LDS load of a wave
-// writes; the padding puts the 16-byte reads of neighbouring lanes on different banks.
-constexpr int kLineBytes = 4 * kWaveSize;
-constexpr int kLinePitch = kLineBytes + 16;
-constexpr int kStageBytes = kPanel * kLinePitch;
-
-template <class T>
-constexpr int kStagePanels = kLineBytes / (kPanel * sizeof(T));
-
 using LdsByte = __attribute__((address_space(3))) char;
 
+// A line is what one direct-to-LDS load of a wave writes. The padding between lines puts the
+// 16-byte reads of neighbouring lanes on different banks.
+constexpr int kLineBytes = 4 * kWaveSize;
+constexpr int kLinePitch = kLineBytes + 16;
+constexpr int kWaveLines = 8;
+
+// A stage is 32 rows of panels that stand side by side. Its size follows the number of waves, so
+// that registers and LDS allow every shape two waves per SIMD. With two waves, rows r and r + 16
+// share a line.
+template <int Waves>
+struct Stage {
+    static constexpr int kLines = Waves * kWaveLines;
+    static constexpr int kRowBytes = kLines * kLineBytes / kPanel;
+    static constexpr int kBytes = kLines * kLinePitch;
+
+    template <class T, int Width = kPanel>
+    static CK_TILE_DEVICE auto panel_window(LdsByte* stage, int panel) {
+        using ck::make_tuple, ck::number, ck::sequence;
+        constexpr int kSharing = kPanel / kLines, kSize = sizeof(T);
+        constexpr auto by_line = ck::make_naive_tensor_descriptor(
+            make_tuple(number<kSharing>{}, number<kLines>{}, number<Width>{}),
+            make_tuple(number<kRowBytes / kSize>{}, number<kLinePitch / kSize>{}, number<1>{}),
+            number<16 / kSize>{}, number<1>{});
+        constexpr auto by_row = ck::transform_tensor_descriptor(
+            by_line,
+            make_tuple(ck::make_merge_transform_v3_division_mod(
+                           make_tuple(number<kSharing>{}, number<kLines>{})),
+                       ck::make_pass_through_transform(number<Width>{})),
+            make_tuple(sequence<0, 1>{}, sequence<2>{}), make_tuple(sequence<0>{}, sequence<1>{}));
+        return ck::make_tile_window(
+            ck::make_tensor_view<ck::address_space_enum::lds>((T*)stage + panel * Width, by_row),
+            make_tuple(number<kPanel>{}, number<Width>{}), {0, 0});
+    }
+};
+
 // Three stages are live at once: one being multiplied, one arriving and one just requested.
+template <int Waves>
 class StageRing {
 public:
     static constexpr int kSlots = 3;
 
     CK_TILE_DEVICE StageRing() {
-        __shared__ __attribute__((aligned(16))) char memory[kSlots][kStageBytes];
+        __shared__ __attribute__((aligned(16))) char memory[kSlots][Stage<Waves>::kBytes];
         for (int i = 0; i < kSlots; ++i) {
             slots_[i] = (LdsByte*)memory[i];
         }
@@ -53,16 +80,6 @@ CK_TILE_DEVICE void stage_barrier() {
     asm volatile("" ::: "memory");
     ck::s_waitcnt_barrier<Loads, ck::waitcnt_arg::kMaxExpCnt, 0>();
     asm volatile("" ::: "memory");
-}
-
-template <class T, int Width = kPanel>
-CK_TILE_DEVICE auto panel_window(LdsByte* stage, int panel) {
-    constexpr auto lengths = ck::make_tuple(ck::number<kPanel>{}, ck::number<Width>{});
-    constexpr auto strides = ck::make_tuple(ck::number<kLinePitch / sizeof(T)>{}, ck::number<1>{});
-    const auto view = ck::make_naive_tensor_view<ck::address_space_enum::lds>(
-        (T*)stage + panel * Width, lengths, strides, ck::number<16 / sizeof(T)>{},
-        ck::number<1>{});
-    return ck::make_tile_window(view, lengths, {0, 0});
 }
 
 template <class T>
@@ -100,7 +117,7 @@ struct PanelGemm {
     using C = decltype(Block::MakeCBlockTile());
 
     static CK_TILE_DEVICE void accumulate(C& c, const A& a, LdsByte* stage, int panel) {
-        Block{}(c, a, panel_window<T>(stage, panel));
+        Block{}(c, a, Stage<Waves>::template panel_window<T>(stage, panel));
     }
 
     // Has the compiler keep the LDS reads of the last `Panels` products a few MFMAs ahead of their
@@ -122,8 +139,8 @@ struct PanelGemm {
 // The column of C that element `i` of this lane holds.
 CK_TILE_DEVICE int result_column(int i) { return i / 4 * 8 + lane_half() * 4 + i % 4; }
 
-// Storing key `key_on_line(l)` of a panel on line l gives each lane the scores of 16 consecutive
+// Storing key `key_in_row(r)` of a panel in row r gives each lane the scores of 16 consecutive
 // keys, so that they are already in place as the A operand of the product with V.
-constexpr int key_on_line(uint32_t line) { return line / 4 % 2 * kPerLane + line / 8 * 4 + line % 4; }
+constexpr int key_in_row(uint32_t row) { return row / 4 % 2 * kPerLane + row / 8 * 4 + row % 4; }
 
 } // namespace sparge::attention

@@ -1,7 +1,6 @@
 // The ways in which a tile of K or V gets from global memory into the stages.
 //
-// A stream has `kStages` stages per tile. `request` starts a stage's global loads, and `land`
-// finishes it after they have arrived. `panel(stage, i)` says what the i-th panel of a stage holds.
+// `request` starts a stage's global loads, and `land` finishes the stage after they have arrived.
 #pragma once
 
 #include "pipelines/rows.hpp"
@@ -14,62 +13,71 @@ struct PanelIndex {
     int channels;
 };
 
-// Goes through the tiles of one head, `StageRows` rows at a time.
-template <class Tiles, int StageRows>
-struct StageCursor {
-    Tiles tiles;
-    Rows rows = {};
+// Cuts the [Height, Width] tiles of one head into stages, taking a tile's panels row by row.
+template <class T, int Height, int Width, int Waves, bool RowsAreKeys>
+class Stream {
+public:
+    using Tiles = Blocks<T, Height, Width>;
+    static constexpr int kStagePanels = Stage<Waves>::kRowBytes / (kPanel * sizeof(T));
+    static constexpr int kStages = Height / kPanel * (Width / kPanel) / kStagePanels;
 
-    // A tile's stages must be visited in order.
-    CK_TILE_DEVICE void move_to(int block, int stage) {
-        if (stage == 0) {
-            rows = tiles[block];
-        } else {
-            rows.drop_first(StageRows);
-        }
+    // What panel `i` of a stage holds.
+    static constexpr PanelIndex panel(int stage, int i) {
+        const uint32_t n = stage * kStagePanels + i;
+        const int row = n / (Width / kPanel), column = n % (Width / kPanel);
+        return RowsAreKeys ? PanelIndex{row, column} : PanelIndex{column, row};
     }
+
+protected:
+    static constexpr int kRowBytes = Width * sizeof(T);
+
+    CK_TILE_DEVICE explicit Stream(const Tiles& tiles) : tiles_(tiles) {}
+
+    // The tile from the stage's first element on. Stage 0 must be asked for first.
+    CK_TILE_DEVICE Rows source(int block, int stage) {
+        if (stage == 0) {
+            return tile_ = tiles_[block];
+        }
+        const int start = stage * Stage<Waves>::kRowBytes;
+        return tile_.from(start / kRowBytes * kPanel, start % kRowBytes);
+    }
+
+private:
+    Tiles tiles_;
+    Rows tile_;
 };
 
-// Copies a [Height, Width] tile straight to LDS, with no registers in between. Line l of a stage
-// holds one row from each of its groups of 32 rows.
+// Copies tiles straight to LDS, with no registers in between.
 template <class T, int Height, int Width, int Waves, bool RowsAreKeys>
-class DirectStream {
-    static constexpr int kRowBytes = Width * sizeof(T);
-    static constexpr int kStageRows = kPanel * kLineBytes / kRowBytes;
-    static constexpr int kWaveLines = kPanel / Waves;
+class DirectStream : public Stream<T, Height, Width, Waves, RowsAreKeys> {
+    using Base = Stream<T, Height, Width, Waves, RowsAreKeys>;
 
     // A load's immediate offset moves both its LDS and its global address. Using it for the line
     // saves an update of M0 per load. The lanes' offsets undo it on the global side, and to keep
     // them positive the buffer starts this many bytes early.
     static constexpr int kHeadroom = (kWaveLines - 1) * kLinePitch;
-    static_assert(kHeadroom < 4096, "the immediate offset has 12 bits");
 
 public:
-    using Tiles = Blocks<T, Height, Width>;
-    static constexpr int kStages = Height / kStageRows;
     static constexpr int kDirectLoads = kWaveLines;
 
-    CK_TILE_DEVICE explicit DirectStream(const Tiles& tiles)
-        : cursor_{tiles}, first_line_(ck::get_warp_id() * kWaveLines) {
-        cursor_.tiles.start_early(kHeadroom);
-        const int byte = threadIdx.x % kWaveSize * 4;
+    CK_TILE_DEVICE explicit DirectStream(const typename Base::Tiles& tiles)
+        : Base(tiles.starting_early(kHeadroom)), first_line_(ck::get_warp_id() * kWaveLines) {
+        const int in_line = threadIdx.x % kWaveSize * 4;
+        const int in_row = in_line % Stage<Waves>::kRowBytes;
 #pragma unroll
         for (int i = 0; i < kWaveLines; ++i) {
-            const int line = first_line_ + i;
-            const int row = byte / kRowBytes * kPanel + (RowsAreKeys ? key_on_line(line) : line);
-            offsets_[i] = row * tiles.pitch() + byte % kRowBytes + kHeadroom - i * kLinePitch;
+            const int row =
+                first_line_ + i + in_line / Stage<Waves>::kRowBytes * Stage<Waves>::kLines;
+            const int source_row =
+                in_row / Base::kRowBytes * kPanel + (RowsAreKeys ? key_in_row(row) : row);
+            offsets_[i] =
+                source_row * tiles.pitch() + in_row % Base::kRowBytes + kHeadroom - i * kLinePitch;
         }
     }
 
-    static constexpr PanelIndex panel(int stage, int i) {
-        const int n = stage * kStagePanels<T> + i;
-        const int row = n / (Width / kPanel), column = n % (Width / kPanel);
-        return RowsAreKeys ? PanelIndex{row, column} : PanelIndex{column, row};
-    }
-
     CK_TILE_DEVICE void request(int block, int stage, LdsByte* slot) {
-        cursor_.move_to(block, stage);
-        const auto buffer = ck::make_wave_buffer_resource(cursor_.rows.data, cursor_.rows.extent);
+        const Rows rows = this->source(block, stage);
+        const auto buffer = ck::make_wave_buffer_resource(rows.data, rows.extent);
         ck::m0_set_with_memory(uint32_t(uintptr_t(slot)) + first_line_ * kLinePitch);
         // With the builtin, the compiler would wait for all loads before any LDS read. Around
         // assembly it adds nothing, not even the wait states that a fresh M0 and descriptor need.
@@ -86,18 +94,16 @@ public:
     CK_TILE_DEVICE void land(int, RealKeys, LdsByte*) const {}
 
 private:
-    StageCursor<Tiles, kStageRows> cursor_;
     int first_line_;
     int offsets_[kWaveLines];
 };
 
 // Brings 16-bit V through registers, where it is transposed: the MFMA wants a channel's keys
-// side by side. Each wave moves whole panels, and each lane 4 keys x 4 channels of a panel.
+// side by side. Each wave moves one panel of a stage, and each lane 4 keys x 4 channels of it.
 template <class T, int HeadDim, int Waves>
-class TransposingStream {
-    static constexpr int kChannelPanels = HeadDim / kPanel;
-    static constexpr int kStageKeys = kPanel * kStagePanels<T> / kChannelPanels;
-    static constexpr int kWavePanels = kStagePanels<T> / Waves;
+class TransposingStream : public Stream<T, kTileKeys, HeadDim, Waves, true> {
+    using Base = Stream<T, kTileKeys, HeadDim, Waves, true>;
+    static_assert(Base::kStagePanels == Waves);
 
     // Elements move in pairs: of channels before the transposition, and of keys after it.
     using Two = int32_t;
@@ -116,38 +122,24 @@ class TransposingStream {
         Distribution<ck::sequence<4, 2, 4>, ck::sequence<8, 2>, 2, 1, ck::sequence<2, 1>>;
 
 public:
-    using Tiles = Blocks<T, kTileKeys, HeadDim>;
-    static constexpr int kStages = kTileKeys / kStageKeys;
     static constexpr int kDirectLoads = 0;
 
-    CK_TILE_DEVICE explicit TransposingStream(const Tiles& tiles)
-        : cursor_{tiles}, first_panel_(ck::get_warp_id() * kWavePanels) {}
-
-    static constexpr PanelIndex panel(int stage, int i) {
-        const uint32_t n = stage * kStagePanels<T> + i;
-        return {int(n / kChannelPanels), int(n % kChannelPanels)};
-    }
+    CK_TILE_DEVICE explicit TransposingStream(const typename Base::Tiles& tiles)
+        : Base(tiles), panel_(ck::get_warp_id()) {}
 
     CK_TILE_DEVICE void request(int block, int stage, LdsByte*) {
-        cursor_.move_to(block, stage);
-#pragma unroll
-        for (int i = 0; i < kWavePanels; ++i) {
-            const PanelIndex at = panel(0, first_panel_ + i);
-            cursor_.rows
-                .template window<Two, kPanel, kTwos>(at.keys * kPanel, at.channels * kTwos, ByKey{})
-                .load(held_[i]);
-        }
+        const PanelIndex at = Base::panel(0, panel_);
+        this->source(block, stage)
+            .template window<Two, kPanel, kTwos>(at.keys * kPanel, at.channels * kTwos, ByKey{})
+            .load(held_);
     }
 
     CK_TILE_DEVICE void land(int stage, RealKeys real, LdsByte* slot) {
-#pragma unroll
-        for (int i = 0; i < kWavePanels; ++i) {
-            if (!real.all()) {
-                clear_padding(held_[i], real.of_panel(panel(stage, first_panel_ + i).keys));
-            }
-            ck::make_tile_window(panel_window<Two, kTwos>(slot, first_panel_ + i), ByChannel{})
-                .store(transpose(held_[i]));
+        if (!real.all()) {
+            clear_padding(held_, real.of_panel(Base::panel(stage, panel_).keys));
         }
+        const auto window = Stage<Waves>::template panel_window<Two, kTwos>(slot, panel_);
+        ck::make_tile_window(window, ByChannel{}).store(transpose(held_));
     }
 
 private:
@@ -178,9 +170,8 @@ private:
         return out;
     }
 
-    StageCursor<Tiles, kStageKeys> cursor_;
-    int first_panel_;
-    Held held_[kWavePanels];
+    int panel_;
+    Held held_;
 };
 
 template <class C>
