@@ -67,7 +67,7 @@ setup(
             depends=files("*.hpp", "host/*.hpp"),
             include_dirs=[str(HIP_CSRC)],
             libraries=["dl"],
-            extra_compile_args=["-O2", "-Wall", "-Wextra"],
+            extra_compile_args=["-Wall", "-Wextra"],
             cxx_std=17,
         )
     ],

@@ -48,6 +48,11 @@ def find_or_make(key: str, make: Callable[[], bytes]) -> bytes:
     return data
 
 
+def size() -> int:
+    """Bytes in the cache, of current and outdated entries alike."""
+    return sum(path.stat().st_size for path in kernel_dir().glob("[!.]*"))
+
+
 def require_writable() -> None:
     try:
         with _storage.staging(kernel_dir()):

@@ -15,6 +15,7 @@ _COMMANDS = {
     "demo": "run sparse attention on a real model's Q, K and V",
     "bench": "time sparse attention against dense kernels and write a CSV file",
     "codegen": "list, emit, build and measure the CK-tile kernels",
+    "doctor": "show the devices, runtime, compiler and cache",
 }
 _CODEGEN_COMMANDS = {
     "list": "show the instances and which are built",

@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     title, saved = _from_file(args) if args.qkv else _from_model(args, device)
     causal = saved["causal"] if args.causal is None else args.causal
-    options = {"is_causal": causal, "scale": saved["scale"], "config": config}
+    options: dict[str, Any] = {"is_causal": causal, "scale": saved["scale"], "config": config}
     # Most CPUs have no fast 16-bit product, which would make SDPA an unfairly slow peer.
     dtype = torch.float32 if device == "cpu" else _half_dtype(saved["q"])
     q, k, v = (x.to(device, dtype) for x in (saved["q"], saved["k"], saved["v"]))
@@ -111,9 +111,9 @@ def _compare_with_sdpa(
 ) -> None:
     sparse = functools.partial(sparge_rocm.attn, q, k, v, **options)
     # Some of SDPA's fast kernels do not take grouped heads, so it gets them repeated in advance.
-    repeated = [x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v)]
+    keys, values = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
     shared = {name: options[name] for name in ("is_causal", "scale")}
-    dense = functools.partial(F.scaled_dot_product_attention, q, *repeated, **shared)
+    dense = functools.partial(F.scaled_dot_product_attention, q, keys, values, **shared)
 
     out, expected = sparse().float(), dense().float()
     error = (out - expected).abs().sum() / expected.abs().sum().clamp(min=1e-30)
@@ -163,8 +163,8 @@ def _emulate(saved: Activations, options: dict[str, Any]) -> int:
     error = float((out - expected).abs().max())
     allowed = reference.tolerance(q, k, v, pattern=pattern, **options)
     _show("error", f"{error:.2e} at most against the reference; {allowed:.2e} is allowed")
-    for finding in gpu.findings or ["none"]:
-        _show("findings", str(finding))
+    for finding in [*map(str, gpu.findings)] or ["none"]:
+        _show("findings", finding)
     return 0 if error <= allowed and not gpu.findings else 1
 
 
