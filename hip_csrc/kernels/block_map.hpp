@@ -97,8 +97,8 @@ private:
                                         const Values& values) {
         const auto rotated = rotate<Slice>(values);
         auto scales = filled<PerRow>(0.0f);
-        block_tile_reduce(scales, rotated, sequence<1>{}, kPeak);
-        block_tile_reduce_xor_sync(scales, kMax);
+        block_tile_reduce(scales, rotated, sequence<1>{}, Peak{});
+        block_tile_reduce_xor_sync(scales, Max{});
         tile_elementwise_inout([](float& scale) { scale *= 1.0f / kInt8Max; }, scales);
         store_int8<Slice>(args.q8 + token * kHeadDim, rows, rotated, scales);
         // Q's scale also undoes the gain of the two rotations.
@@ -133,7 +133,7 @@ private:
         });
         const float amount = place.of_head(rule.amount);
         Cutoff cutoff = rule.by_mass ? selector.by_mass(amount, args.scale)
-                                     : selector.top(__builtin_floorf(amount * visible));
+                                     : selector.top(floorf(amount * visible));
         return write_map(row, args.map + place.map_offset, [&](index_t block) {
             const bool selected = cutoff.admits(selector.score(block));
             return row.reach().contains(block) &&

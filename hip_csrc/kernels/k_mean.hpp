@@ -42,9 +42,9 @@ struct KMeanKernel : WaveKernel<KMeanArgs> {
                 sum(channel) += sizes[row] * (means[element] - mean[channel]);
             });
         }
-        block_tile_reduce_xor_sync(sum, kSum);
+        block_tile_reduce_xor_sync(sum, Sum{});
         // Each block was counted by kChannelLanes lanes.
-        tokens = kMax(wave_reduce(tokens, kSum) / Slice::kChannelLanes, 1.0f);
+        tokens = fmaxf(wave_reduce(tokens, Sum{}) / Slice::kChannelLanes, 1.0f);
         tile_elementwise_inout([&](float& channel, float rest) { channel += rest / tokens; }, mean,
                                sum);
     }

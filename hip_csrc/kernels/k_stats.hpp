@@ -24,7 +24,7 @@ struct KStatsKernel : WaveKernel<KStatsArgs> {
             if (quantises) {
                 const auto rotated = rotate<Slice>(values);
                 Slice::sweep(
-                    [&](auto element, auto, auto) { peak = kPeak(peak, rotated[element]); });
+                    [&](auto element, auto, auto) { peak = Peak{}(peak, rotated[element]); });
             }
         });
         if (args.pooled) {
@@ -34,7 +34,7 @@ struct KStatsKernel : WaveKernel<KStatsArgs> {
             args.similarity[blockIdx.x] = stats.similarity;
         }
         if (quantises) {
-            quantise(args, place, keys, wave_reduce(peak, kMax) * (1.0f / kInt8Max));
+            quantise(args, place, keys, wave_reduce(peak, Max{}) * (1.0f / kInt8Max));
         }
     }
 

@@ -17,10 +17,10 @@ struct VScaleKernel : WaveKernel<VScaleArgs> {
             const auto slice =
                 load_tile(Slice::window(peaks + int64_t{start} * kHeadDim, args.blocks_k - start));
             Slice::sweep([&](auto element, auto, auto channel) {
-                scales(channel) = kMax(scales[channel], slice[element] * (1.0f / kFp8Max));
+                scales(channel) = fmaxf(scales[channel], slice[element] * (1.0f / kFp8Max));
             });
         }
-        block_tile_reduce_xor_sync(scales, kMax);
+        block_tile_reduce_xor_sync(scales, Max{});
         Slice::store_channels(args.v_scale + int64_t{blockIdx.x} * kHeadDim, scales);
     }
 };

@@ -26,10 +26,10 @@ struct VStatsKernel : WaveKernel<VStatsArgs> {
         auto peaks = filled<typename Slice::PerChannel>(0.0f);
         block.for_each_slice([&](index_t, const auto& values) {
             Slice::sweep([&](auto element, auto, auto channel) {
-                peaks(channel) = kPeak(peaks[channel], values[element]);
+                peaks(channel) = Peak{}(peaks[channel], values[element]);
             });
         });
-        block_tile_reduce_xor_sync(peaks, kMax);
+        block_tile_reduce_xor_sync(peaks, Max{});
         Slice::store_channels(target, peaks);
     }
 

@@ -83,7 +83,7 @@ struct MeanPool {
     }
 
     CK_TILE_DEVICE auto finish(index_t tokens) {
-        block_tile_reduce_xor_sync(sum, kSum);
+        block_tile_reduce_xor_sync(sum, Sum{});
         // A true division, so that equal tokens pool to exactly their value in a ragged block too.
         const float divisor = max(tokens, 1);
         tile_elementwise_inout([&](float& channel) { channel /= divisor; }, sum);
@@ -102,7 +102,7 @@ struct SimilarityPool {
         Slice::sweep([&](auto element, auto row, auto) {
             lengths(row) += values[element] * values[element];
         });
-        block_tile_reduce_xor_sync(lengths, kSum);
+        block_tile_reduce_xor_sync(lengths, Sum{});
         const auto inverses = tile_elementwise_in(
             [](float square) { return square > 0.0f ? __builtin_amdgcn_rsqf(square) : 0.0f; },
             lengths);
@@ -112,13 +112,13 @@ struct SimilarityPool {
     }
 
     CK_TILE_DEVICE float finish(index_t tokens) {
-        block_tile_reduce_xor_sync(directions, kSum);
+        block_tile_reduce_xor_sync(directions, Sum{});
         float square = 0.0f;
         tile_elementwise_inout([&](float channel) { square += channel * channel; }, directions);
         // Each channel is held by kRowLanes lanes.
         const float pairs = max(tokens * tokens, 1) * Slice::kRowLanes;
         // Rounding must not lift a block over a threshold of 1, which means "never similar".
-        return __builtin_fminf(wave_reduce(square, kSum) / pairs, 1.0f);
+        return fminf(wave_reduce(square, Sum{}) / pairs, 1.0f);
     }
 };
 

@@ -8,8 +8,6 @@ namespace sparge::prediction {
 constexpr float kInt8Max = 127.0f;
 constexpr float kFp8Max = 240.0f; // of e4m3fnuz; gfx950's e4m3 reaches further
 
-constexpr auto kPeak = [](float peak, float value) { return kMax(peak, __builtin_fabsf(value)); };
-
 // Zero for a scale of zero, so that all-zero input quantises to zeros.
 CK_TILE_DEVICE float inverse_of(float scale) {
     return scale >= __FLT_MIN__ ? __builtin_amdgcn_rcpf(scale) : 0.0f;
@@ -58,7 +56,7 @@ CK_TILE_DEVICE void store_int8(int8_t* target, index_t rows, const Values& value
     const auto inverses = tile_elementwise_in(inverse_of, scales);
     typename Slice::template Tile<int8_t> bytes;
     Slice::sweep([&](auto element, auto row, auto) {
-        bytes(element) = static_cast<int32_t>(__builtin_rintf(values[element] * inverses[row]));
+        bytes(element) = static_cast<int32_t>(rintf(values[element] * inverses[row]));
     });
     auto window = Slice::window(target, rows);
     store_tile(window, bytes);

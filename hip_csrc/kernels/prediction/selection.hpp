@@ -35,12 +35,12 @@ public:
             candidates_ += count_votes(ballot(candidate));
             if (range.contains(block)) {
                 // Clamping also turns NaN into a number, so every candidate has a rank.
-                const float score = __builtin_fminf(kMax(scores[block], -kLargest), kLargest);
+                const float score = fminf(fmaxf(scores[block], -kLargest), kLargest);
                 scores[block] = candidate ? score : kStruckOut;
-                best_ = kMax(best_, candidate ? score : kStruckOut);
+                best_ = fmaxf(best_, candidate ? score : kStruckOut);
             }
         });
-        best_ = wave_reduce(best_, kMax);
+        best_ = wave_reduce(best_, Max{});
         static_for<0, kResident, 1>{}(
             [&](auto i) { resident_[i] = score(range.begin + i * kWaveSize + lane()); });
     }
@@ -50,7 +50,7 @@ public:
     }
 
     CK_TILE_DEVICE Cutoff top(float count) const {
-        return reach(__builtin_fminf(count, candidates_), [](float) { return 1.0f; });
+        return reach(fminf(count, candidates_), [](float) { return 1.0f; });
     }
 
     // `fraction` is below 1, and `scale` turns a score into a logit.
@@ -86,7 +86,7 @@ private:
                 [&](auto i) { streamed[i] = score(start + i * kWaveSize + lane()); });
             static_for<0, kResident, 1>{}([&](auto i) { add(streamed[i]); });
         }
-        return wave_reduce(sum, kSum);
+        return wave_reduce(sum, Sum{});
     }
 
     template <typename Weight>
@@ -94,7 +94,7 @@ private:
         if (candidates_ == 0) {
             return {kInfinity, 0};
         }
-        target = kMax(target, 1.0f); // the best candidate weighs 1, and is always kept
+        target = fmaxf(target, 1.0f); // the best candidate weighs 1, and is always kept
         uint32_t rank = 0;
 #pragma nounroll
         for (uint32_t bit = 1u << 31; bit != 0; bit >>= 1) {
@@ -105,8 +105,8 @@ private:
         }
         const float last = float_of_rank(rank);
         const float missing = target - weigh([&](float score) { return score > last; }, weight);
-        const float ties = __builtin_ceilf(missing / weight(last));
-        return {last, static_cast<index_t>(__builtin_fminf(ties, candidates_))};
+        const float ties = ceilf(missing / weight(last));
+        return {last, static_cast<index_t>(fminf(ties, candidates_))};
     }
 
     const float* scores_;

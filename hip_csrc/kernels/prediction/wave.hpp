@@ -21,8 +21,17 @@ struct WaveKernel {
 
 constexpr float kInfinity = __builtin_inff();
 
-constexpr auto kSum = [](float a, float b) { return a + b; };
-constexpr auto kMax = [](float a, float b) { return __builtin_fmaxf(a, b); };
+// Not lambdas: in HIP, clang 20 gives lambdas of one signature the same symbol if they are declared
+// in different openings of a namespace, and silently runs the first for all of them.
+struct Sum {
+    CK_TILE_DEVICE float operator()(float a, float b) const { return a + b; }
+};
+struct Max {
+    CK_TILE_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+struct Peak {
+    CK_TILE_DEVICE float operator()(float peak, float b) const { return fmaxf(peak, fabsf(b)); }
+};
 
 CK_TILE_DEVICE index_t lane() { return threadIdx.x; }
 
@@ -101,9 +110,9 @@ struct WaveTile {
         auto products = filled<PerRow>(0.0f);
         sweep([&](auto element, auto row, auto channel) {
             // Explicitly fused, so that equal rows tie whichever register they land in.
-            products(row) = __builtin_fmaf(values[element], vector[channel], products[row]);
+            products(row) = fmaf(values[element], vector[channel], products[row]);
         });
-        block_tile_reduce_xor_sync(products, kSum);
+        block_tile_reduce_xor_sync(products, Sum{});
         return products;
     }
 

@@ -3,13 +3,15 @@
 import torch
 
 from sparge_rocm._call import Call
-from sparge_rocm.backends.ck import _launch, _plan, _support
+from sparge_rocm.backends.ck import _launch, _plan, _self_check, _support
 
 __all__: list[str] = []
 
 
 def refusal(call: Call) -> str | None:
-    return _support.refusal(call)
+    if (reason := _support.refusal(call)) or call.options.backend != "auto":
+        return reason
+    return _self_check.refusal(call)
 
 
 def workspace_bytes(call: Call) -> int:

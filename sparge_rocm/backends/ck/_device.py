@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 
@@ -18,8 +18,8 @@ class Device:
     def __init__(self, memory: torch.device, arch: str, entry_points: Mapping[str, int]) -> None:
         self.memory = memory
         self.arch = arch
-        # For each set of instances that the self-check has tried: what was wrong, or None.
-        self.verdicts: dict[frozenset[KernelSpec], str | None] = {}
+        # For each trial that the self-check has run: what was wrong, or None.
+        self.verdicts: dict[Hashable, str | None] = {}
         self.lock = threading.RLock()
         self._runtime = _C.Runtime(entry_points)
         self._kernels: dict[KernelSpec, _C.Kernel] = {}

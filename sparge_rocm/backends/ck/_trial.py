@@ -1,0 +1,183 @@
+"""Run CK instances on a made-up input and compare them with the reference."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from sparge_rocm import reference
+from sparge_rocm._call import PV_SKIP_OFF, Call, count_blocks
+from sparge_rocm._config import SpargeConfig
+from sparge_rocm._pattern import BlockPattern
+from sparge_rocm._request import parse
+from sparge_rocm.backends.ck import _launch
+from sparge_rocm.backends.ck._plan import Plan, problem_of
+from sparge_rocm.codegen._spec import KernelSpec
+
+_NEAR_TIE = 1e-3
+_MAX_LSE_ERROR = {"none": 1e-3, "int8": 0.05, "int8_fp8": 0.05}
+_MAX_RELATIVE_L1 = {"int8": 0.035, "int8_fp8": 0.05}
+
+_PV_THRESHOLD = 2.0
+_FAINT_KEYS = slice(512, 640)  # a block that most rows weigh far less than that threshold allows
+_FAINT_LOG2 = -8.0
+_DIVERSE_KEYS = slice(128, 256)  # a block that fails the similarity test
+_PADDED_KEYS = slice(20, 70)
+
+
+class Outcome(NamedTuple):
+    error: float  # of the output, as a fraction of what is allowed
+    fault: str | None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The choices that decide which instances a call runs, and which paths within them."""
+
+    dtype: torch.dtype
+    head_dim: int
+    block_m: int = 128
+    pipeline: str = "vsa"
+    pv_skip: str = "none"
+    quant: str = "none"
+    remaps: bool = False  # every other head never skips
+    windowed: bool = False
+    padded: bool = False
+    rule: str = "topk"  # or "cdf", or "pattern" for a given one
+    tests_similarity: bool = False
+    smooth_k: bool = True
+    attends: bool = True
+    large: bool = False  # enough workgroups to run side by side on a GPU; slow in the emulator
+
+    @classmethod
+    def like(cls, call: Call) -> "Trial":
+        """The trial that runs exactly the call's instances."""
+        options, problem = call.options, problem_of(call)
+        skips = {threshold < PV_SKIP_OFF for threshold in options.pv_threshold}
+        pv_skip = options.pv_skip if True in skips else "none"
+        return cls(
+            dtype=call.q.dtype,
+            head_dim=call.head_dim,
+            block_m=options.block_m,
+            pipeline=options.pipeline,
+            pv_skip=pv_skip,
+            quant=options.quant,
+            remaps=pv_skip != "none" and False in skips,
+            windowed=call.masked,
+            padded=problem.has_key_mask,
+            rule=("cdf" if options.by_mass else "topk") if problem.selects else "pattern",
+            tests_similarity=problem.tests_similarity,
+            smooth_k=options.smooth_k,
+            attends=call.v is not None,
+        )
+
+    def specs(self) -> list[KernelSpec]:
+        return Plan.of(self._call(self._arguments(), torch.device("cpu"))).specs
+
+    def run(self, device: torch.device) -> Outcome:
+        """Waits for the device, which must be the current one. The reference runs on the CPU."""
+        arguments = self._arguments()
+        call = self._call(arguments, device)
+        # Whatever a kernel fails to write stays NaN.
+        workspace = call.q.new_full([problem_of(call).workspace_bytes()], 255, dtype=torch.uint8)
+        out = torch.full_like(call.q, math.nan)
+        lse = call.q.new_full(call.q.shape[:3], math.nan, dtype=torch.float32)
+        _launch.run(call, workspace, (out, lse) if self.attends else None)
+
+        kept = _launch.kept_blocks(call, workspace).cpu()
+        if wrong := _count_wrong_blocks(kept, arguments):
+            return Outcome(math.inf, f"{wrong} of the map's {kept.numel()} blocks are wrong")
+        if not self.attends:
+            return Outcome(0.0, None)
+        pattern = BlockPattern.from_mask(kept, (self.block_m, call.options.block_n))
+        return self._compare(out.cpu(), lse.cpu(), {**arguments, "pattern": pattern})
+
+    def _compare(self, out: torch.Tensor, lse: torch.Tensor, arguments: dict[str, Any]) -> Outcome:
+        expected, expected_lse = reference.attn(**arguments)
+        errors = (out - expected).abs()
+        if self.quant == "none":
+            measure, error, limit = "error", errors.max(), reference.tolerance(**arguments)
+        else:
+            error, limit = errors.sum() / expected.abs().sum(), _MAX_RELATIVE_L1[self.quant]
+            measure = "relative L1 error"
+        lse_error, lse_limit = (lse - expected_lse).abs().max(), _MAX_LSE_ERROR[self.quant]
+        fault = None
+        if not error <= limit:
+            fault = f"the output's {measure} is {error:.3g}, where {limit:.3g} is allowed"
+        elif not lse_error <= lse_limit:
+            fault = f"the error of lse is {lse_error:.3g}, where {lse_limit:.3g} is allowed"
+        return Outcome(float(error) / limit, fault)
+
+    def _call(self, arguments: dict[str, Any], device: torch.device) -> Call:
+        moved = {
+            name: value.to(device) if isinstance(value, torch.Tensor | BlockPattern) else value
+            for name, value in arguments.items()
+        }
+        return parse(**{**moved, "v": moved["v"] if self.attends else None}).call
+
+    def _arguments(self) -> dict[str, Any]:
+        """Those of `attn`, on the CPU."""
+        generator = torch.Generator().manual_seed(0)
+        with torch.device("cpu"):
+            q, k, v = self._tensors(generator)
+            arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "config": self._config(q, k)}
+            if self.windowed:
+                arguments.update(is_causal=True, align="bottom_right", window=(500, None))
+            if self.padded:
+                mask = torch.ones(k.shape[2], dtype=torch.bool)
+                mask[_PADDED_KEYS], k[:, :, _PADDED_KEYS] = False, math.nan
+                arguments["attn_mask"] = mask
+            if self.rule == "pattern":
+                blocks = (count_blocks(q.shape[2], self.block_m), count_blocks(k.shape[2], 128))
+                kept = torch.rand(*q.shape[:2], *blocks, generator=generator) < 0.4
+                kept[..., 1::2] = True  # no row is empty, so lse is finite
+                arguments["pattern"] = BlockPattern.from_mask(kept, (self.block_m, 128))
+        return arguments
+
+    def _tensors(self, generator: torch.Generator) -> tuple[torch.Tensor, ...]:
+        """GQA, with a ragged last block on both sides."""
+        copies, seq_q, seq_k = (2, 900, 1460) if self.large else (1, self.block_m + 40, 690)
+
+        def noise(heads: int, tokens: int) -> torch.Tensor:
+            shape = (copies, copies * heads, tokens, self.head_dim)
+            return torch.randn(shape, generator=generator, dtype=torch.float32)
+
+        def block_offsets(heads: int, tokens: int) -> torch.Tensor:
+            offsets = noise(heads, count_blocks(tokens, 128))
+            return 0.7 * offsets.repeat_interleave(128, 2)[:, :, :tokens]
+
+        k_offsets = block_offsets(1, seq_k)
+        k_offsets[:, :, _DIVERSE_KEYS] = 0.0
+        q, k = noise(2, seq_q) + block_offsets(2, seq_q), noise(1, seq_k) + k_offsets
+        # Channel 0 makes a block faint, except to one wave, so that the two ways to skip differ.
+        q[..., 0], k[..., 0] = 6.0, 0.0
+        q[:, :, 32:64, 0] = 0.0
+        k[:, :, _FAINT_KEYS, 0] = _FAINT_LOG2 * math.log(2) * math.sqrt(self.head_dim) / 6.0
+        return tuple(x.to(self.dtype) for x in (q, k, noise(1, seq_k) + block_offsets(1, seq_k)))
+
+    def _config(self, q: torch.Tensor, k: torch.Tensor) -> SpargeConfig:
+        thresholds = [_PV_THRESHOLD, math.inf if self.remaps else _PV_THRESHOLD]
+        choices: dict[str, Any] = {
+            name: getattr(self, name)
+            for name in ("block_m", "pipeline", "pv_skip", "quant", "smooth_k")
+        }
+        return SpargeConfig(
+            cdf=0.5 if self.rule == "cdf" else None,
+            topk=None if self.rule == "cdf" else 0.35,
+            sim_threshold=0.18 if self.tests_similarity else None,
+            attention_sink=False,
+            keep_diagonal=self.windowed,
+            dense_tokens=[(key, key + 1) for key in (_FAINT_KEYS.start, k.shape[2] - 1)],
+            pv_threshold=thresholds * (q.shape[1] // 2),
+            **choices,
+        )
+
+
+def _count_wrong_blocks(kept: torch.Tensor, arguments: dict[str, Any]) -> int:
+    without_v = {name: value for name, value in arguments.items() if name != "v"}
+    surely, possibly = (
+        reference.predict(**without_v, margin=margin).to_mask()
+        for margin in (-_NEAR_TIE, _NEAR_TIE)
+    )
+    return int(((surely & ~kept) | (kept & ~possibly)).sum())

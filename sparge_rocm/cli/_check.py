@@ -1,0 +1,139 @@
+"""`doctor --check`: build the CK instances and run each against the reference."""
+
+import dataclasses
+import platform
+import random
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from sparge_rocm import emulator
+from sparge_rocm.backends.ck import _hip
+from sparge_rocm.backends.ck._device import device_of
+from sparge_rocm.backends.ck._support import DTYPE_NAMES
+from sparge_rocm.backends.ck._trial import Outcome, Trial
+from sparge_rocm.codegen import _attention, _build, _catalog
+from sparge_rocm.codegen._attention import AttentionSpec
+from sparge_rocm.codegen._errors import BuildError
+from sparge_rocm.codegen._spec import KernelSpec
+
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+def check_kernels(
+    report: Path,
+    *,
+    emulate: str | None = None,
+    specs: Sequence[KernelSpec] | None = None,
+    jobs: int | None = None,
+    preamble: str = "",
+) -> int:
+    """Check `specs` (default: all) on the current GPU, or in the emulator of that architecture.
+
+    Writes `preamble` and the results to `report`, and returns the exit status.
+    """
+    arch, where, run = _emulated(emulate) if emulate else _on_gpu()
+    trials = trials_for(_catalog.instances() if specs is None else specs)
+    instances = list(dict.fromkeys(spec for trial in trials for spec in trial.specs()))
+    if not emulate:
+        trials += [dataclasses.replace(trial, large=True) for trial in trials]
+
+    with report.open("w", encoding="utf-8") as file:
+        # Flushed as it goes: a fault on a GPU ends the process, and the last line then names it.
+        write = partial(print, file=file, flush=True)
+        write(f"{preamble}\nPython {platform.python_version()}, torch {torch.__version__}".strip())
+        write(f"Checking {len(instances)} instances {where}\n")
+        try:
+            _build.build_all(instances, arch, jobs)
+        except BuildError as error:
+            write(error)
+            raise
+        failures = 0
+        for trial in tqdm(trials, "Checking", unit="trial", delay=1):
+            write(f"{trial}\n    {' '.join(dict.fromkeys(spec.name for spec in trial.specs()))}")
+            outcome = run(trial)
+            if outcome.fault is None:
+                write(f"    passed, with {outcome.error:.0%} of the allowed error")
+            else:
+                failures += 1
+                write(f"    FAILED: {outcome.fault}")
+                tqdm.write(f"FAILED {trial.specs()[-1].name}: {outcome.fault}")
+        summary = f"{len(instances)} instances {where}: {failures} of {len(trials)} trials failed"
+        write(f"\n{summary}")
+    print(f"{summary}. The report is in {report}")
+    return 1 if failures else 0
+
+
+def trials_for(specs: Sequence[KernelSpec]) -> list[Trial]:
+    """One trial for each attention instance, and more only if other instances are left over."""
+    trials = [_trial_of(spec) for spec in specs if isinstance(spec, AttentionSpec)]
+    left = set(specs).difference(*(trial.specs() for trial in trials))
+    for trial in map(_trial_of, _attention.instances()):
+        if not left:
+            break
+        if not left.isdisjoint(covered := trial.specs()):
+            trials.append(trial)
+            left.difference_update(covered)
+    return trials
+
+
+def _trial_of(spec: AttentionSpec) -> Trial:
+    """What the instance leaves open is drawn at random, but the same way in every run."""
+    draw = random.Random(spec.name)
+
+    def chance(probability: float) -> bool:
+        return draw.random() < probability
+
+    return Trial(
+        dtype=_DTYPES[spec.dtype],
+        head_dim=spec.head_dim,
+        block_m=spec.block_m,
+        pipeline=spec.pipeline,
+        pv_skip=spec.pv_skip,
+        quant=spec.quant,
+        remaps=spec.pv_skip != "none" and chance(0.3),
+        windowed=spec.masked and (spec.quant == "none" or chance(0.7)),
+        padded=spec.masked and chance(0.5),
+        rule="pattern" if chance(0.2) else "cdf" if chance(0.5) else "topk",
+        tests_similarity=chance(0.5),
+        smooth_k=chance(0.8),
+    )
+
+
+_Target = tuple[str, str, Callable[[Trial], Outcome]]  # architecture, description, runner
+
+
+def _emulated(arch: str) -> _Target:
+    emulator.emulate(arch)  # refuses an architecture before anything is built
+
+    def run(trial: Trial) -> Outcome:
+        with emulator.emulate(arch) as gpu:
+            outcome = _run(trial, torch.device("cpu"))
+        if gpu.findings:
+            return outcome._replace(fault="; ".join(map(str, gpu.findings)))
+        return outcome
+
+    return arch, f"in the {arch} emulator", run
+
+
+def _on_gpu() -> _Target:
+    device = None
+    if torch.cuda.is_available():
+        device = device_of(torch.device("cuda", torch.cuda.current_device()))
+    if device is None:
+        raise RuntimeError(
+            f"There is no AMD GPU to check: {_hip.missing_device() or 'torch cannot use it'}. "
+            "Add --emulate to check the kernels in the emulator."
+        )
+    where = f"on {torch.cuda.get_device_name(device.memory)} ({device.arch})"
+    return device.arch, where, partial(_run, memory=device.memory)
+
+
+def _run(trial: Trial, memory: torch.device) -> Outcome:
+    try:
+        return trial.run(memory)
+    except (RuntimeError, emulator.EmulationError) as error:  # the other trials may still tell more
+        return Outcome(float("inf"), f"{type(error).__name__}: {error}")

@@ -1,0 +1,226 @@
+"""The ck back end around its kernels: refusals, loading, the self-check and the extension."""
+
+import math
+import struct
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hip_runtime import hip_runtime_library
+from support import assert_attends, key_padding, random_pattern, random_qkv
+
+import sparge_rocm
+from sparge_rocm import _C, SpargeConfig, _notice
+from sparge_rocm._request import parse
+from sparge_rocm.backends import ck
+from sparge_rocm.backends.ck._plan import Plan
+from sparge_rocm.backends.ck._trial import Trial
+from sparge_rocm.codegen import _build, _prediction
+from sparge_rocm.codegen._errors import ToolchainError
+from sparge_rocm.emulator import emulate
+
+CAUSAL = {"is_causal": True, "topk": 0.5}
+
+
+def strided(strides, offset=0, shape=(1, 2, 3, 64)):
+    size = offset + 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    return torch.empty(size, dtype=torch.float16).as_strided(shape, strides, offset)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (dict.fromkeys("qkv", torch.zeros(1, 2, 3, 64)), "dtype torch.float32; use torch.float16"),
+        (dict.fromkeys("qkv", torch.zeros(1, 2, 3, 80).half()), "head size 80; use 64 or 128"),
+        ({"v": torch.zeros(1, 2, 3, 128).half()}, "v has head size 128"),
+        ({"config": SpargeConfig(block_n=64)}, "block_n=64; use block_n=128"),
+        ({"k": strided((0, 0, 65, 1))}, "k has an odd stride"),
+        ({"v": strided((0, 0, 64, 1), offset=1)}, "v has an odd stride or storage offset"),
+        ({"q": strided((0, 0, 2**23, 1))}, "q has a token stride of 8388608"),
+        ({"q": strided((0, 0, 0, 1), shape=(1, 2, 2**30, 64))}, "q has 1073741824 tokens"),
+        ({"q": strided((0, 0, 0, 1), shape=(1, 64, 2**26, 64))}, "too large for one grid"),
+    ],
+)
+def test_refusals_name_the_cause(change, message):
+    arguments = dict.fromkeys("qkv", torch.zeros(1, 2, 3, 64).half()) | change
+    with emulate(), pytest.raises(NotImplementedError, match=message):
+        sparge_rocm.workspace_size(**arguments, topk=0.5, backend="ck")
+
+
+def test_refuses_other_devices():
+    call = parse(*random_qkv(4), backend="ck").call
+    assert "q is on cpu, and CK needs an AMD GPU" in ck.refusal(call)
+    with emulate() as gpu:
+        gpu.arch = "gfx90a"
+        assert "q is on a gfx90a" in ck.refusal(call)
+
+
+def test_a_real_runtime_without_a_device_says_so():
+    script = """if True:
+        import ctypes, sys
+        ctypes.CDLL(sys.argv[1])
+        import torch, sparge_rocm
+        from sparge_rocm import _C
+        from sparge_rocm.backends.ck import _hip
+        from sparge_rocm.codegen import _build, _prediction
+
+        q, spec = torch.zeros(1, 1, 4, 64).half(), _prediction.KeyBitsSpec()
+        try:
+            sparge_rocm.attn(q, q, q, topk=0.5, backend="ck")
+        except NotImplementedError as error:
+            print(error)
+        try:
+            _C.Kernel(_C.Runtime(_hip.entry_points()), _build.build(spec), spec.name)
+        except _C.HipError as error:
+            print(error)
+    """
+    if torch.version.hip:
+        pytest.skip("this torch brings its own runtime")
+    command = ["env", "HIP_VISIBLE_DEVICES=-1", sys.executable, "-c", script, hip_runtime_library()]
+    refusal, loading = subprocess.check_output(command, text=True).splitlines()
+    assert "the HIP runtime finds no device (no ROCm-capable device is detected)" in refusal
+    assert "could not load sparge_keybits: no ROCm-capable device is detected" in loading
+
+
+def test_the_extension_reports_what_the_runtime_refuses():
+    with pytest.raises(ValueError, match="no address for hipModuleLoadData"):
+        _C.Runtime({})
+    with emulate() as gpu:
+        runtime = _C.Runtime(gpu.entry_points)
+    with pytest.raises(_C.HipError, match="could not load name: device kernel image is invalid"):
+        _C.Kernel(runtime, b"not a code object", "name")
+    with pytest.raises(_C.HipError, match="could not find other: named symbol not found"):
+        _C.Kernel(runtime, _build.build(_prediction.KeyBitsSpec()), "other")
+
+
+def test_the_workspace_holds_pooled_keys_and_the_block_table_only():
+    q = strided((0, 0, 0, 1), shape=(1, 8, 2**20, 128))
+    blocks = 2**20 // 128
+    size = ck.workspace_bytes(parse(q, q, q, topk=0.1).call)
+    assert size == 8 * blocks * (128 * 4 + blocks * 5 + 8)
+
+
+def test_threads_share_one_build_of_each_kernel(monkeypatch):
+    built, build = [], _build.build
+    monkeypatch.setattr(_build, "build", lambda spec, arch: built.append(spec) or build(spec, arch))
+    q, k, _ = random_qkv(128, 512)
+    with emulate(), ThreadPoolExecutor(4) as pool:
+        device = ck._device.device_of(q.device)
+        specs = Plan.of(parse(q, k, None, topk=0.5).call).specs
+        loaded = list(pool.map(device.kernels, [specs] * 4))
+    assert sorted(built, key=str) == sorted(specs, key=str)
+    assert all(kernels == loaded[0] for kernels in loaded)
+
+
+def test_heads_that_never_skip_run_the_plain_instance():
+    q, k, v = random_qkv(40, 500, batch=2, heads=(3, 1))
+    config = SpargeConfig(pv_skip="warp", pv_threshold=(0.0, 1e30, 1.0))
+    arguments = {"config": config, "pattern": random_pattern(q, k, 0.9), "window": (None, 400)}
+    with emulate() as gpu:
+        result = sparge_rocm.attn(q, k, v, backend="ck", return_lse=True, **arguments)
+    assert gpu.findings == []
+    assert [(launch.kernel, launch.grid[0]) for launch in gpu.launches[1:]] == [
+        ("sparge_attention_vsa_fp16_d64_m128_masked_skipwarp", 4),
+        ("sparge_attention_vsa_fp16_d64_m128_masked", 2),
+    ]
+    assert_attends(result, q, k, v, **arguments)
+
+
+@pytest.mark.parametrize("attends", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"topk": 1.0, "quant": "int8_fp8", "smooth_k": False},
+        {"cdf": (0.5, 1.0), "sim_threshold": (-1.0, 0.3), "pipeline": "jenga", "block_m": 64},
+        {"topk": 0.2, "pv_skip": "block", "pv_threshold": (math.inf, 3.0), "quant": "int8"},
+        {"topk": 0.2, "pv_skip": "warp", "pv_threshold": math.inf},
+    ],
+)
+def test_the_self_check_runs_exactly_the_calls_instances(settings, attends):
+    q, k, v = random_qkv(8, heads=(2, 1), dim=128, dtype=torch.bfloat16)
+    for masks in ({}, {"is_causal": True}, {"attn_mask": key_padding(k, (0, 4))}):
+        call = parse(q, k, v if attends else None, config=SpargeConfig(**settings), **masks).call
+        assert set(Trial.like(call).specs()) == set(Plan.of(call).specs)
+
+
+def test_auto_checks_an_instance_once():
+    q, k, v = random_qkv(130)
+    random_state = torch.get_rng_state()
+    with emulate() as gpu:
+        assert sparge_rocm.backend_for(q, k, v, **CAUSAL) == "ck"
+        checked = [launch.kernel for launch in gpu.launches]
+        result = sparge_rocm.attn(q, k, v, return_lse=True, **CAUSAL)
+    assert [launch.kernel for launch in gpu.launches] == 2 * checked
+    assert gpu.findings == []
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert_attends(result, q, k, v, **CAUSAL)
+
+
+def with_a_wrong_constant(code_object):
+    log2_e = struct.pack("<f", math.log2(math.e))
+    assert log2_e in code_object
+    return code_object.replace(log2_e, struct.pack("<f", 1.43))
+
+
+def without_a_compiler(code_object):
+    raise ToolchainError("Cannot fetch clang")
+
+
+@pytest.mark.parametrize(
+    ("damage", "warning"),
+    [
+        (with_a_wrong_constant, "disagree with the reference on this gfx942"),
+        (without_a_compiler, "cannot be built or loaded: Cannot fetch clang"),
+        (lambda code_object: code_object[4:], "device kernel image is invalid"),
+    ],
+)
+def test_auto_falls_back_from_a_bad_instance(damage, warning, monkeypatch, caplog):
+    def damaged(spec, arch, build=_build.build):
+        return damage(build(spec, arch)) if spec.family == "attention" else build(spec, arch)
+
+    monkeypatch.setattr(_build, "build", damaged)
+    monkeypatch.setattr(_notice, "_said", set())
+    q, k, v = random_qkv(130)
+    with emulate() as gpu:
+        assert sparge_rocm.backend_for(q, k, v, **CAUSAL) == "triton"
+        gpu.launches.clear()
+        result = sparge_rocm.attn(q, k, v, return_lse=True, **CAUSAL)
+    assert not any(launch.kernel.startswith("sparge_attention_vsa") for launch in gpu.launches)
+    assert [warning in record.message for record in caplog.records] == [True]
+    assert_attends(result, q, k, v, **CAUSAL)
+
+
+@pytest.mark.parametrize("backend", ["ck", "auto"])
+def test_first_use_under_graph_capture_names_warmup(backend, monkeypatch):
+    q, k, _ = random_qkv(130)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with emulate() as gpu:
+        ck._device.device_of(q.device).memory = torch.device("cuda", 0)
+        with pytest.raises(RuntimeError, match=r"sparge_rocm\.warmup"):
+            sparge_rocm.predict(q, k, topk=0.5, backend=backend)
+    assert gpu.launches == []
+
+
+def test_a_rocm_device_gives_its_architecture_and_current_stream(monkeypatch):
+    """Torch's side is mocked, as no test machine has the GPU."""
+    properties = SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-")
+    monkeypatch.setattr(ck._device, "_real", {})
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(
+        torch.cuda, "current_stream", lambda d: SimpleNamespace(cuda_stream=d.index)
+    )
+    monkeypatch.setattr(torch.version, "hip", None)
+    assert ck._device.device_of(torch.device("cuda", 1)) is None  # an NVIDIA GPU
+
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    with emulate() as gpu:
+        monkeypatch.setattr(ck._hip, "entry_points", lambda: gpu.entry_points)
+    devices = [ck._device.device_of(torch.device("cuda", index)) for index in (1, 2, 1)]
+    assert [(device.arch, device.stream) for device in devices[:2]] == [
+        ("gfx942", 1),
+        ("gfx942", 2),
+    ]
+    assert devices[0] is devices[2]

@@ -1,0 +1,30 @@
+"""What prediction costs, in executed instructions."""
+
+import pytest
+from support import random_qkv
+
+import sparge_rocm
+from sparge_rocm import SpargeConfig
+from sparge_rocm.emulator._device import Controls, emulate_with
+
+TOKENS = 16384
+STOCK_INSTRUCTIONS_PER_TILE = 3072  # CK's dense fp16 kernel at d = 128, as `codegen report` counts
+
+
+@pytest.mark.parametrize(
+    "config",
+    [SpargeConfig(topk=0.4), SpargeConfig(cdf=0.98, sim_threshold=0.0)],
+    ids=["topk", "cdf"],
+)
+def test_prediction_executes_under_3_percent_of_dense_attention(config):
+    """Every workgroup of one head is counted."""
+    q, k, v = random_qkv(TOKENS, dim=128)
+    controls = Controls(
+        workgroups=lambda kernel, grid: [] if "attention" in kernel else range(grid[0])
+    )
+    with emulate_with(controls) as gpu:
+        sparge_rocm.attn(q, k, v, config=config, backend="ck")
+    assert gpu.findings == []
+    executed = sum(launch.instructions.total() for launch in gpu.launches)
+    dense = STOCK_INSTRUCTIONS_PER_TILE * (TOKENS // 128) ** 2
+    assert 0 < executed < 0.03 * dense

@@ -1,0 +1,186 @@
+"""The prediction kernels' machine code against the reference."""
+
+import pytest
+import torch
+from support import assert_selects, key_padding, random_pattern, random_qkv
+
+import sparge_rocm
+from sparge_rocm import SpargeConfig, reference
+from sparge_rocm._request import parse
+from sparge_rocm.backends import ck
+from sparge_rocm.backends.ck import _launch
+from sparge_rocm.emulator import emulate
+from sparge_rocm.emulator._device import Controls, emulate_with
+
+UNFORCED = {"attention_sink": False, "keep_diagonal": False}
+
+
+def predict(q, k, **arguments):
+    with emulate() as gpu:
+        pattern = sparge_rocm.predict(q, k, backend="ck", **arguments)
+    assert gpu.launches
+    assert gpu.findings == []
+    return pattern
+
+
+def buffers_after(q, k, v, controls=None, **arguments):
+    """The workspace after the stages that precede attention."""
+    call = parse(q, k, v, backend="ck", **arguments).call
+    workspace = torch.full([ck.workspace_bytes(call)], 255, dtype=torch.uint8)
+    with emulate_with(controls or Controls()) as gpu, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sparge_rocm.backends.ck._plan._head_groups", lambda call: [])
+        _launch.run(call, workspace)
+    assert gpu.findings == []
+    return _launch.buffers(call, workspace)
+
+
+MASKS = {
+    "none": {},
+    "causal": {"is_causal": True},
+    "bottom right": {"is_causal": True, "align": "bottom_right"},
+    "window": {"window": (300, 140), "align": "bottom_right"},
+}
+CONFIGS = {
+    "topk": SpargeConfig(topk=0.4, **UNFORCED),
+    "cdf": SpargeConfig(cdf=0.7, block_m=64, **UNFORCED),
+    "per head": SpargeConfig(cdf=(0.0, 0.5, 0.9, 1.0), sim_threshold=(0.2, -1.0, 0.1, 0.3)),
+    "unsmoothed": SpargeConfig(topk=0.3, sim_threshold=0.15, smooth_k=False, block_m=64),
+    "spans": SpargeConfig(topk=0.0, dense_tokens=[(127, 129), (-3, None), (500, 400)]),
+}
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+@pytest.mark.parametrize("mask", MASKS)
+def test_selects_the_references_blocks(mask, config):
+    dtype, dim = (torch.bfloat16, 128) if mask in ("none", "window") else (torch.float16, 64)
+    q, k, _ = random_qkv(650, 1111, batch=2, heads=(4, 2), dim=dim, dtype=dtype)
+    arguments = {"config": CONFIGS[config], **MASKS[mask]}
+    assert_selects(predict(q, k, **arguments), q, k, **arguments)
+
+
+@pytest.mark.parametrize("config", ["topk", "per head"])
+def test_padded_keys_affect_nothing(config):
+    q, k, _ = random_qkv(520, 900, batch=3, heads=(4, 2))
+    mask = key_padding(k, (0, 900), (250, 700), (0, 0))
+    mask[0, ..., 130:383] = False
+    k.masked_fill_(~mask.mT, torch.nan)
+    arguments = {"attn_mask": mask, "window": (70, 260), "config": CONFIGS[config]}
+    pattern = predict(q, k, **arguments)
+    assert_selects(pattern, q, k, **arguments)
+    assert not pattern.to_mask()[2].any()
+
+
+@pytest.mark.parametrize(("seq_q", "seq_k"), [(1, 1), (1, 513), (129, 63), (700, 129)])
+def test_short_and_ragged_lengths(seq_q, seq_k):
+    q, k, _ = random_qkv(seq_q, seq_k, heads=(4, 1))
+    arguments = {"config": CONFIGS["per head"], **MASKS["bottom right"]}
+    assert_selects(predict(q, k, **arguments), q, k, **arguments)
+
+
+@pytest.mark.parametrize(("rule", "kept"), [({"topk": 0.5}, 35), ({"cdf": 0.95}, 67)])
+def test_ties_go_to_the_lower_index(rule, kept):
+    q = random_qkv(10)[0]
+    k = torch.full((1, 1, 69 * 128 + 77, 64), 0.3, dtype=torch.float16)
+    row = predict(q, k, config=SpargeConfig(**rule, **UNFORCED)).to_mask()[0, 0, 0]
+    assert row.tolist() == [True] * kept + [False] * (70 - kept)
+
+
+def test_constant_keys_smooth_to_zeros_which_are_not_similar():
+    q = torch.ones(1, 1, 128, 64, dtype=torch.float16)
+    k = random_qkv(1)[1].expand(1, 1, 21 * 128 + 3, 64)
+    config = SpargeConfig(topk=0.1, sim_threshold=0.0, **UNFORCED)
+    assert predict(q, k, config=config).to_mask().all()
+
+
+def test_scores_that_underflow_or_are_not_numbers_still_rank():
+    q, k, _ = random_qkv(128, 1280, heads=(2, 2))
+    k[0, 1, 300] = torch.nan
+    arguments = {"scale": 1e4, "config": SpargeConfig(topk=0.5, **UNFORCED)}
+    kept = predict(q, k, **arguments).to_mask()
+    assert torch.equal(kept[:, :1], reference.predict(q[:, :1], k[:, :1], **arguments).to_mask())
+    assert kept[0, 1].sum() == 5
+
+
+def test_offsets_past_32_bits():
+    """Only the touched pages of the buffer are ever backed by memory."""
+    q, k, _ = random_qkv(130, 1100)
+    far = torch.empty_strided(k.shape, (0, 0, 2**21, 1), dtype=k.dtype).copy_(k)
+    config = SpargeConfig(topk=0.4, **UNFORCED)
+    assert_selects(predict(q, far, config=config), q, k, config=config)
+
+
+@pytest.mark.parametrize("rule", [{"topk": 0.37}, {"cdf": 0.9}])
+def test_selects_in_a_row_of_over_a_million_keys(rule):
+    """The blocks' means are written directly, as pooling that many keys would take minutes."""
+    blocks = 8192 + 77
+    generator = torch.Generator().manual_seed(0)
+    q, means = (torch.randn(1, 1, n, 64, generator=generator).half() for n in (1, blocks))
+    k = means[:, :, :1].expand(1, 1, blocks * 128, 64)
+    call = parse(q, k, None, backend="ck", config=SpargeConfig(**rule, **UNFORCED)).call
+    workspace = torch.empty(ck.workspace_bytes(call), dtype=torch.uint8)
+    _launch.buffers(call, workspace)["pooled_k"].view(torch.float32).copy_(means.flatten())
+    controls = Controls(workgroups=lambda kernel, grid: [0] if "blockmap" in kernel else [])
+    with emulate_with(controls) as gpu:
+        kept = ck.predict(call, workspace).flatten()
+
+    ranked, order = (means.double() @ q.double().mT / 8).flatten().sort(descending=True)
+    count = int(0.37 * blocks) if "topk" in rule else (ranked.softmax(0).cumsum(0) < 0.9).sum() + 1
+    assert gpu.findings == []
+    assert kept.nonzero().flatten().tolist() == sorted(order[:count].tolist())
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_lists_hold_full_tiles_and_then_masked_ones(given):
+    q, k, v = random_qkv(200, 70 * 128 + 5, heads=(2, 1))
+    mask = key_padding(k, (0, k.shape[2]))
+    mask[..., 1000:1300] = mask[..., 8400] = False
+    arguments = {"attn_mask": mask, "window": (8300, 0), "align": "bottom_right"}
+    arguments |= {"pattern": random_pattern(q, k, 0.8)} if given else {"topk": 0.8}
+    buffers = buffers_after(q, k, v, **arguments)
+
+    offsets = torch.arange(k.shape[2]) - torch.arange(k.shape[2] - 200, k.shape[2])[:, None]
+    seen = torch.nn.functional.pad((offsets >= -8300) & (offsets <= 0) & mask[0, 0], (0, 123))
+    full = torch.stack([rows.all(0).view(71, 128).all(1) for rows in seen.split(128)])
+    kinds = reference.predict(q, k, **arguments).to_mask() * (2 - full.int())
+    assert torch.equal(buffers["map"].view(kinds.shape), kinds)
+    tiles, counts = (buffers[name].view(torch.int32).view(4, -1) for name in ("tiles", "counts"))
+    for row, listed, count in zip(kinds.view(4, -1), tiles, counts, strict=True):
+        whole, masked = ((row == kind).nonzero().flatten().tolist() for kind in (1, 2))
+        assert masked[0] < whole[-1]
+        assert count.tolist() == [len(whole), len(whole + masked)]
+        assert listed[: count[1]].tolist() == whole + masked
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.float16, 64), (torch.bfloat16, 128)])
+def test_8_bit_operands(dtype, dim):
+    q, k, v = random_qkv(150, 390, heads=(2, 1), dim=dim, dtype=dtype)
+    mask = key_padding(k, (0, 390))
+    mask[..., 100:256] = False
+    k += 3
+    q[:, :, 7], v[..., 5] = 0, 0
+    real = mask.flatten()
+    k[:, :, ~real], v[:, :, ~real] = torch.nan, 1e4
+    config = SpargeConfig(topk=0.5, quant="int8_fp8")
+    buffers = buffers_after(q, k, v, attn_mask=mask, config=config)
+
+    q8, k8 = (buffers[name].view(torch.int8).view(-1, dim).double() for name in ("q8", "k8"))
+    q_scale, k_scale, v_scale, row_bias = (
+        buffers[name].view(torch.float32).double()
+        for name in ("q_scale", "k_scale", "v_scale", "row_bias")
+    )
+    assert (q_scale[7], k_scale[1], v_scale[5]) == (0, 0, 0)
+    assert not k8[~real].any()
+    assert q8[q_scale > 0].abs().amax(1).eq(127).all()
+    assert [block.abs().max() for block in k8.split(128)] == [127, 0, 127, 127]
+
+    queries, keys = q.double().flatten(0, 2), k[0, 0, real].double()
+    torch.testing.assert_close(row_bias, queries @ keys.mean(0), atol=1e-3, rtol=1e-5)
+    exact = queries @ (keys - keys.mean(0)).T
+    scores = (q_scale[:, None] * q8) @ (k_scale.repeat_interleave(128)[:390] * k8.T)[:, real]
+    assert (scores - exact).norm() < 0.015 * exact.norm()
+
+    values = torch.nn.functional.pad(v[0, 0].double() * real[:, None], (0, 0, 0, 122))
+    torch.testing.assert_close(v_scale, values.abs().amax(0) / 240, atol=0, rtol=1e-6)
+    v8 = buffers["v8"].view(torch.float8_e4m3fnuz).view(4, dim, 128).double().mT.flatten(0, 1)
+    half_step = torch.maximum(values.abs() / 16, v_scale / 2048)
+    assert ((v8 * v_scale - values).abs() <= 1.001 * half_step).all()

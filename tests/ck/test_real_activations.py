@@ -1,0 +1,37 @@
+"""The whole CK path on a real model's Q, K and V."""
+
+import pytest
+import torch
+from support import assert_attends, assert_selects, real_qkv, relative_l1
+
+import sparge_rocm
+from sparge_rocm import SpargeConfig, reference
+from sparge_rocm.emulator import emulate
+
+
+def test_picks_the_references_blocks_and_matches_its_output():
+    q, k, v = real_qkv(1024)
+    rule = {"is_causal": True, "config": SpargeConfig(cdf=0.6, sim_threshold=0.1)}
+    with emulate() as gpu:
+        pattern = sparge_rocm.predict(q, k, backend="ck", **rule)
+        result = sparge_rocm.attn(q, k, v, backend="ck", return_lse=True, **rule)
+    assert gpu.findings == []
+    assert pattern.density < 0.9
+    assert_selects(pattern, q, k, **rule)
+    assert_attends(result, q, k, v, is_causal=True, pattern=pattern)
+
+
+@pytest.mark.parametrize(("quant", "bound"), [("int8", 0.02), ("int8_fp8", 0.05)])
+def test_8_bits_stay_close_to_16(quant, bound):
+    """The last queries, which see the most keys."""
+    q, k, v = real_qkv(1024)
+    q = q[:, :, -128:]
+    masks = {"is_causal": True, "align": "bottom_right", "topk": 1.0}
+    with emulate() as gpu:
+        out, lse = sparge_rocm.attn(
+            q, k, v, config=SpargeConfig(quant=quant), backend="ck", return_lse=True, **masks
+        )
+    expected, expected_lse = reference.attn(q, k, v, **masks)
+    assert gpu.findings == []
+    assert relative_l1(out, expected) <= bound
+    torch.testing.assert_close(lse.double(), expected_lse, atol=0.2, rtol=0)
