@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
@@ -12,28 +12,17 @@ import torch
 from ..backends._simulation import simulated_device
 from . import _hip
 from ._assembly import Instruction
+from ._controls import Controls
 from ._dispatch import Dispatch, Geometry, Shape, pack_arguments
 from ._findings import Finding, Kind
 from ._memory import Region
-from ._program import ARCH, Edit, Program, load_module
+from ._program import ARCH, Program, load_module
 from ._scheduler import Scheduler
+
+__all__ = ["Controls", "Emulator", "Launch", "emulate", "emulate_with"]
 
 # More waves in step spread numpy's overhead further, until their registers outgrow the cache.
 _BATCH_REGISTERS = 32768
-
-
-@dataclass(frozen=True)
-class Controls:
-    """For measuring kernels and for testing the emulator.
-
-    `workgroups(kernel, grid)` gives the workgroups of a launch to run, numbered with x fastest.
-    `edit(instruction)` gives the text to execute in its place.
-    """
-
-    workgroups: Callable[[str, Shape], Iterable[int]] | None = None
-    trace: bool = False
-    edit: Edit | None = None
-    instruction_limit: int = 2_000_000  # For each wave
 
 
 @dataclass(frozen=True)
@@ -108,14 +97,7 @@ class Emulator:
 
         per_group = geometry.waves_per_group
         for batch in self._batches(launch, per_group * program.registers.count):
-            scheduler = Scheduler(
-                program,
-                batch,
-                per_group,
-                report,
-                instruction_limit=self._controls.instruction_limit,
-                trace=self._controls.trace,
-            )
+            scheduler = Scheduler(program, batch, per_group, report, self._controls)
             with np.errstate(all="ignore"):
                 scheduler.run(dispatch.start(batch, report))
             for block, waves in scheduler.executions.items():

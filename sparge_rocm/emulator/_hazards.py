@@ -3,6 +3,11 @@
 Between certain pairs of instructions, software must put enough other instructions or `s_nop`s. The
 compiler sees to that, but not inside inline assembly. The counts are those of LLVM's
 GCNHazardRecognizer for gfx942, and are checked along the paths that waves really take.
+
+AMD's assembly kernels take three liberties that LLVM does not. They wait neither between a write of
+M0 and a buffer load to LDS, nor between a comparison and the use of its lane mask, and they count
+on a barrier or a taken branch to last long enough. Such hazards are marked, so that they can be left
+out.
 """
 
 import re
@@ -29,30 +34,31 @@ _SELECTS_LANE = ("v_readlane_b32", "v_writelane_b32")
 class Hazard(NamedTuple):
     instruction: Instruction
     detail: str
+    is_amd_practice: bool
 
 
 class _Rule(NamedTuple):
     applies: int | bool
     wait_states: int
     cause: str
+    is_amd_practice: bool = False
 
 
 def hazards_within(steps: Sequence[Step]) -> list[Hazard]:
     return [
         hazard
         for index, step in enumerate(steps)
-        for hazard in _hazards(steps[max(0, index - _LONGEST_WAIT) : index], 0, step)
+        for hazard in _hazards(steps[max(0, index - _LONGEST_WAIT) : index], (), step)
     ]
 
 
 def hazards_across(history: History, steps: History) -> list[Hazard]:
     """The hazards from what a wave has just executed to what it executes next."""
-    found: list[Hazard] = []
-    elapsed = 0
-    for step in steps[:_LONGEST_WAIT]:
-        found += _hazards(history, elapsed, step)
-        elapsed += _wait_states(step)
-    return found
+    return [
+        hazard
+        for index, step in enumerate(steps[:_LONGEST_WAIT])
+        for hazard in _hazards(history, steps[:index], step)
+    ]
 
 
 def still_relevant(steps: History) -> History:
@@ -65,18 +71,23 @@ def _wait_states(step: Step) -> int:
     return int(step.instruction.text.split()[1], 0) % 16 + 1
 
 
-def _hazards(history: Sequence[Step], elapsed: int, later: Step) -> Iterator[Hazard]:
+def _hazards(history: Sequence[Step], between: Sequence[Step], later: Step) -> Iterator[Hazard]:
+    elapsed = sum(map(_wait_states, between))
+    following, stalled = (between[0] if between else later).instruction, False
     for earlier in reversed(history):
         if elapsed >= _LONGEST_WAIT:
             return
         if earlier.writes & (later.touches | _EXEC) or earlier.reads & later.writes:
-            for applies, needed, cause in _rules(earlier, later):
+            for applies, needed, cause, is_amd_practice in _rules(earlier, later):
                 if applies and elapsed < needed:
                     detail = (
                         f"{cause} needs {needed} wait states after "
                         f"{describe(earlier.instruction)}, and has {elapsed}"
                     )
-                    yield Hazard(later.instruction, detail)
+                    yield Hazard(later.instruction, detail, is_amd_practice or stalled)
+        jumped = earlier.instruction.end != following.address
+        stalled |= jumped or earlier.instruction.category is Category.BARRIER
+        following = earlier.instruction
         elapsed += _wait_states(earlier)
 
 
@@ -91,9 +102,9 @@ def _rules(earlier: Step, later: Step) -> Iterator[_Rule]:
     elif category is Category.VECTOR:
         yield from _after_vector_writes_vgpr(earlier, later)
         yield from _after_vector_writes_sgpr(earlier, later)
-    elif category is Category.SCALAR and later.instruction.mnemonic.startswith("global_load_lds"):
-        # LLVM also waits before a buffer load to LDS. AMD's own assembly does not.
-        yield _Rule(earlier.writes & later.reads & _M0, 1, "a direct-to-LDS load's use of M0")
+    elif category is Category.SCALAR and later.instruction.category is Category.MEMORY:
+        is_buffer = later.instruction.mnemonic.startswith("buffer")
+        yield _Rule(earlier.writes & later.reads & _M0, 1, "a load to LDS at M0", is_buffer)
     elif _WIDE_STORE.fullmatch(earlier.instruction.mnemonic):
         yield from _after_wide_store(earlier, later)
 
@@ -149,7 +160,7 @@ def _after_vector_writes_sgpr(earlier: Step, later: Step) -> Iterator[_Rule]:
         yield _Rule(written & later.reads, 5, "a memory instruction's read of an SGPR")
     if not _is_vector(later):
         return
-    # LLVM also waits before a lane mask or carry is read. AMD's own assembly does not.
+    yield _Rule(written & later.lane_masks, 2, "a read of a lane mask", is_amd_practice=True)
     yield _Rule(written & later.reads & ~later.lane_masks, 2, "a vector read of an SGPR")
     if reader.mnemonic in _SELECTS_LANE:
         yield _Rule(written & later.operands[2], 4, "selecting a lane by an SGPR")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ._assembly import Instruction
+from ._controls import Controls
 from ._findings import EmulationError, Report, describe
 from ._isa import Step
 from ._program import Block, Program
@@ -21,17 +22,15 @@ class Scheduler:
         workgroups: Sequence[int],
         waves_per_group: int,
         report: Report,
-        *,
-        instruction_limit: int,
-        trace: bool,
+        controls: Controls,
     ) -> None:
         self._program = program
         self._workgroups = workgroups
         self._waves_per_group = waves_per_group
         self._report = report
-        self._instruction_limit = instruction_limit
+        self._controls = controls
         self.executions: Counter[Block] = Counter()
-        slots = range(len(workgroups) * waves_per_group if trace else 0)
+        slots = range(len(workgroups) * waves_per_group if controls.trace else 0)
         self.traces: list[list[Instruction]] = [[] for _ in slots]
 
     def run(self, waves: Waves) -> None:
@@ -73,16 +72,17 @@ class Scheduler:
 
     def _check_hazards(self, block: Block, waves: Waves) -> None:
         hazards, waves.histories = block.hazards_after(waves.histories)
-        for instruction, detail in hazards:
-            self._report("hazard", instruction, detail)
+        for instruction, detail, is_amd_practice in hazards:
+            if not (is_amd_practice and self._controls.allow_amd_practice):
+                self._report("hazard", instruction, detail)
 
     def _record(self, block: Block, waves: Waves) -> None:
         self.executions[block] += len(waves)
         waves.executed += len(block.steps)
-        if waves.executed > self._instruction_limit:
+        if waves.executed > self._controls.instruction_limit:
             raise EmulationError(
                 f"{self._program.kernel.name} seems to loop for ever: a wave has executed over "
-                f"{self._instruction_limit} instructions and is at "
+                f"{self._controls.instruction_limit} instructions and is at "
                 f"{describe(block.steps[-1].instruction)}"
             )
         if self.traces:

@@ -7,6 +7,7 @@ import numpy as np
 from .._assembly import LDS_APERTURE, SCRATCH_APERTURE, Operand
 from .._findings import describe
 from .._memory import Array, Cells
+from .._races import AccessKind
 from .._spaces import LANES
 from .._waves import Waves
 from ._decoder import Decoder
@@ -96,7 +97,7 @@ def _flat(
     at = decoder.instruction
     decoder.counts_on("lgkmcnt", in_order=False)
     lanes = decoder.source(operands[0], I64)
-    kind = "atomic" if "atomic" in at.mnemonic else "write" if writing else "read"
+    kind: AccessKind = "atomic" if "atomic" in at.mnemonic else "write" if writing else "read"
 
     def locate(waves: Waves) -> list[tuple[int, Cells]]:
         addresses, spaces = lanes(waves) + offset, waves.spaces

@@ -59,7 +59,7 @@ def _byte_shuffle(selectors: int) -> Function:
             signs.append(((selector - 8) // 2, 31 if selector % 2 else 15, mask))
         elif selector > 12:
             ones |= mask
-    constant = np.full((1, 1), ones, U32)
+    constant: Array = np.full((1, 1), ones, U32)
 
     def shuffle(high: Array, low: Array) -> Array:
         words, result = (low, high), constant

@@ -10,7 +10,7 @@ from .._waves import Waves
 from ._arithmetic import OPERATIONS
 from ._decoder import Decoder, Execute, Reader, any_of, handles, with_sign_modifiers
 from ._encodings import field_writer, half_reader, with_clamp
-from ._numbers import F16, F32, F64, U32, DType, fused_multiply_add, pack_halves
+from ._numbers import F16, F32, F64, U32, DType, dtype_of, fused_multiply_add, pack_halves
 from ._vector import apply, saturating
 
 _PACKED = (
@@ -116,10 +116,11 @@ def _mixed_multiply_add(decoder: Decoder, result: str) -> Execute:
         else decoder.source(operand, F32)
         for operand, is_half, high in choices
     ]
-    if result == "_f32":
-        dtype, write = F32, decoder.destination(target)
+    dtype = dtype_of(result[-3:])
+    if dtype == F32:
+        write = decoder.destination(target)
     else:
-        dtype, write = F16, field_writer(decoder, target, 16 if result == "hi_f16" else 0, 16)
+        write = field_writer(decoder, target, 16 if result == "hi_f16" else 0, 16)
 
     def function(a: Array, b: Array, c: Array) -> Array:
         return fused_multiply_add(a.astype(np.float32), b, c).astype(dtype)

@@ -31,7 +31,7 @@ def load_result(decoder: Decoder, operand: Operand, size: int, signed: bool, d16
     element = f"{'i' if signed else 'u'}{size}"
 
     def write(waves: Waves, data: Array) -> None:
-        words = data.view(element)[..., 0].astype(I32).view(U32)
+        words: Array = data.view(element)[..., 0].astype(I32).view(U32)
         if d16:
             words = words << 16 if d16.endswith("hi") else words & 0xFFFF
         waves.write(span.start, words)
