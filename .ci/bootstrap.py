@@ -49,7 +49,7 @@ class Environment:
 
     def pip(self, *arguments: str) -> None:
         if arguments:
-            options = ["--quiet", "--no-warn-conflicts"]
+            options = ["-qq", "--no-warn-conflicts"]
             subprocess.run([self.python, "-m", "pip", "install", *options, *arguments], check=True)
 
 
@@ -58,12 +58,15 @@ def main(directory: str, *extras: str) -> None:
     if any(map(importlib.util.find_spec, FALLBACKS)):
         environment.inherit_packages()
     for module, requirement in FALLBACKS.items():
-        if environment.can_import(module):
+        unfinished = Path(directory, f".installing-{module}")  # it may lack its requirements
+        if environment.can_import(module) and not unfinished.exists():
             print(f"Keeping the {module} that is already installed", flush=True)
         else:
             print(f"Installing {requirement}", flush=True)
+            unfinished.touch()
             environment.install(module, [requirement])
-    print("Installing sparge_rocm", flush=True)
+            unfinished.unlink()
+    print("Installing sparge_rocm and its requirements, which takes a minute or two", flush=True)
     environment.install("sparge-rocm", ["--editable", "."], extras)
 
 
