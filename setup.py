@@ -18,6 +18,7 @@ from setuptools.command.build_py import build_py
 HIP_CSRC = Path("hip_csrc")
 PREBUILD = os.environ.get("SPARGE_ROCM_PREBUILD", "").split()
 PREBUILD_ARCH = os.environ.get("SPARGE_ROCM_PREBUILD_ARCH", "").replace(",", " ").split()
+PREBUILD_REQUIRES = ["msgpack", "pip", "py-rattler>=0.28", "pyelftools", "tqdm"]  # for codegen/
 
 
 class BuildPackage(build_py):
@@ -72,5 +73,5 @@ setup(
         )
     ],
     cmdclass={"build_py": BuildPackage},
-    setup_requires=["pip", "py-rattler>=0.28", "tqdm"] if PREBUILD else [],
+    setup_requires=PREBUILD_REQUIRES if PREBUILD else [],
 )

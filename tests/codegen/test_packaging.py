@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -70,6 +71,13 @@ def test_a_wheel_with_prebuilt_kernels_runs_read_only_and_without_a_compiler(
     assert "0 compiled, 1 up to date" in run(command, tmp_path, PYTHONPATH=site, **unwritable)
     (spec,) = _catalog.select(["family=keybits"])
     assert (tmp_path / "out" / f"{spec.name}.hsaco").read_bytes() == build(spec)
+
+
+def test_an_isolated_prebuild_is_given_all_that_codegen_imports():
+    sources = "".join(path.read_text() for path in ROOT.glob("codegen/*.py"))
+    modules = set(re.findall(r"^ *(?:from|import) (\w+)", sources, re.MULTILINE))
+    requires = re.search(r"PREBUILD_REQUIRES = .*", (ROOT / "setup.py").read_text())[0]
+    assert [name for name in modules - sys.stdlib_module_names if name not in requires] == []
 
 
 def bootstrap(directory, monkeypatch):
