@@ -41,11 +41,12 @@ public:
           pitch_(operand.token_stride * sizeof(T)), last_(uint32_t(rows - 1) / Height),
           whole_extent_(extent_of(Height)), last_extent_(extent_of(rows - last_ * Height)) {}
 
-    // A negative number gives no rows.
+    // A negative number gives no rows. Their address is still a real one, because the top bits of
+    // a wild address would land in the other fields of a buffer descriptor.
     CK_TILE_DEVICE Rows operator[](int block) const {
         const int extent = block == last_ ? last_extent_ : whole_extent_;
-        return {data_ + uint64_t{uint32_t(block)} * uint32_t(Height * pitch_), pitch_,
-                block < 0 ? 0 : extent};
+        const uint64_t offset = uint64_t{uint32_t(ck::max(block, 0))} * uint32_t(Height * pitch_);
+        return {data_ + offset, pitch_, block < 0 ? 0 : extent};
     }
 
     CK_TILE_DEVICE int pitch() const { return pitch_; }
