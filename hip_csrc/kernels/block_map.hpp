@@ -34,6 +34,7 @@ public:
 
         const index_t full = selects ? select(args, place, row) : take_given(args, place, row);
         if (args.counts) {
+            publish_to_wave(); // the list overwrites the scores of other lanes
             write_list(args.map + place.map_offset, row.reach(), full,
                        args.tiles + place.map_offset, args.counts + 2 * int64_t{blockIdx.x});
         }

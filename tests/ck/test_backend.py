@@ -37,6 +37,7 @@ def strided(strides, offset=0, shape=(1, 2, 3, 64)):
         (dict.fromkeys("qkv", torch.zeros(1, 2, 3, 80).half()), "head size 80; use 64 or 128"),
         ({"v": torch.zeros(1, 2, 3, 128).half()}, "v has head size 128"),
         ({"config": SpargeConfig(block_n=64)}, "block_n=64; use block_n=128"),
+        ({"scale": 1e-40}, "scale=1e-40; use a magnitude from"),
         ({"k": strided((0, 0, 65, 1))}, "k has an odd stride"),
         ({"v": strided((0, 0, 64, 1), offset=1)}, "v has an odd stride or storage offset"),
         ({"q": strided((0, 0, 2**23, 1))}, "q has a token stride of 8388608"),

@@ -52,7 +52,7 @@ CK_TILE_DEVICE float wave_reduce(float value, Combine combine) {
     return bit_cast<float>(__builtin_amdgcn_readfirstlane(bit_cast<int32_t>(value)));
 }
 
-// Lets a lane read what other lanes of the wave have written to global memory.
+// Orders the wave's accesses to global memory, so that a lane can take over another lane's data.
 CK_TILE_DEVICE void publish_to_wave() { __syncthreads(); }
 
 template <typename Tensor>

@@ -14,6 +14,7 @@ from sparge_rocm.codegen._prediction import HEAD_DIMS
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 _MAX_TOKENS = 2**29  # kernels add a few token numbers in 32 bits
+_MIN_SCALE, _MAX_SCALE = 1e-30, 1e30  # its fp32 multiples must neither vanish nor overflow
 _TOKEN_ALIGNMENT = 4  # bytes: loads that go straight to LDS move dwords
 
 
@@ -42,6 +43,8 @@ def _limits_exceeded(call: Call) -> Iterator[str]:
         yield f"v has head size {call.v.shape[3]}; it must equal q's, {call.head_dim}"
     if options.block_n != _C.BLOCK_N:
         yield f"block_n={options.block_n}; use block_n={_C.BLOCK_N}"
+    if not _MIN_SCALE <= options.scale <= _MAX_SCALE:
+        yield f"scale={options.scale}; use a magnitude from {_MIN_SCALE} to {_MAX_SCALE}"
     for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v)):
         if tensor is not None:
             yield from _layout_problems(name, tensor)

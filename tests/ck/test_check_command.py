@@ -1,0 +1,76 @@
+"""`sparge-rocm doctor --check`."""
+
+import pytest
+import torch
+
+from sparge_rocm.cli import _check
+from sparge_rocm.codegen import _build, _catalog
+from sparge_rocm.codegen._attention import AttentionSpec
+from sparge_rocm.codegen._errors import BuildError
+from sparge_rocm.emulator._device import Controls, emulate_with
+
+SPEC = AttentionSpec(head_dim=64, masked=True)
+
+
+def check(tmp_path):
+    report = tmp_path / "report.txt"
+    status = _check.check_kernels(report, emulate="gfx942", specs=[SPEC], preamble="A machine")
+    return status, report.read_text()
+
+
+def test_the_trials_run_every_instance():
+    instances = _catalog.instances()
+    assert {spec for trial in _check.trials_for(instances) for spec in trial.specs()} == set(
+        instances
+    )
+
+
+def test_a_prediction_instance_alone_gets_a_trial():
+    (spec,) = _catalog.select(["vscale_d64"])
+    (trial,) = _check.trials_for([spec])
+    assert spec in trial.specs()
+
+
+def test_reports_a_sound_instance(tmp_path):
+    status, report = check(tmp_path)
+    assert status == 0
+    assert report.startswith("A machine\n")
+    assert SPEC.name in report
+    assert report.endswith("in the gfx942 emulator: 0 of 1 trials failed\n")
+
+
+@pytest.mark.parametrize(
+    ("mnemonic", "replacement", "fault"),
+    [
+        ("s_barrier", lambda text: "s_nop 0", "LDS"),
+        ("v_exp_f32", lambda text: text.replace("v_exp_f32", "v_mov_b32"), "FAILED"),
+        ("buffer_store_dword", lambda text: "s_nop 0", "blocks are wrong"),
+    ],
+    ids=["race", "arithmetic", "selection"],
+)
+def test_reports_a_damaged_instance(mnemonic, replacement, fault, tmp_path, monkeypatch):
+    def edit(instruction):
+        text = instruction.text
+        return replacement(text) if instruction.mnemonic == mnemonic else text
+
+    monkeypatch.setattr(_check.emulator, "emulate", lambda arch: emulate_with(Controls(edit=edit)))
+    status, report = check(tmp_path)
+    assert status == 1
+    assert fault in report
+    assert "1 of 1 trials failed" in report
+
+
+def test_reports_a_failed_build(tmp_path, monkeypatch):
+    def fail(spec, arch):
+        raise BuildError("It did not compile\nthe compiler's output")
+
+    monkeypatch.setattr(_build, "build", fail)
+    with pytest.raises(BuildError):
+        check(tmp_path)
+    assert "the compiler's output" in (tmp_path / "report.txt").read_text()
+
+
+@pytest.mark.skipif(torch.version.hip is not None, reason="this machine may have the GPU")
+def test_without_a_gpu_names_the_emulator(tmp_path):
+    with pytest.raises(RuntimeError, match=r"There is no AMD GPU to check: .* Add --emulate"):
+        _check.check_kernels(tmp_path / "report.txt")
