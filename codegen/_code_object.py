@@ -105,8 +105,9 @@ class CodeObject:
         try:
             elf = ELFFile(io.BytesIO(data))
             arch, image = _read_arch(elf), _load_segments(elf)
-            kernels = [_read_kernel(elf, arch, image, entry) for entry in _read_metadata(elf)]
-        except (ELFError, struct.error) as error:
+            symbols = _read_symbols(elf)
+            kernels = [_read_kernel(arch, image, symbols, entry) for entry in _read_metadata(elf)]
+        except (ELFError, KeyError, struct.error) as error:
             raise ValueError(f"Not an AMDGPU code object: {error}") from error
         return cls(arch, image, {kernel.name: kernel for kernel in kernels})
 
@@ -144,8 +145,14 @@ def _read_metadata(elf: Any) -> list[dict[str, Any]]:
     raise ELFError("it has no metadata note")
 
 
-def _read_kernel(elf: Any, arch: str, image: bytes, metadata: dict[str, Any]) -> Kernel:
-    (symbol,) = elf.get_section_by_name(".dynsym").get_symbol_by_name(metadata[".symbol"])
-    address = symbol["st_value"]
+def _read_symbols(elf: Any) -> dict[str, int]:
+    tables = elf.iter_sections("SHT_DYNSYM")
+    return {symbol.name: symbol["st_value"] for table in tables for symbol in table.iter_symbols()}
+
+
+def _read_kernel(
+    arch: str, image: bytes, symbols: Mapping[str, int], metadata: dict[str, Any]
+) -> Kernel:
+    address = symbols[metadata[".symbol"]]
     descriptor = Descriptor(*_DESCRIPTOR.unpack_from(image, address))
     return Kernel(metadata[".name"], arch, address + descriptor.entry_offset, descriptor, metadata)
