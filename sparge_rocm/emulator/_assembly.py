@@ -8,8 +8,7 @@ from functools import cached_property
 VCC = 106
 M0 = 124
 EXEC = 126
-# SCC and MODE have no operand number of this kind. They are stored after the real SGPRs.
-SCC = 128
+SCC = 128  # This and the next are not SGPRs in hardware, but are stored after them.
 MODE = 129
 SCALAR_REGISTERS = 130
 

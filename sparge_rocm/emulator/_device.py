@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 
 from ..backends._simulation import simulated_device
@@ -98,7 +97,7 @@ class Emulator:
         per_group = geometry.waves_per_group
         for batch in self._batches(launch, per_group * program.registers.count):
             scheduler = Scheduler(program, batch, per_group, report, self._controls)
-            with np.errstate(all="ignore"):
+            with dispatch.float_mode():
                 scheduler.run(dispatch.start(batch, report))
             for block, waves in scheduler.executions.items():
                 for step in block.steps:

@@ -2,16 +2,18 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from ..codegen._code_object import Kernel
-from ._assembly import EXEC, SCALAR_REGISTERS, SCC
+from ._assembly import EXEC, MODE, SCALAR_REGISTERS, SCC
 from ._counters import Counters
 from ._findings import EmulationError, Report
-from ._memory import Array, GlobalMemory, Region, poisoned
+from ._memory import POISON, Array, GlobalMemory, Region, poisoned
 from ._program import Program
 from ._races import wave_set
 from ._spaces import LANE, LANES, Spaces
@@ -22,10 +24,9 @@ Shape = tuple[int, int, int]
 _LDS_BYTES = 64 << 10
 _CACHE_LINE = 64  # The compiler may widen a load of the last arguments.
 _PRELOAD_HEADER_BYTES = 256  # Skipped by firmware that preloads the arguments itself.
-_USES_DISPATCH_POINTER = 1 << 1
-_USES_KERNARG_POINTER = 1 << 3
-_USES_OTHER_USER_SGPRS = 0b1110101
-_USES_WORKGROUP_INFO = 1 << 10  # In rsrc2; the three above are kernel code properties.
+_KEEPS_DENORMALS = 3 << 16  # In rsrc1
+_USES_WORKGROUP_INFO = 1 << 10  # In rsrc2
+_USES_DYNAMIC_STACK = 1 << 11  # In the kernel code properties
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,17 @@ class Dispatch:
         counters = Counters(wave_set(slots.tolist()))
         return Waves(spaces, self._program.image.start, entry, slots, sgpr, vgpr, counters)
 
+    @contextmanager
+    def float_mode(self) -> Iterator[None]:
+        """Have the host's processor treat fp32 denormals as the kernel asks, and stay silent."""
+        was_flushing = not np.ones(1, np.uint32).view(np.float32).astype(np.float64).item()
+        torch.set_flush_denormal(not self._descriptor.rsrc1 & _KEEPS_DENORMALS)
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        finally:
+            torch.set_flush_denormal(was_flushing)
+
     def _check(self, arguments: bytes) -> None:
         kernel, geometry = self._program.kernel, self._geometry
         problem = ""
@@ -112,15 +124,10 @@ class Dispatch:
             problem = f"{len(arguments)} bytes of arguments; it takes {explicit_bytes(kernel)}"
         if problem:
             raise EmulationError(f"cannot launch {kernel.name} with {problem}")
-        descriptor = self._descriptor
-        if (
-            descriptor.properties & _USES_OTHER_USER_SGPRS
-            or descriptor.rsrc2 & _USES_WORKGROUP_INFO
-        ):
-            raise NotImplementedError(
-                f"{kernel.name} asks for initial SGPRs other than the dispatch pointer, its "
-                "arguments and its workgroup's index"
-            )
+        if self._descriptor.rsrc2 & _USES_WORKGROUP_INFO:
+            raise NotImplementedError(f"{kernel.name} asks for the workgroup-info SGPR")
+        if self._descriptor.properties & _USES_DYNAMIC_STACK:
+            raise NotImplementedError(f"{kernel.name} needs a stack of unknown size")
 
     def _kernarg_segment(self, arguments: bytes) -> Array:
         kernel, geometry = self._program.kernel, self._geometry
@@ -145,24 +152,38 @@ class Dispatch:
         first, count = divmod(self._descriptor.kernarg_preload, 128)
         return [int(word) for word in self._kernarg[first : first + count]]
 
+    def _user_registers(self) -> list[int]:
+        """Each bit of the kernel code properties, from the lowest, asks for one of these."""
+        unmodelled = [POISON] * 2
+        choices = (
+            unmodelled * 2,  # Scratch's buffer descriptor
+            _halves(self._packet.ctypes.data),
+            unmodelled,  # The queue's address
+            _halves(self._kernarg.ctypes.data),
+            unmodelled,  # The dispatch's number
+            unmodelled,  # Scratch's flat address
+            [self._descriptor.scratch_bytes],
+        )
+        wanted = (
+            each for bit, each in enumerate(choices) if self._descriptor.properties >> bit & 1
+        )
+        return [word for words in wanted for word in words] + self._preloaded()
+
     def _scalar_registers(self, workgroups: Array) -> Array:
-        user: list[int] = []
-        for enabled, array in (
-            (_USES_DISPATCH_POINTER, self._packet),
-            (_USES_KERNARG_POINTER, self._kernarg),
-        ):
-            if self._descriptor.properties & enabled:
-                user += divmod(array.ctypes.data, 1 << 32)[::-1]
-        user += self._preloaded()
+        user = self._user_registers()
         sgpr = poisoned(len(workgroups), SCALAR_REGISTERS)
         sgpr[:, : len(user)] = user
-        sgpr[:, SCC] = 0
+        sgpr[:, [SCC, MODE]] = 0
         position = self._descriptor.rsrc2 >> 1 & 31
         for axis, index in enumerate(_coordinates(workgroups, self._geometry.grid)):
             if self._descriptor.rsrc2 >> 7 + axis & 1:
                 sgpr[:, position] = index
                 position += 1
         return sgpr
+
+
+def _halves(address: int) -> list[int]:
+    return [address & 0xFFFFFFFF, address >> 32]
 
 
 def _coordinates(index: Array, shape: Shape) -> tuple[Array, Array, Array]:

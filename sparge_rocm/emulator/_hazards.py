@@ -6,8 +6,8 @@ GCNHazardRecognizer for gfx942, and are checked along the paths that waves reall
 
 AMD's assembly kernels take three liberties that LLVM does not. They wait neither between a write of
 M0 and a buffer load to LDS, nor between a comparison and the use of its lane mask, and they count
-on a barrier or a taken branch to last long enough. Such hazards are marked, so that they can be left
-out.
+on a barrier or a taken branch to last long enough. Such hazards are marked, so that they can be
+left out.
 """
 
 import re

@@ -96,4 +96,5 @@ class Spaces:
 
 
 def _row_addresses(array: Array, rows: Array) -> Array:
-    return rows * array.strides[0] + array.ctypes.data
+    offsets: Array = rows * array.strides[0]
+    return offsets + array.ctypes.data

@@ -30,6 +30,7 @@ from ._numbers import (
     with_sources,
 )
 
+_MANTISSA_BITS = {2: 10, 4: 23, 8: 52}
 _LOWER_LANES = numbers.low_bits(LANE, U64)
 
 
@@ -39,7 +40,7 @@ def _low_24(values: Array) -> Array:
 
 def _permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
     first = selectors.item(0)
-    result = _byte_shuffle(first)(high, low)
+    result: Array = _byte_shuffle(first)(high, low)
     if np.count_nonzero(selectors != first):
         for other in np.unique(selectors).tolist():
             result = np.where(selectors == other, _byte_shuffle(other)(high, low), result)
@@ -80,7 +81,7 @@ def _median(a: Array, b: Array, c: Array) -> Array:
 
 def _fraction(values: Array) -> Array:
     one = values.dtype.type(1)
-    return np.minimum(values - np.floor(values), np.nextafter(one, 0 * one))
+    return (values - np.floor(values)).clip(max=np.nextafter(one, 0 * one))
 
 
 def _exponent(values: Array) -> Array:
@@ -336,9 +337,11 @@ def classify(values: Array, wanted: Array) -> Array:
 
     The classes are signalling NaN, quiet NaN, and then -inf, -normal, -denormal, -0 up to +inf.
     """
-    info = np.finfo(values.dtype)
-    magnitude = np.abs(values)
-    rank = (magnitude > 0).astype(I32) + (magnitude >= info.tiny) + np.isinf(values)
-    quiet = (values.view(f"u{values.itemsize}") >> info.nmant - 1 & 1).astype(I32)
-    index = np.where(np.isnan(values), quiet, np.where(np.signbit(values), 5 - rank, 6 + rank))
-    return np.not_equal(wanted >> index & 1, 0)
+    width, mantissa = 8 * values.itemsize, _MANTISSA_BITS[values.itemsize]
+    magnitude = values.view(f"u{values.itemsize}") << 1 >> 1
+    infinity = (1 << width - 1) - (1 << mantissa)
+    rank = (magnitude > 0).astype(I32) + (magnitude >> mantissa > 0) + (magnitude == infinity)
+    quiet = (magnitude >> mantissa - 1 & 1).astype(I32)
+    index = np.where(magnitude > infinity, quiet, np.where(np.signbit(values), 5 - rank, 6 + rank))
+    chosen: Array = wanted >> index & 1
+    return chosen.astype(bool)

@@ -1,18 +1,14 @@
-"""Branches, waits and the mode register."""
+"""Branches and waits."""
 
 import numpy as np
 
-from .._assembly import MODE, Operand, parse_operand
+from .._assembly import parse_operand
 from .._counters import CounterName
 from .._findings import EmulationError, describe
 from .._memory import Array
 from .._waves import Waves
 from ._decoder import Decoder, Execute, any_of, handles
 from ._numbers import I64, U32, U64
-
-MODE_REGISTER = Operand("mode", "s", MODE, 1)
-_ROUNDING_BITS = 0xF
-_MODELLED_MODE_BITS = 0xF0  # Denormal modes: accepted and ignored.
 
 # Condition: the register tested, and whether the branch is taken when it is non-zero.
 _CONDITIONS = {
@@ -107,19 +103,4 @@ def _get_pc(decoder: Decoder) -> Execute:
 def _set_pc(decoder: Decoder) -> Execute:
     read = decoder.source(decoder.operands[0], I64)
     decoder.jump = lambda waves: read(waves)[:, 0] - waves.code_base
-    return _nothing
-
-
-@handles("s_setreg_imm32_b32")
-def _set_mode(decoder: Decoder) -> Execute:
-    """Only changes of the denormal mode, and requests for the default rounding, are accepted."""
-    name, *field = decoder.modifiers.pop("hwreg").split(", ")
-    offset, width = map(int, field or (0, 32))
-    changed = (1 << width) - 1 << offset
-    value = decoder.instruction.words[1] << offset & changed
-    if name != "HW_REG_MODE" or changed & ~(_MODELLED_MODE_BITS | _ROUNDING_BITS):
-        raise NotImplementedError("only the rounding and denormal modes may be set")
-    if value & _ROUNDING_BITS:
-        raise NotImplementedError("only rounding to nearest is modelled")
-    decoder.write_span(MODE_REGISTER)
     return _nothing

@@ -88,7 +88,7 @@ class _DataParallel(Encoding):
         self._missing_is_zero = decoder.flag("bound_ctrl")
 
     def _found(self, waves: Waves) -> Array:
-        exists = self._lanes != _NO_LANE
+        exists: Array = self._lanes != _NO_LANE
         return exists if waves.partial is None else exists & waves.partial[:, self._lanes]
 
     def _source(self, index: int, operand: Operand, dtype: DType) -> Reader:
@@ -118,14 +118,14 @@ def encoding_of(decoder: Decoder) -> Encoding:
 
 def _source_lanes(decoder: Decoder) -> Array:
     if "quad_perm" in decoder.modifiers:
-        return (LANE & ~3) + np.array(decoder.numbers("quad_perm"))[LANE & 3]
+        return LANE.reshape(-1, 4)[:, decoder.numbers("quad_perm")].ravel()
     if decoder.flag("row_mirror"):
         return LANE ^ 15
     if decoder.flag("row_half_mirror"):
         return LANE ^ 7
     name = next(iter(decoder.modifiers))
     amount = decoder.number(name)
-    patterns = {
+    patterns: dict[str, Array] = {
         "row_shl": np.where(_COLUMN + amount < 16, LANE + amount, _NO_LANE),
         "row_shr": np.where(amount <= _COLUMN, LANE - amount, _NO_LANE),
         "row_ror": _ROW + (_COLUMN - amount) % 16,

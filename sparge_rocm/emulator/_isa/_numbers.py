@@ -58,10 +58,12 @@ def values_of(small_format: str) -> Array:
     return torch.from_numpy(patterns).view(dtype).float().numpy()
 
 
-def to_float8(values: Array, small_format: str) -> Array:
-    """Round to nearest even. What overflows becomes NaN."""
-    rounded = torch.from_numpy(values.copy()).to(SMALL_FORMATS[small_format])
-    return rounded.view(torch.uint8).numpy().astype(U32)
+def to_float8(values: Array, small_format: str, saturate: Array) -> Array:
+    """Round to nearest even. Infinity becomes NaN, and so does an overflow unless it saturates."""
+    dtype = SMALL_FORMATS[small_format]
+    largest = torch.finfo(dtype).max
+    values = np.where(saturate & np.isfinite(values), values.clip(-largest, largest), values)
+    return torch.from_numpy(values).to(dtype).view(torch.uint8).numpy().astype(U32)
 
 
 def to_integer(values: Array, dtype: DType) -> Array:
@@ -104,26 +106,32 @@ def pack_words(low: Array, high: Array) -> Array:
 
 
 def high_product(a: Array, b: Array) -> Array:
-    return (a.astype(f"{a.dtype.kind}8") * b >> 32).astype(a.dtype)
+    product: Array = a.astype(f"{a.dtype.kind}8") * b
+    return (product >> 32).astype(a.dtype)
+
+
+def _shift_amounts(amounts: Array, dtype: DType) -> Array:
+    return (amounts & 8 * dtype.itemsize - 1).astype(dtype)
 
 
 def shift_left(values: Array, amounts: Array) -> Array:
-    return values << (amounts & 8 * values.itemsize - 1).astype(values.dtype)
+    return values << _shift_amounts(amounts, values.dtype)
 
 
 def shift_right(values: Array, amounts: Array) -> Array:
-    return values >> (amounts & 8 * values.itemsize - 1).astype(values.dtype)
+    return values >> _shift_amounts(amounts, values.dtype)
 
 
 def low_bits(counts: Array, dtype: DType) -> Array:
     """Masks of `counts` ones. numpy shifts everything out, so a count may exceed the width."""
-    return (dtype.type(1) << counts.astype(dtype)) - dtype.type(1)
+    powers: Array = dtype.type(1) << counts.astype(dtype)
+    return powers - 1
 
 
 def bit_field(values: Array, offsets: Array, widths: Array) -> Array:
     """Extract a field, with sign extension if `values` is signed."""
     bits = 8 * values.itemsize
-    spare = (bits - np.minimum(widths, bits)).astype(values.dtype)
+    spare: Array = (bits - np.minimum(widths, bits)).astype(values.dtype)
     return shift_right(values, offsets) << spare >> spare
 
 

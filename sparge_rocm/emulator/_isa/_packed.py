@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from .._assembly import Operand
 from .._memory import Array
 from .._waves import Waves
 from ._arithmetic import OPERATIONS
 from ._decoder import Decoder, Execute, Reader, any_of, handles, with_sign_modifiers
 from ._encodings import field_writer, half_reader, with_clamp
+from ._mode import with_half_overflow
 from ._numbers import F16, F32, F64, U32, DType, dtype_of, fused_multiply_add, pack_halves
-from ._vector import apply, saturating
+from ._vector import MAY_OVERFLOW_HALF, apply, saturating
 
 _PACKED = (
     *("add_f32", "mul_f32", "fma_f32"),
@@ -57,6 +56,8 @@ def _packed(decoder: Decoder, name: str) -> Execute:
         function = saturating(function)
     target, *operands = decoder.operands
     lower, upper = _elements(decoder, operands, dtypes)
+    if MAY_OVERFLOW_HALF.fullmatch(name):
+        (function, lower), (_, upper) = (with_half_overflow(function, x) for x in (lower, upper))
     first = decoder.write_span(target).start
 
     def execute(waves: Waves) -> None:
@@ -117,12 +118,11 @@ def _mixed_multiply_add(decoder: Decoder, result: str) -> Execute:
         for operand, is_half, high in choices
     ]
     dtype = dtype_of(result[-3:])
-    if dtype == F32:
-        write = decoder.destination(target)
-    else:
-        write = field_writer(decoder, target, 16 if result == "hi_f16" else 0, 16)
 
     def function(a: Array, b: Array, c: Array) -> Array:
-        return fused_multiply_add(a.astype(np.float32), b, c).astype(dtype)
+        return fused_multiply_add(a.astype(F32), b, c).astype(dtype)
 
-    return apply(function, sources, with_clamp(decoder, write))
+    if dtype == F32:
+        return apply(function, sources, with_clamp(decoder, decoder.destination(target)))
+    write = field_writer(decoder, target, 16 if result == "hi_f16" else 0, 16)
+    return apply(*with_half_overflow(function, sources), with_clamp(decoder, write))

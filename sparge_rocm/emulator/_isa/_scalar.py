@@ -200,7 +200,8 @@ def _compare(decoder: Decoder, short: str, relation: str, kind: str) -> Execute:
 @handles("s_bitcmp([01])_(b32|b64)")
 def _compare_bit(decoder: Decoder, wanted: str, kind: str) -> Execute:
     def matches(values: Array, index: Array) -> Array:
-        return np.equal(numbers.shift_right(values, index) & 1, int(wanted))
+        equal: Array = np.equal(numbers.shift_right(values, index) & 1, int(wanted))
+        return equal
 
     return _test(decoder, matches, dtype_of(kind), U32)
 

@@ -46,8 +46,10 @@ def _add_halves(old: Array, data: Array) -> Array:
 def _add_bfloat_halves(old: Array, data: Array) -> Array:
     def add(shift: int) -> Array:
         a, b = (values_of("bf16")[words >> shift & 0xFFFF] for words in (old, data))
-        bits = (a + b).astype(F32).view(U32)
-        return bits + 0x7FFF + (bits >> 16 & 1) >> 16
+        bits: Array = (a + b).astype(F32).view(U32)
+        to_even: Array = bits >> 16 & 1
+        rounded: Array = bits + 0x7FFF + to_even
+        return rounded >> 16
 
     return pack_halves(add(0), add(16))
 

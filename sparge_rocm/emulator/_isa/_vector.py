@@ -10,9 +10,11 @@ from .._waves import Waves
 from ._arithmetic import ACCUMULATING, OPERATIONS, classify
 from ._decoder import Decoder, Execute, Reader, Writer, any_of, handles
 from ._encodings import encoding_of, field_writer
+from ._mode import saturates, with_half_overflow
 from ._numbers import COMPARISONS, F32, I64, U32, U64, Function, dtype_of, to_float8, to_integer
 
 _KEEPS_OTHER_HALF = re.compile(r"(fma|mad|div_fixup|min3|max3|med3)_[fiu]16|(add|sub)_i16")
+MAY_OVERFLOW_HALF = re.compile(r"cvt_f16_\w+|(add|sub|subrev|mul|fma|mad|mac|ldexp|exp)_f16")
 _SATURATES = re.compile(r"(add|sub|subrev)_[iu](16|32)")
 
 
@@ -30,15 +32,14 @@ _RELATIONS: dict[str, Function] = {
 
 
 def apply(function: Function, sources: list[Reader], write: Writer) -> Execute:
-    """Spelled out for each number of sources, because this is the emulator's inner loop."""
+    """Spelled out for the commonest cases, because this is the emulator's inner loop."""
     if len(sources) == 1:
         (a,) = sources
         return lambda waves: write(waves, function(a(waves)))
     if len(sources) == 2:
         a, b = sources
         return lambda waves: write(waves, function(a(waves), b(waves)))
-    a, b, c = sources
-    return lambda waves: write(waves, function(a(waves), b(waves), c(waves)))
+    return lambda waves: write(waves, function(*[read(waves) for read in sources]))
 
 
 def saturating(function: Function) -> Function:
@@ -57,8 +58,10 @@ def _operation(decoder: Decoder, name: str) -> Execute:
         function = saturating(function)
     encoding = encoding_of(decoder)
     sources = encoding.sources(operands, dtypes)
+    if MAY_OVERFLOW_HALF.fullmatch(name):
+        function, sources = with_half_overflow(function, sources)
     if _KEEPS_OTHER_HALF.fullmatch(name):
-        return apply(function, sources, encoding.half_result(target, len(sources)))
+        return apply(function, sources, encoding.half_result(target, len(operands)))
     return apply(function, sources, encoding.result(target))
 
 
@@ -140,6 +143,8 @@ def _to_float8(decoder: Decoder, small_format: str) -> Execute:
     target, *operands = decoder.operands
     write = field_writer(decoder, target, 16 * decoder.numbers("op_sel")[2], 16)
     sources = [decoder.source(operand, F32) for operand in operands]
-    return apply(
-        lambda a, b: to_float8(a, small_format) | to_float8(b, small_format) << 8, sources, write
-    )
+
+    def convert(saturate: Array, low: Array, high: Array) -> Array:
+        return to_float8(low, small_format, saturate) | to_float8(high, small_format, saturate) << 8
+
+    return apply(convert, [saturates, *sources], write)

@@ -1,0 +1,113 @@
+"""The emulator against kernels that this project did not write, whole and with faults put in."""
+
+import pytest
+import torch
+from foreign_kernels import HEAD_DIM, amd_assembly
+from support import assert_attends, random_qkv
+
+from sparge_rocm import reference
+from sparge_rocm.cli import _stock_dense
+from sparge_rocm.codegen._attention import StockDenseSpec
+from sparge_rocm.emulator import emulate
+from sparge_rocm.emulator._assembly import Category
+from sparge_rocm.emulator._device import Controls, emulate_with
+from sparge_rocm.emulator._trace import by_category, load_overlaps, trace_of
+
+
+def stock_ck(seq_q=128, seq_k=256, heads=1, **controls):
+    inputs = random_qkv(seq_q, seq_k, heads=(heads, 1), dim=HEAD_DIM)
+    with emulate_with(Controls(**controls)) as gpu:
+        return gpu, _stock_dense.attend(gpu, StockDenseSpec(), *inputs), inputs
+
+
+@pytest.fixture(scope="module")
+def executed():
+    """The distinct instructions that a wave of stock CK executes, in order."""
+    gpu, _, _ = stock_ck(trace=True)
+    return list(dict.fromkeys(trace_of(gpu.launches[0])))
+
+
+def without(*removed):
+    """An instruction gives way to one that does nothing but take a wait state."""
+    addresses = {instruction.address for instruction in removed}
+    gpu, _, _ = stock_ck(edit=lambda old: "s_nop 0" if old.address in addresses else old.text)
+    return {finding.kind for finding in gpu.findings}
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "heads"),
+    [("fwd_hd128_bf16_rtne", 300, (2, 1)), ("fwd_hd128_bf16_causal_rtna", 512, (1, 1))],
+)
+def test_amds_assembly_attends(name, length, heads):
+    q, k, v = random_qkv(length, heads=heads, dim=HEAD_DIM, dtype=torch.bfloat16)
+    with emulate_with(Controls(allow_amd_practice=True)) as gpu:
+        result = amd_assembly(gpu, name, q, k, v)
+    assert gpu.findings == []
+    assert_attends(result, q, k, v, is_causal="causal" in name, topk=1.0)
+
+
+def test_amds_assembly_breaks_only_llvms_stricter_hazard_rules():
+    inputs = random_qkv(256, dim=HEAD_DIM, dtype=torch.bfloat16)
+    with emulate("gfx942") as gpu:
+        amd_assembly(gpu, "fwd_hd128_bf16_rtne", *inputs)
+    assert {finding.kind for finding in gpu.findings} == {"hazard"}
+
+
+def test_stock_ck_attends():
+    gpu, out, inputs = stock_ck(200, 384, heads=2)
+    assert gpu.findings == []
+    expected, _ = reference.attn(*inputs, topk=1.0)
+    assert (out - expected).abs().max() <= reference.tolerance(*inputs, topk=1.0)
+
+
+def test_a_tile_of_stock_ck_is_counted_by_category():
+    longer, shorter = (stock_ck(seq_k=keys)[0].launches[0].instructions for keys in (384, 256))
+    tile = by_category(longer - shorter)
+    flops, flops_per_mfma = 2 * 128 * 128 * HEAD_DIM, 32 * 32 * 8
+    assert tile[Category.MFMA] == flops // flops_per_mfma
+    assert (tile[Category.BARRIER], tile.total()) == (32, 3072)
+
+
+def test_the_trace_shows_stock_cks_prefetch():
+    def overlaps(edit=None):
+        gpu, _, _ = stock_ck(trace=True, edit=edit)
+        return [overlap.mfmas for overlap in load_overlaps(trace_of(gpu.launches[0], wave=3))]
+
+    eager = overlaps(lambda old: "s_waitcnt vmcnt(0)" if old.category is Category.LDS else old.text)
+    assert sum(overlaps()) > 4 * sum(eager)
+    assert len(overlaps()) == len(eager) > 0
+
+
+def test_every_removed_barrier_is_found(executed):
+    barriers = [each for each in executed if each.mnemonic == "s_barrier"]
+    assert len(barriers) >= 8
+    assert [each.address for each in barriers if "LDS race" not in without(each)] == []
+
+
+def unnoticed(waits):
+    return [each for each in waits if not without(each) & {"missing wait", "LDS race"}]
+
+
+def test_removed_memory_waits_are_found(executed):
+    waits = [each for each in executed if "vmcnt" in each.text]
+    # The second wait also covers the first one's loads, and only s_endpgm follows the last.
+    assert unnoticed(waits) == [waits[0], waits[-1]]
+
+
+def test_removed_lds_waits_are_found(executed):
+    waits = [each for each in executed if "lgkmcnt" in each.text]
+    assert len(waits) >= 12
+    assert unnoticed(waits[:: -(-len(waits) // 12)]) == []
+
+
+def test_a_shortened_nop_is_found(executed):
+    nops = [each for each in executed if each.mnemonic == "s_nop" and each.text != "s_nop 0"]
+    assert nops
+    assert [each.address for each in nops if without(each) != {"hazard"}] == []
+
+
+def test_a_kernel_that_is_told_of_too_many_keys_reads_out_of_bounds():
+    q, k, v = random_qkv(128, 256, dim=HEAD_DIM)
+    with emulate("gfx942") as gpu:
+        _stock_dense.attend(gpu, StockDenseSpec(), q, k, v[:, :, :255])
+    assert {finding.kind for finding in gpu.findings} == {"out of bounds"}
