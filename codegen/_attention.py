@@ -25,6 +25,7 @@ class AttentionSpec(KernelSpec):
 
     family: ClassVar[str] = "attention"
     header: ClassVar[str] = "kernels/attention.hpp"
+    type_fields: ClassVar[tuple[str, ...]] = ("dtype", "block_m", "quant")
 
     pipeline: str = "vsa"
     dtype: str = "fp16"

@@ -6,7 +6,7 @@
 namespace sparge::attention {
 
 // While stage s is multiplied, stage s + 1 lands and stage s + 2 is requested. The stages past a
-// tile's last are the first of the next tile, wherever that lies, so a jump costs nothing.
+// tile's last are the first of the next tile, wherever that lies, so a jump adds no wait.
 template <class C>
 class Feed {
 public:

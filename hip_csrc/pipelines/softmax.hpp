@@ -51,7 +51,7 @@ CK_TILE_DEVICE auto round_weights(Pair low, Pair high) {
     } else {
         // Each conversion keeps the other half of a register; reusing `low` saves clearing one.
         const int half =
-            __builtin_amdgcn_cvt_pk_fp8_f32(low.x, low.y, __float_as_int(low.x), false);
+            __builtin_amdgcn_cvt_pk_fp8_f32(low.x, low.y, ck::bit_cast<int>(float{low.x}), false);
         return __builtin_amdgcn_cvt_pk_fp8_f32(high.x, high.y, half, true);
     }
 }
@@ -67,7 +67,7 @@ public:
 
     static CK_TILE_DEVICE float row_max(const Panel (&scores)[kKeyPanels]) {
         const auto larger = [](float a, float b) { return __builtin_fmaxf(a, b); };
-        PerRow result = per_row(-INFINITY);
+        PerRow result = per_row(scores[0].get_thread_buffer()[0]); // NaN if all are NaN
 #pragma unroll
         for (const Panel& panel : scores) {
             ck::block_tile_reduce(result, panel, ck::sequence<1>{}, larger);
@@ -111,8 +111,7 @@ public:
         }
     }
 
-    // Normalises the output and returns the natural log of the sum: zeros and -inf for an empty
-    // row.
+    // Normalises the output and returns lse. An empty row gives zeros and -inf.
     CK_TILE_DEVICE float finish(Panel (&output)[C::kChannelPanels]) const {
         const Pair share = sums_[0] + sums_[1];
         PerRow total = per_row(share.x + share.y);

@@ -78,17 +78,25 @@ public:
     CK_TILE_DEVICE void request(int block, int stage, LdsByte* slot) {
         const Rows rows = this->source(block, stage);
         const auto buffer = ck::make_wave_buffer_resource(rows.data, rows.extent);
-        ck::m0_set_with_memory(uint32_t(uintptr_t(slot)) + first_line_ * kLinePitch);
+        const uint32_t destination = uintptr_t(slot + first_line_ * kLinePitch);
         // With the builtin, the compiler would wait for all loads before any LDS read. Around
-        // assembly it adds nothing, not even the wait states that a fresh M0 and descriptor need.
-        asm volatile("s_nop 4" : : "s"(buffer));
-#pragma unroll
-        for (int i = 0; i < kWaveLines; ++i) {
-            asm volatile("buffer_load_dword %0, %1, 0 offen offset:%2 lds"
-                         :
-                         : "v"(offsets_[i]), "s"(buffer), "n"(i * kLinePitch)
-                         : "memory");
-        }
+        // assembly it adds nothing, not even the 5 wait states that a fresh descriptor needs.
+        static_assert(kWaveLines == 8);
+        asm volatile("s_mov_b32 m0, %[destination]\n"
+                     "s_nop 3\n"
+                     "buffer_load_dword %0, %[buffer], 0 offen offset:0 * %[pitch] lds\n"
+                     "buffer_load_dword %1, %[buffer], 0 offen offset:1 * %[pitch] lds\n"
+                     "buffer_load_dword %2, %[buffer], 0 offen offset:2 * %[pitch] lds\n"
+                     "buffer_load_dword %3, %[buffer], 0 offen offset:3 * %[pitch] lds\n"
+                     "buffer_load_dword %4, %[buffer], 0 offen offset:4 * %[pitch] lds\n"
+                     "buffer_load_dword %5, %[buffer], 0 offen offset:5 * %[pitch] lds\n"
+                     "buffer_load_dword %6, %[buffer], 0 offen offset:6 * %[pitch] lds\n"
+                     "buffer_load_dword %7, %[buffer], 0 offen offset:7 * %[pitch] lds"
+                     :
+                     : "v"(offsets_[0]), "v"(offsets_[1]), "v"(offsets_[2]), "v"(offsets_[3]),
+                       "v"(offsets_[4]), "v"(offsets_[5]), "v"(offsets_[6]), "v"(offsets_[7]),
+                       [destination] "s"(destination), [buffer] "s"(buffer), [pitch] "n"(kLinePitch)
+                     : "memory");
     }
 
     CK_TILE_DEVICE void land(int, RealKeys, LdsByte*) const {}
