@@ -1,10 +1,11 @@
 """Turn HIP source into a code object."""
 
+import contextlib
 import functools
 import hashlib
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,34 +77,50 @@ def command(arch: str, hip_csrc: Path = _sources.HIP_CSRC) -> list[str]:
     return [*_driver(), *common, f"-I{hip_csrc}", f"-I{_toolchain.ck_root() / 'include'}"]
 
 
-def compile_code_object(unit: Unit, precompiled: bytes | None = None) -> bytes:
-    """`precompiled` holds headers that the unit includes. It saves time and changes no byte."""
-    return _compile(unit, ["-c"], precompiled)
+class Workbench:
+    """A private copy of our headers, so that what is compiled is the text that was hashed.
 
+    A precompiled header in it is used by every later compilation. That changes no byte.
+    """
 
-def precompile(unit: Unit) -> bytes:
-    options = ["-Xclang", "-emit-pch", "-Xclang", "-fno-pch-timestamp"]
-    return _compile(unit, ["-S", "-fpch-instantiate-templates", *options], None)
-
-
-def _compile(unit: Unit, action: list[str], precompiled: bytes | None) -> bytes:
-    """The compiler sees a copy of our headers, so its result is of the text that was hashed."""
-    with tempfile.TemporaryDirectory(prefix="sparge_rocm-") as temporary:
-        directory = Path(temporary)
-        for name, text in unit.includes.headers.items():
+    def __init__(self, directory: Path, headers: Mapping[str, str]) -> None:
+        self._directory = directory
+        self._precompiled = directory / "headers.pch"
+        for name, text in headers.items():
             path = directory / "hip_csrc" / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8")
+
+    def precompile(self, unit: Unit) -> bytes:
+        options = ["-Xclang", "-emit-pch", "-Xclang", "-fno-pch-timestamp"]
+        return self._invoke(unit, ["-S", "-fpch-instantiate-templates", *options])
+
+    def use_precompiled(self, header: bytes) -> None:
+        self._precompiled.write_bytes(header)
+
+    def compile(self, unit: Unit) -> bytes:
+        precompiled = ["-include-pch", self._precompiled.name] if self._precompiled.exists() else []
+        return self._invoke(unit, ["-c", *precompiled])
+
+    def _invoke(self, unit: Unit, action: list[str]) -> bytes:
         options = [*command(unit.arch, Path("hip_csrc")), *unit.extra_flags, *action]
-        if precompiled:
-            (directory / "headers.pch").write_bytes(precompiled)
-            options += ["-include-pch", "headers.pch"]
         # Nobody reads the warnings, and analysing CK's templates for them takes seconds.
-        result = _run([*options, "-w", "-o", "output", "-"], directory, unit.source)
+        result = _run([*options, "-w", "-o", "output", "-"], self._directory, unit.source)
         if result.returncode:
             summary = f"{unit.name} did not compile for {unit.arch}: {_first_error(result)}"
             raise BuildError(f"{summary}\n{result.stdout}")
-        return (directory / "output").read_bytes()
+        return (self._directory / "output").read_bytes()
+
+
+@contextlib.contextmanager
+def workbench(unit: Unit) -> Iterator[Workbench]:
+    with tempfile.TemporaryDirectory(prefix="sparge_rocm-") as directory:
+        yield Workbench(Path(directory), unit.includes.headers)
+
+
+def can_precompile() -> bool:
+    """Only the pinned toolchain is known to give the same code with a precompiled header."""
+    return not (_toolchain.chosen_compiler() or _toolchain.chosen_ck_root())
 
 
 def _driver() -> list[str]:

@@ -18,6 +18,16 @@ void {name}(const Kernel::Args args)
 }}
 """
 
+# Nothing calls this function, so the kernel's templates are instantiated but no code is emitted.
+_INSTANTIATION = """\
+#include "{header}"
+using Instantiated = {kernel_type};
+inline __attribute__((device)) void instantiate(const Instantiated::Args& args)
+{{
+    Instantiated::run(args);
+}}
+"""
+
 
 def labelled(label: str, default: Any = dataclasses.MISSING) -> Any:
     """A field whose value follows `label` in the instance's name, as in `d128`."""
@@ -34,6 +44,8 @@ class KernelSpec(ABC):
 
     family: ClassVar[str]
     header: ClassVar[str]  # relative to hip_csrc/
+    # Instances that agree in these fields use the same CK types, and compile faster together.
+    type_fields: ClassVar[tuple[str, ...]] = ()
 
     @property
     @abstractmethod
@@ -53,6 +65,11 @@ class KernelSpec(ABC):
     @property
     def source(self) -> str:
         return _STUB.format(header=self.header, kernel_type=self.kernel_type, name=self.name)
+
+    @property
+    def instantiation(self) -> str:
+        """A header whose precompiled form spares related instances most of their templates."""
+        return _INSTANTIATION.format(header=self.header, kernel_type=self.kernel_type)
 
     def _name_parts(self) -> Iterator[str]:
         for field in dataclasses.fields(self):

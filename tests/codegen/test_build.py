@@ -206,3 +206,30 @@ def test_names_leave_out_what_is_switched_off():
 
     assert Spec().name == "sparge_toy_lds4"
     assert Spec(2, True, "warp").name == "sparge_toy_lds2_masked_warp"
+
+
+@dataclass(frozen=True)
+class RelatedSpec(ToySpec):
+    type_fields = ("group",)
+
+    group: int = 0
+
+
+def test_a_batch_shares_its_templates_and_changes_no_byte(hip_csrc, monkeypatch):
+    shared = []
+    precompile = _compiler.Workbench.precompile
+    monkeypatch.setattr(
+        _compiler.Workbench, "precompile", lambda *a: shared.append(a) or precompile(*a)
+    )
+    specs = [RelatedSpec(9, group=1), *map(RelatedSpec, (2, 3, 4, 2))]
+    together = build_all(specs, jobs=1)
+    assert len(shared) == 1
+    assert all(map(is_built, specs))
+    assert together == [compile_source("alone", spec.source, flags=spec.flags) for spec in specs]
+
+
+def test_a_failure_stops_what_has_not_started(hip_csrc):
+    specs = [ToySpec(1 << 20), *map(ToySpec, range(2, 20))]
+    with pytest.raises(BuildError, match="local memory"):
+        build_all(specs, jobs=1)
+    assert not is_built(specs[-1])

@@ -10,6 +10,7 @@ from sparge_rocm.codegen._spec import KernelSpec, labelled
 
 HEADERS = {
     "kernels/toy.hpp": """
+#pragma once
 #include "detail/store.hpp"
 #define __global__ __attribute__((global))
 #define __launch_bounds__(threads, waves) __attribute__((amdgpu_flat_work_group_size(1, threads)))
