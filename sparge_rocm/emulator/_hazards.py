@@ -88,7 +88,8 @@ def _hazards(history: Sequence[Step], between: Sequence[Step], later: Step) -> I
         jumped = earlier.instruction.end != following.address
         stalled |= jumped or earlier.instruction.category is Category.BARRIER
         following = earlier.instruction
-        elapsed += _wait_states(earlier)
+        # LLVM also counts the s_branch that may follow a conditional branch, though it is skipped.
+        elapsed += _wait_states(earlier) + jumped
 
 
 def _rules(earlier: Step, later: Step) -> Iterator[_Rule]:
@@ -129,8 +130,9 @@ def _after_mfma(earlier: Step, later: Step) -> Iterator[_Rule]:
         return
     _, a, b, c = later.operands
     yield _Rule(result & (a | b), latency, "multiplying an MFMA's result")
-    if c != result and (is_xdl or not _passes(later)[1]):
-        yield _Rule(result & c, passes + is_xdl, "adding to part of an MFMA's result")
+    is_chained = c == result and later.instruction.mnemonic == earlier.instruction.mnemonic
+    if not is_chained and (is_xdl or not _passes(later)[1]):
+        yield _Rule(result & c, passes + is_xdl, "adding to another kind of MFMA's result")
 
 
 def _after_dot(earlier: Step, later: Step) -> Iterator[_Rule]:
@@ -174,8 +176,9 @@ def _after_vector_writes_sgpr(earlier: Step, later: Step) -> Iterator[_Rule]:
 
 
 def _after_wide_store(earlier: Step, later: Step) -> Iterator[_Rule]:
-    if earlier.instruction.mnemonic.startswith("buffer"):
-        data = 0 if earlier.operands[3] else earlier.operands[0]  # An SGPR offset takes as long.
-    else:
-        data = earlier.operands[-1 if earlier.instruction.mnemonic.startswith("flat") else -2]
-    yield _Rule(_is_vector(later) and data & later.writes, 2, "overwriting a wide store's data")
+    space = earlier.instruction.mnemonic.split("_")[0]
+    data = earlier.operands[{"buffer": 0, "flat": -1}.get(space, -2)]
+    # With an SGPR offset, clang 20 does not wait at all. Later LLVM found one wait state needed.
+    wait_states = 1 if space == "buffer" and earlier.operands[3] else 2
+    overwrites = _is_vector(later) and data & later.writes
+    yield _Rule(overwrites, wait_states, "overwriting a wide store's data")

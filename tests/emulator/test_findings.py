@@ -90,6 +90,7 @@ def test_waves_may_write_neighbouring_bytes_or_the_same_value():
         (MFMA, "v_mov_b32 v39, 0", 7),
         (MFMA, "v_mfma_f32_32x32x8_f16 a[0:15], v[8:9], v[4:5], 0", 11),
         (MFMA, "v_mfma_f32_16x16x16_f16 v[24:27], v[2:3], v[4:5], v[8:11]", 9),
+        (MFMA, "v_mfma_f32_32x32x8_bf16 v[8:23], v[2:3], v[4:5], v[8:23]", 9),
         (SMALL_MFMA, "v_mov_b32 v1, v8", 7),
         ("v_mfma_f32_32x32x2_f32 v[8:23], v2, v3, 0", "v_mov_b32 v1, v8", 18),
         ("v_mov_b32 v2, 0", MFMA, 2),
@@ -108,6 +109,7 @@ def test_waves_may_write_neighbouring_bytes_or_the_same_value():
         (descriptor(4) + "s_mov_b32 m0, 0", "buffer_load_dword v1, s[4:7], 0 offen lds", 1),
         ("s_mov_b32 m0, 0", "global_load_lds_dword v1, s[4:5]", 1),
         ("global_store_dwordx4 v1, v[4:7], s[4:5]", "v_mov_b32 v7, 0", 2),
+        (descriptor(16) + "buffer_store_dwordx4 v[4:7], off, s[4:7], s2", "v_mov_b32 v7, 0", 1),
     ],
 )
 def test_a_hazard_needs_exactly_its_wait_states(first, second, wait_states):

@@ -145,6 +145,7 @@ def _to_float8(decoder: Decoder, small_format: str) -> Execute:
     sources = [decoder.source(operand, F32) for operand in operands]
 
     def convert(saturate: Array, low: Array, high: Array) -> Array:
-        return to_float8(low, small_format, saturate) | to_float8(high, small_format, saturate) << 8
+        upper: Array = to_float8(high, small_format, saturate) << 8
+        return upper | to_float8(low, small_format, saturate)
 
     return apply(convert, [saturates, *sources], write)
