@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 VCC = 106
 M0 = 124
@@ -126,6 +126,7 @@ def parse_listing(listing: str) -> dict[int, Instruction]:
     return {instruction.address: instruction for instruction in instructions}
 
 
+@lru_cache(maxsize=4096)
 def parse_operand(text: str) -> Operand:
     text, sign_extend = _unwrap(text, r"sext\((.*)\)")
     text, negate = _unwrap(text, r"-([a-z|].*)|neg\((.*)\)")

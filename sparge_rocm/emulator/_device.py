@@ -15,7 +15,7 @@ from ._controls import Controls
 from ._dispatch import Dispatch, Geometry, Shape, pack_arguments
 from ._findings import Finding, Kind
 from ._memory import Region
-from ._program import ARCH, Program, load_module
+from ._program import ARCH, Function, load_module, program_of
 from ._scheduler import Scheduler
 
 __all__ = ["Controls", "Emulator", "Launch", "emulate", "emulate_with"]
@@ -77,11 +77,12 @@ class Emulator:
         arguments: Sequence[bytes],
     ) -> None:
         """Run a kernel. `arguments` are its explicit ones, in order."""
-        program = load_module(code_object).program(kernel)
+        function = load_module(code_object).function(kernel)
         geometry = Geometry(grid, (threads, 1, 1), shared_bytes)
-        self._run(program, geometry, pack_arguments(program.kernel, arguments))
+        self._run(function, geometry, pack_arguments(function.kernel, arguments))
 
-    def _run(self, program: Program, geometry: Geometry, arguments: bytes) -> None:
+    def _run(self, function: Function, geometry: Geometry, arguments: bytes) -> None:
+        program = program_of(function)
         if self._controls.edit:
             program = program.edited(self._controls.edit)
         dispatch = Dispatch(program, geometry, arguments, self._tensors)

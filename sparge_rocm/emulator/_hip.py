@@ -13,12 +13,13 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from types import MappingProxyType
 from typing import Any, TypeVar
 
+from ..codegen._code_object import Kernel
 from ._dispatch import Geometry, pack_arguments
 from ._findings import EmulationError
-from ._program import Module, Program, load_module
+from ._program import Function, Module, load_module
 
-Run = Callable[[Program, Geometry, bytes], None]
-_Handled = TypeVar("_Handled", Module, Program)
+Run = Callable[[Function, Geometry, bytes], None]
+_Handled = TypeVar("_Handled", Module, Function)
 
 _SUCCESS, _INVALID_IMAGE, _INVALID_HANDLE, _NOT_FOUND, _LAUNCH_FAILURE = 0, 200, 400, 500, 719
 _ERROR_STRINGS = {
@@ -33,7 +34,7 @@ _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3  # HIP_LAUNCH_PARAM_*
 
 _run: ContextVar[Run | None] = ContextVar("run", default=None)
 _failures: ContextVar[list[BaseException] | None] = ContextVar("failures", default=None)
-_handles: dict[int, Module | Program] = {}
+_handles: dict[int, Module | Function] = {}
 
 
 @contextmanager
@@ -58,7 +59,7 @@ def raising_failures() -> Iterator[None]:
             raise failures[0]
 
 
-def _handle_for(target: Module | Program) -> int:
+def _handle_for(target: Module | Function) -> int:
     _handles[id(target)] = target
     return id(target)
 
@@ -79,29 +80,30 @@ def _load_data(module: Any, image: int) -> None:
 
 
 def _get_function(function: Any, module: int, name: bytes) -> None:
-    function[0] = _handle_for(_resolve(module, Module).program(name.decode()))
+    function[0] = _handle_for(_resolve(module, Module).function(name.decode()))
 
 
 def _unload(module: int) -> None:
-    """The module stays decoded, for whoever loads the same bytes next."""
+    """The module stays loaded, for whoever loads the same bytes next."""
     _resolve(module, Module)
 
 
-def _launch(function: int, *arguments: Any) -> None:
+def _launch(handle: int, *arguments: Any) -> None:
     *sizes, shared_bytes, _stream, parameters, extra = arguments
-    program, run = _resolve(function, Program), _run.get()
+    function, run = _resolve(handle, Function), _run.get()
     if run is None:
         raise EmulationError("a kernel was launched outside `with emulate(...)`")
     if parameters and extra:
         raise EmulationError("hipModuleLaunchKernel takes kernelParams or extra, not both")
     geometry = Geometry(tuple(sizes[:3]), tuple(sizes[3:]), shared_bytes)
-    run(program, geometry, _read_extra(extra) if extra else _read_parameters(program, parameters))
+    packed = _read_extra(extra) if extra else _read_parameters(function.kernel, parameters)
+    run(function, geometry, packed)
 
 
-def _read_parameters(program: Program, parameters: Any) -> bytes:
-    sizes = [each.size for each in program.kernel.arguments if parameters and not each.hidden]
+def _read_parameters(kernel: Kernel, parameters: Any) -> bytes:
+    sizes = [each.size for each in kernel.arguments if parameters and not each.hidden]
     values = [ctypes.string_at(parameters[index], size) for index, size in enumerate(sizes)]
-    return pack_arguments(program.kernel, values)
+    return pack_arguments(kernel, values)
 
 
 def _read_extra(extra: Any) -> bytes:

@@ -3,8 +3,8 @@
 import subprocess
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import cache, cached_property
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -84,33 +84,44 @@ class Program:
         return self._steps[instruction]
 
 
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A kernel in a loaded module."""
+
+    module: "Module"
+    kernel: Kernel
+
+
 class Module:
     def __init__(self, data: bytes) -> None:
-        self._data = data
+        self.data = data
         self._code_object = CodeObject.parse(data)
-        self._programs: dict[str, Program] = {}
         if self._code_object.arch != ARCH:
             raise ValueError(
                 f"this code object is for {self._code_object.arch}; the emulator runs {ARCH}"
             )
+        self.image = Region.of_array(np.frombuffer(self._code_object.image, np.uint8))
+        kernels = self._code_object.kernels
+        self._functions = {name: Function(self, kernel) for name, kernel in kernels.items()}
 
-    def program(self, name: str | None = None) -> Program:
-        """The kernel of that name, or the only one."""
-        kernel = self._code_object.kernel(name)
-        if kernel.name not in self._programs:
-            image = Region.of_array(np.frombuffer(self._code_object.image, np.uint8))
-            self._programs[kernel.name] = Program(kernel, image, self._instructions)
-        return self._programs[kernel.name]
-
-    @cached_property
-    def _instructions(self) -> dict[int, Instruction]:
-        with tempfile.TemporaryDirectory() as directory:
-            path = Path(directory, "kernel.co")
-            path.write_bytes(self._data)
-            command = [str(llvm_tool("llvm-objdump")), "--disassemble", str(path)]
-            return parse_listing(subprocess.check_output(command, text=True))
+    def function(self, name: str) -> Function:
+        return self._functions[self._code_object.kernel(name).name]
 
 
 @cache
 def load_module(data: bytes) -> Module:
     return Module(data)
+
+
+@lru_cache(maxsize=64)  # A decoded attention kernel takes some 10 MB.
+def program_of(function: Function) -> Program:
+    return Program(function.kernel, function.module.image, _disassemble(function.module))
+
+
+@lru_cache(maxsize=4)
+def _disassemble(module: Module) -> dict[int, Instruction]:
+    with tempfile.TemporaryDirectory() as directory:
+        path = Path(directory, "kernel.co")
+        path.write_bytes(module.data)
+        command = [str(llvm_tool("llvm-objdump")), "--disassemble", str(path)]
+        return parse_listing(subprocess.check_output(command, text=True))
