@@ -21,6 +21,7 @@ from sparge_rocm.codegen._errors import BuildError
 from sparge_rocm.codegen._spec import KernelSpec
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_SIZES = ("small", "large")
 
 
 def check_kernels(
@@ -38,8 +39,7 @@ def check_kernels(
     arch, where, run = _emulated(emulate) if emulate else _on_gpu()
     trials = trials_for(_catalog.instances() if specs is None else specs)
     instances = list(dict.fromkeys(spec for trial in trials for spec in trial.specs()))
-    if not emulate:
-        trials += [dataclasses.replace(trial, large=True) for trial in trials]
+    trials = [dataclasses.replace(trial, size=size) for size in _SIZES for trial in trials]
 
     with report.open("w", encoding="utf-8") as file:
         # Flushed as it goes: a fault on a GPU ends the process, and the last line then names it.
@@ -135,5 +135,5 @@ def _on_gpu() -> _Target:
 def _run(trial: Trial, memory: torch.device) -> Outcome:
     try:
         return trial.run(memory)
-    except (RuntimeError, emulator.EmulationError) as error:  # the other trials may still tell more
+    except RuntimeError as error:  # the other trials may still tell more
         return Outcome(float("inf"), f"{type(error).__name__}: {error}")

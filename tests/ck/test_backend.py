@@ -13,7 +13,7 @@ from hip_runtime import hip_runtime_library
 from support import assert_attends, key_padding, random_pattern, random_qkv
 
 import sparge_rocm
-from sparge_rocm import _C, SpargeConfig, _notice
+from sparge_rocm import _C, SpargeConfig
 from sparge_rocm._request import parse
 from sparge_rocm.backends import ck
 from sparge_rocm.backends.ck._plan import Plan
@@ -105,14 +105,19 @@ def test_the_workspace_holds_pooled_keys_and_the_block_table_only():
 
 
 def test_threads_share_one_build_of_each_kernel(monkeypatch):
-    built, build = [], _build.build
-    monkeypatch.setattr(_build, "build", lambda spec, arch: built.append(spec) or build(spec, arch))
+    built = []
+
+    def recorded(specs, arch, build_all=_build.build_all):
+        built.extend(specs)
+        return build_all(specs, arch)
+
+    monkeypatch.setattr(_build, "build_all", recorded)
     q, k, _ = random_qkv(128, 512)
     with emulate(), ThreadPoolExecutor(4) as pool:
         device = ck._device.device_of(q.device)
         specs = Plan.of(parse(q, k, None, topk=0.5).call).specs
         loaded = list(pool.map(device.kernels, [specs] * 4))
-    assert sorted(built, key=str) == sorted(specs, key=str)
+    assert built == specs
     assert all(kernels == loaded[0] for kernels in loaded)
 
 
@@ -174,23 +179,23 @@ def without_a_compiler(code_object):
     ("damage", "warning"),
     [
         (with_a_wrong_constant, "disagree with the reference on this gfx942"),
-        (without_a_compiler, "cannot be built or loaded: Cannot fetch clang"),
+        (without_a_compiler, "cannot be built or run: Cannot fetch clang"),
         (lambda code_object: code_object[4:], "device kernel image is invalid"),
     ],
 )
-def test_auto_falls_back_from_a_bad_instance(damage, warning, monkeypatch, caplog):
-    def damaged(spec, arch, build=_build.build):
-        return damage(build(spec, arch)) if spec.family == "attention" else build(spec, arch)
+def test_auto_falls_back_from_a_bad_instance(damage, warning, monkeypatch, notices):
+    def damaged(specs, arch, build_all=_build.build_all):
+        *predictors, attention = build_all(specs, arch)
+        return [*predictors, damage(attention)]
 
-    monkeypatch.setattr(_build, "build", damaged)
-    monkeypatch.setattr(_notice, "_said", set())
+    monkeypatch.setattr(_build, "build_all", damaged)
     q, k, v = random_qkv(130)
     with emulate() as gpu:
         assert sparge_rocm.backend_for(q, k, v, **CAUSAL) == "triton"
         gpu.launches.clear()
         result = sparge_rocm.attn(q, k, v, return_lse=True, **CAUSAL)
     assert not any(launch.kernel.startswith("sparge_attention_vsa") for launch in gpu.launches)
-    assert [warning in record.message for record in caplog.records] == [True]
+    assert [warning in record.message for record in notices.records] == [True]
     assert_attends(result, q, k, v, **CAUSAL)
 
 

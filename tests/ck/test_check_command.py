@@ -36,7 +36,7 @@ def test_reports_a_sound_instance(tmp_path):
     assert status == 0
     assert report.startswith("A machine\n")
     assert SPEC.name in report
-    assert report.endswith("in the gfx942 emulator: 0 of 1 trials failed\n")
+    assert report.endswith("in the gfx942 emulator: 0 of 2 trials failed\n")
 
 
 @pytest.mark.parametrize(
@@ -54,6 +54,7 @@ def test_reports_a_damaged_instance(mnemonic, replacement, fault, tmp_path, monk
         return replacement(text) if instruction.mnemonic == mnemonic else text
 
     monkeypatch.setattr(_check.emulator, "emulate", lambda arch: emulate_with(Controls(edit=edit)))
+    monkeypatch.setattr(_check, "_SIZES", _check._SIZES[:1])
     status, report = check(tmp_path)
     assert status == 1
     assert fault in report
@@ -61,10 +62,10 @@ def test_reports_a_damaged_instance(mnemonic, replacement, fault, tmp_path, monk
 
 
 def test_reports_a_failed_build(tmp_path, monkeypatch):
-    def fail(spec, arch):
+    def fail(*arguments):
         raise BuildError("It did not compile\nthe compiler's output")
 
-    monkeypatch.setattr(_build, "build", fail)
+    monkeypatch.setattr(_build, "build_all", fail)
     with pytest.raises(BuildError):
         check(tmp_path)
     assert "the compiler's output" in (tmp_path / "report.txt").read_text()

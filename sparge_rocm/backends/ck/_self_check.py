@@ -2,12 +2,10 @@
 
 import torch
 
-from sparge_rocm import _C
 from sparge_rocm._call import Call
 from sparge_rocm.backends._constants import require_no_capture
 from sparge_rocm.backends.ck._device import Device, device_of
 from sparge_rocm.backends.ck._trial import Trial
-from sparge_rocm.codegen._errors import BuildError
 
 
 def refusal(call: Call) -> str | None:
@@ -27,8 +25,10 @@ def _verdict(trial: Trial, device: Device) -> str | None:
         # Autocast would lower the precision of the reference.
         with torch.autocast("cpu", enabled=False):
             fault = trial.run(device.memory).fault
-    except (BuildError, _C.HipError, OSError) as error:
-        return "its kernels cannot be built or loaded: " + str(error).partition("\n")[0]
+    except torch.OutOfMemoryError:
+        raise  # it says nothing about the kernels, so it must not become their verdict
+    except (RuntimeError, OSError) as error:
+        return "its kernels cannot be built or run: " + str(error).partition("\n")[0]
     if fault is None:
         return None
     names = ", ".join(dict.fromkeys(spec.name for spec in trial.specs()))

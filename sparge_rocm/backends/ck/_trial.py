@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sparge_rocm import reference
+from sparge_rocm._accuracy import relative_l1
 from sparge_rocm._call import PV_SKIP_OFF, Call, count_blocks
 from sparge_rocm._config import SpargeConfig
 from sparge_rocm._pattern import BlockPattern
@@ -48,7 +49,7 @@ class Trial:
     tests_similarity: bool = False
     smooth_k: bool = True
     attends: bool = True
-    large: bool = False  # enough workgroups to run side by side on a GPU; slow in the emulator
+    size: str = "small"  # "large" has more batch items, heads and blocks than first use can afford
 
     @classmethod
     def like(cls, call: Call) -> "Trial":
@@ -95,19 +96,19 @@ class Trial:
 
     def _compare(self, out: torch.Tensor, lse: torch.Tensor, arguments: dict[str, Any]) -> Outcome:
         expected, expected_lse = reference.attn(**arguments)
-        errors = (out - expected).abs()
         if self.quant == "none":
-            measure, error, limit = "error", errors.max(), reference.tolerance(**arguments)
+            measure, error = "error", float((out - expected).abs().max())
+            limit = reference.tolerance(**arguments)
         else:
-            error, limit = errors.sum() / expected.abs().sum(), _MAX_RELATIVE_L1[self.quant]
-            measure = "relative L1 error"
+            measure, error = "relative L1 error", relative_l1(out, expected)
+            limit = _MAX_RELATIVE_L1[self.quant]
         lse_error, lse_limit = (lse - expected_lse).abs().max(), _MAX_LSE_ERROR[self.quant]
         fault = None
         if not error <= limit:
             fault = f"the output's {measure} is {error:.3g}, where {limit:.3g} is allowed"
         elif not lse_error <= lse_limit:
             fault = f"the error of lse is {lse_error:.3g}, where {lse_limit:.3g} is allowed"
-        return Outcome(float(error) / limit, fault)
+        return Outcome(error / limit, fault)
 
     def _call(self, arguments: dict[str, Any], device: torch.device) -> Call:
         moved = {
@@ -137,7 +138,8 @@ class Trial:
 
     def _tensors(self, generator: torch.Generator) -> tuple[torch.Tensor, ...]:
         """GQA, with a ragged last block on both sides."""
-        copies, seq_q, seq_k = (2, 900, 1460) if self.large else (1, self.block_m + 40, 690)
+        large = self.size == "large"
+        copies, seq_q, seq_k = (2, 900, 1460) if large else (1, self.block_m + 40, 690)
 
         def noise(heads: int, tokens: int) -> torch.Tensor:
             shape = (copies, copies * heads, tokens, self.head_dim)
