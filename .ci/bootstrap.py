@@ -31,13 +31,18 @@ class Environment:
     def inherit_packages(self) -> None:
         """See the running Python's packages, after our own.
 
-        --system-site-packages would skip an active virtual environment.
+        --system-site-packages would skip an active virtual environment, and `site.addsitedir`
+        would leak its setuptools into pip's isolated builds.
         """
         site = Path(self.evaluate("import sysconfig; print(sysconfig.get_path('purelib'))"))
-        theirs = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
-        if site.resolve() not in [Path(path).resolve() for path in theirs]:
-            lines = [f"import site; site.addsitedir({path!r})\n" for path in theirs]
-            (site / "inherited.pth").write_text("".join(lines))
+        command = [sys.executable, "-I", "-S", "-c", "import sys; print(*sys.path, sep='\\n')"]
+        standard = subprocess.check_output(command, text=True).splitlines()
+        theirs = [Path(path).resolve() for path in sys.path[1:] if path not in standard]
+        if site.resolve() not in theirs:
+            editable = [
+                file.read_text() for path in theirs for file in path.glob("__editable__*.pth")
+            ]
+            (site / "inherited.pth").write_text("\n".join([*map(str, theirs), *editable, ""]))
 
     def install(self, name: str, target: Sequence[str], extras: Sequence[str] = ()) -> None:
         """Install a package and what it requires, bar torch and Triton."""

@@ -105,6 +105,9 @@ def bootstrap(directory, monkeypatch):
 
 def test_make_keeps_the_torch_and_triton_of_the_active_environment(tmp_path, monkeypatch):
     assert bootstrap(tmp_path, monkeypatch) == [".", "numpy>=2", "ruff"]
+    # pip hides what a .pth file lists from its isolated builds, which need the standard library.
+    (inherited,) = tmp_path.glob("lib/*/site-packages/inherited.pth")
+    assert str(Path(os.__file__).resolve().parent) not in inherited.read_text().splitlines()
 
 
 def test_make_installs_the_pinned_torch_and_triton_where_there_are_none(tmp_path, monkeypatch):
