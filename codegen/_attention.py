@@ -65,7 +65,7 @@ class AttentionSpec(KernelSpec):
 
 @dataclass(frozen=True)
 class StockDenseSpec(KernelSpec):
-    """CK's own dense kernel (fp16, d = 128, qr_async), to compare with. The library never runs it."""
+    """CK's own dense kernel (fp16, d = 128, qr_async). It serves only for comparison."""
 
     family: ClassVar[str] = "stock_ck_dense"
     header: ClassVar[str] = "kernels/attention_stock.hpp"

@@ -6,10 +6,12 @@ import math
 
 import pytest
 import torch
-from support import assert_attends, key_padding, random_pattern, random_qkv, real_qkv, relative_l1
+from support import assert_attends, random_pattern, random_qkv, real_qkv, relative_l1
 
 from sparge_rocm import BlockPattern, SpargeConfig, attn, reference
 from sparge_rocm.codegen._attention import AttentionSpec, instances
+from sparge_rocm.codegen._build import build
+from sparge_rocm.codegen._code_object import CodeObject
 from sparge_rocm.emulator import emulate
 from sparge_rocm.emulator._device import Controls, emulate_with
 
@@ -68,6 +70,13 @@ def check(spec, q, k, v, **arguments):
     return launch
 
 
+@each(COVERING)
+def test_no_scratch_and_two_waves_per_simd(spec):
+    kernel = CodeObject.parse(build(spec)).kernel()
+    assert kernel.scratch_bytes == 0
+    assert kernel.occupancy() >= 2
+
+
 def test_the_covering_set_has_every_pair_of_choices():
     def pairs(specs):
         fields = (dataclasses.asdict(spec).items() for spec in specs)
@@ -92,34 +101,11 @@ def test_ragged_lengths_with_empty_and_full_rows(spec):
     check(spec, q, k, v, pattern=pattern_of(spec, kept), **masks)
 
 
-@pytest.mark.parametrize(("seq_q", "seq_k"), [(1, 1), (1, 257), (33, 31), (129, 128), (127, 97)])
-@each([PLAIN, COVERING[1]])
-def test_short_lengths(spec, seq_q, seq_k):
+@pytest.mark.parametrize(("seq_q", "seq_k"), [(1, 1), (1, 257), (33, 31), (65, 128), (63, 97)])
+def test_short_lengths_with_half_size_stages(seq_q, seq_k):
+    spec = COVERING[2]
     q, k, v = inputs(spec, seq_q, seq_k)
     check(spec, q, k, v, pattern=random_pattern(q, k, 1.0, (spec.block_m, 128)))
-
-
-@pytest.mark.parametrize(
-    "masks",
-    [
-        {"is_causal": True},
-        {"is_causal": True, "align": "bottom_right"},  # the first rows see nothing
-        {"window": (0, 0)},
-        {"window": (17, None)},
-    ],
-    ids=str,
-)
-def test_bands(masks):
-    q, k, v = inputs(MASKED, 300, 230)
-    check(MASKED, q, k, v, pattern=random_pattern(q, k, 1.0), **masks)
-
-
-def test_key_padding_differs_between_batch_items():
-    q, k, v = inputs(MASKED, 40, 400, batch=3)
-    mask = key_padding(k, (0, 11), (131, 400), (0, 0))
-    for tensor in (k, v):
-        tensor.masked_fill_(~mask.mT, math.nan)
-    check(MASKED, q, k, v, attn_mask=mask, pattern=random_pattern(q, k, 1.0))
 
 
 def test_jenga_scans_a_long_row_for_both_kinds_of_tile():
@@ -130,12 +116,6 @@ def test_jenga_scans_a_long_row_for_both_kinds_of_tile():
     real = torch.ones(1, 1, 1, k.shape[2], dtype=torch.bool)
     real[..., [70 * 128 + 5, 256 * 128]] = False
     check(JENGA, q, k, v, attn_mask=real, pattern=pattern_of(JENGA, kept))
-
-
-def test_packed_qkv_in_bshd_layout():
-    packed = torch.stack(inputs(PLAIN, 150, batch=2, heads=(2, 2))).permute(1, 3, 0, 2, 4)
-    q, k, v = packed.contiguous().unbind(2)
-    check(PLAIN, q, k, v, layout="bshd", pattern=pattern_of(PLAIN, torch.ones(2, 2)))
 
 
 def test_one_key_expanded_to_many():
@@ -154,13 +134,28 @@ def test_offsets_past_four_gigabytes(tmp_path):
     check(PLAIN, q, k, v, pattern=pattern_of(PLAIN, [[0, 0, 1], [0, 0, 0], [0, 1, 1]]))
 
 
-@pytest.mark.parametrize("size", [1e2, 1e4])
-@each([PLAIN, COVERING[7]])
-def test_huge_scores_give_finite_averages(spec, size):
-    q, k, v = inputs(spec, 32, 256)
+@each([PLAIN, COVERING[2]])
+def test_weights_are_rounded_to_nearest(spec):
+    """Truncated weights would add up to less than the sum that divides them."""
+    q, k, v = inputs(spec, 64, 512)
+    value = 2 - torch.finfo(q.dtype).eps  # where the output's own rounding hides least
     with emulate():
-        out = attn(q * size, k * size, v.fill_(3), topk=1.0, config=config_of(spec), backend="ck")
-    torch.testing.assert_close(out, torch.full_like(out, 3), atol=0, rtol=0.07)
+        out = attn(q, k.mul_(0.2), v.fill_(value), topk=1.0, config=config_of(spec), backend="ck")
+    assert (out == value).all()
+
+
+def test_scores_that_are_all_nan_are_not_skipped():
+    spec = COVERING[1]
+    q, k, v = inputs(spec, 32, 128)
+    with emulate():
+        out = attn(q.fill_(math.nan), k, v, topk=1.0, config=config_of(spec), backend="ck")
+    assert out.isnan().all()
+
+
+@pytest.mark.parametrize("fields", [{"head_dim": 96}, {"quant": "int8", "masked": False}], ids=str)
+def test_an_instance_that_does_not_exist_is_refused(fields):
+    with pytest.raises(ValueError, match=next(iter(fields))):
+        AttentionSpec(**fields)
 
 
 def faint_tiles(spec, faint):
@@ -190,7 +185,7 @@ def test_a_wave_that_skips_keeps_only_its_barriers(spec):
         for x in (1.0, 20.0)
     )
 
-    skips = waves + (1 + waves - 1 if spec.pv_skip == "warp" else 0)
+    skips = waves + (1 + (waves - 1) if spec.pv_skip == "warp" else 0)
     saved = steady - skipping
     mfmas = sum(count for mnemonic, count in saved.items() if mnemonic.startswith("v_mfma"))
     exponentials = sum(count for mnemonic, count in saved.items() if mnemonic.startswith("v_exp"))

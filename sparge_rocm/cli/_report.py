@@ -1,0 +1,80 @@
+"""Show each instance's registers, LDS, scratch and occupancy, beside CK's own dense kernel.
+
+For gfx942, also count in the emulator the instructions that attention executes for each tile.
+"""
+
+import argparse
+from collections.abc import Sequence
+
+from tqdm import tqdm
+
+from sparge_rocm.cli import _selection, _tile_cost
+from sparge_rocm.cli._tile_cost import TileCost
+from sparge_rocm.codegen import _build
+from sparge_rocm.codegen._attention import AttentionSpec, StockDenseSpec
+from sparge_rocm.codegen._code_object import CodeObject
+from sparge_rocm.codegen._spec import KernelSpec
+from sparge_rocm.emulator._assembly import Category
+from sparge_rocm.emulator._program import ARCH as EMULATED_ARCH
+
+_BASELINE = StockDenseSpec()
+_SHAPES_OF_64_ROWS = (StockDenseSpec(64, mfma=32), StockDenseSpec(64, mfma=16))
+
+_RESOURCE_TITLES = ("instance", "VGPRs", "SGPRs", "LDS bytes", "scratch", "waves/SIMD")
+_COST_TITLES = (*(kind.value for kind in Category), "total", "of stock", "overlap")
+_LEGEND = """
+Instructions are those that all waves execute for each further 128 x 128 kept cells, with 40% of
+the blocks kept, no tile masked and none skipped. Stock CK is dense fp16 at d=128. "overlap" is the
+fewest MFMAs between a K or V load and the wait for it. A count is not a time."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _selection.add_arguments(parser)
+    parser.add_argument(
+        "--no-counts", action="store_true", help="show resources only, without running anything"
+    )
+    parser.add_argument(
+        "--shapes", action="store_true", help="add stock CK at 64 rows, with both MFMA shapes"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    specs = [_BASELINE, *(_SHAPES_OF_64_ROWS if args.shapes else ()), *_selection.selected(args)]
+    code_objects = _build.build_all(specs, args.arch, args.jobs)
+    rows = [_resources(spec, code) for spec, code in zip(specs, code_objects, strict=True)]
+    if args.no_counts or args.arch != EMULATED_ARCH:
+        print(_table([_RESOURCE_TITLES, *rows]))
+        return 0
+
+    costs = {
+        spec.name: _tile_cost.measure(spec)
+        for spec in tqdm(specs, "Counting", unit="kernel", delay=1)
+        if isinstance(spec, AttentionSpec | StockDenseSpec)
+    }
+    for spec, row in zip(specs, rows, strict=True):
+        row += _counts(costs.get(spec.name), costs[_BASELINE.name])
+    print(_table([_RESOURCE_TITLES + _COST_TITLES, *rows]))
+    print(_LEGEND)
+    return 0
+
+
+def _resources(spec: KernelSpec, code_object: bytes) -> list[str]:
+    kernel = CodeObject.parse(code_object).kernel(spec.name)
+    sizes = (kernel.vgprs, kernel.sgprs, kernel.lds_bytes, kernel.scratch_bytes)
+    return [spec.name.removeprefix("sparge_"), *map(str, sizes), f"{kernel.occupancy():g}"]
+
+
+def _counts(cost: TileCost | None, baseline: TileCost) -> list[str]:
+    if cost is None:
+        return ["-"] * len(_COST_TITLES)
+    counts = (*(cost.instructions[kind] for kind in Category), cost.total)
+    ratio = f"{cost.total / baseline.total:.3f}"
+    return [*(f"{count:.0f}" for count in counts), ratio, str(cost.least_overlap)]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        for name, *cells in rows
+    )
