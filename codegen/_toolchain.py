@@ -46,7 +46,14 @@ def ensure(component: Component) -> Path:
 
 def llvm_tool(name: str) -> Path:
     """One of the pinned LLVM's programs, whichever compiler builds the kernels."""
-    return ensure(_pins.LLVM) / "bin" / _LLVM_PROGRAMS[name]
+    directory = ensure(_pins.LLVM)
+    program = directory / "bin" / _LLVM_PROGRAMS[name]
+    if not os.access(program, os.X_OK):
+        raise ToolchainError(
+            f"{program} is missing or may not be run. Delete {directory} to fetch it again, or, if "
+            f"that file system is mounted noexec, set {_storage.TOOLCHAIN_VARIABLE} to another."
+        )
+    return program
 
 
 def amd_assembly_kernels() -> Path:

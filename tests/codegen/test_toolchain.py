@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sparge_rocm.codegen import _fetch, _storage, _toolchain
+from sparge_rocm.codegen import _fetch, _pins, _storage, _toolchain
 from sparge_rocm.codegen._errors import ToolchainError
 from sparge_rocm.codegen._pins import Component, CondaPackage, Wheel
 
@@ -128,3 +128,10 @@ def test_an_unwritable_directory_names_the_variable(package, toolchain):
     toolchain.write_text("a file")
     with pytest.raises(ToolchainError, match=_storage.TOOLCHAIN_VARIABLE):
         fetch(package)
+
+
+def test_a_damaged_toolchain_says_what_to_delete():
+    directory = _toolchain.location(_pins.LLVM)
+    directory.mkdir(parents=True)
+    with pytest.raises(ToolchainError, match=f"Delete {directory}"):
+        _toolchain.llvm_tool("clang++")
