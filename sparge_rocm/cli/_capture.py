@@ -1,6 +1,7 @@
 """Real Q, K and V: what a language model hands to attention, after RoPE."""
 
 import contextlib
+import sys
 from collections.abc import Collection
 from pydoc_data.topics import topics
 from typing import Any, TypedDict
@@ -34,8 +35,7 @@ def capture_layers(
     model: str, layers: Collection[int], tokens: int, device: str = "cpu"
 ) -> dict[int, Activations]:
     transformers = _import_transformers()
-    config = transformers.AutoConfig.from_pretrained(model).get_text_config()
-    _check_request(model, config, layers, tokens)
+    _check_request(model, layers, tokens)
     input_ids = _tokenize(transformers.AutoTokenizer.from_pretrained(model), tokens)
 
     with tqdm(desc=f"Running {model}", total=max(layers), unit="layer", leave=False) as progress:
@@ -56,6 +56,18 @@ def capture_layers(
             "Save its q, k and v yourself and pass the file as --qkv."
         )
     return recorder.recorded
+
+
+def limits(model: str) -> tuple[int, int]:
+    """The model's number of layers, and the most tokens that it takes."""
+    try:
+        config = _import_transformers().AutoConfig.from_pretrained(model).get_text_config()
+    except (OSError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"Cannot load {model} as a folder or from the hub: {reason}") from error
+    if not hasattr(config, "vocab_size"):
+        raise ValueError(f"{model} does not read text. Save its q, k and v and pass them as --qkv.")
+    return config.num_hidden_layers, getattr(config, "max_position_embeddings", None) or sys.maxsize
 
 
 class _Recorder:
@@ -99,16 +111,13 @@ def _import_transformers() -> Any:
     return transformers
 
 
-def _check_request(model: str, config: Any, layers: Collection[int], tokens: int) -> None:
-    if not hasattr(config, "vocab_size"):
-        raise ValueError(f"{model} does not read text. Save its q, k and v and pass them as --qkv.")
+def _check_request(model: str, layers: Collection[int], tokens: int) -> None:
+    depth, longest = limits(model)
     for layer in layers:
-        if not 0 <= layer < config.num_hidden_layers:
-            last = config.num_hidden_layers - 1
-            raise ValueError(f"layer={layer} does not exist: {model} has layers 0 to {last}")
-    limit = getattr(config, "max_position_embeddings", None) or tokens
-    if not 1 <= tokens <= limit:
-        raise ValueError(f"tokens={tokens} is out of range: {model} takes 1 to {limit}")
+        if not 0 <= layer < depth:
+            raise ValueError(f"layer={layer} does not exist: {model} has layers 0 to {depth - 1}")
+    if not 1 <= tokens <= longest:
+        raise ValueError(f"tokens={tokens} is out of range: {model} takes 1 to {longest}")
 
 
 def _tokenize(tokenizer: Any, tokens: int) -> torch.Tensor:

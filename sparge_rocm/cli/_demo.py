@@ -2,9 +2,6 @@
 
 import argparse
 import functools
-import statistics
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +9,15 @@ import torch
 import torch.nn.functional as F
 
 import sparge_rocm
+from sparge_rocm._accuracy import relative_l1
 from sparge_rocm._config import DEFAULT_CDF
-from sparge_rocm.cli import _block_map, _capture, _qkv
+from sparge_rocm.cli import _block_map, _capture, _qkv, _timing
 from sparge_rocm.cli._arguments import positive_integer
 from sparge_rocm.cli._capture import Activations
 
-_DEFAULT_LAYER = 14
 _DEFAULT_TOKENS = 8192
 _EMULATED_TOKENS = 1024
 _EMULATED_HEADS = 3
-_ROUNDS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,11 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--qkv", type=Path, metavar="FILE", help="saved [B, H, S, D] tensors, in place of a model"
     )
-    parser.add_argument("--layer", type=int, help=f"the model's layer (default: {_DEFAULT_LAYER})")
+    parser.add_argument("--layer", type=int, help="the model's layer (default: the middle one)")
     parser.add_argument(
         "--tokens",
         type=positive_integer,
-        help=f"how many tokens (default: {_DEFAULT_TOKENS} for a model, all of a file)",
+        help=f"how many tokens (default: up to {_DEFAULT_TOKENS} for a model, all of a file)",
     )
     parser.add_argument(
         "--causal",
@@ -89,8 +85,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _from_model(args: argparse.Namespace, device: str) -> tuple[str, Activations]:
-    layer = _DEFAULT_LAYER if args.layer is None else args.layer
-    layers = _capture.capture_layers(args.model, [layer], args.tokens or _DEFAULT_TOKENS, device)
+    depth, longest = _capture.limits(args.model)
+    layer = (depth - 1) // 2 if args.layer is None else args.layer
+    tokens = args.tokens or min(_DEFAULT_TOKENS, longest)
+    layers = _capture.capture_layers(args.model, [layer], tokens, device)
     return f"{args.model}, layer {layer}", layers[layer]
 
 
@@ -115,20 +113,10 @@ def _compare_with_sdpa(
     shared = {name: options[name] for name in ("is_causal", "scale")}
     dense = functools.partial(F.scaled_dot_product_attention, q, keys, values, **shared)
 
-    out, expected = sparse().float(), dense().float()
-    error = (out - expected).abs().sum() / expected.abs().sum().clamp(min=1e-30)
-    _show("error", f"{error:.4f} relative L1 against SDPA")
-    rounds = [(_seconds(sparse), _seconds(dense)) for _ in range(_ROUNDS)]
-    ours, theirs = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
+    _show("error", f"{relative_l1(sparse(), dense()):.4f} relative L1 against SDPA")
+    ours, theirs = _timing.alternate({"sparse": sparse, "dense": dense}, q.device).values()
     times = f"{ours:.2f} ms with prediction, against SDPA's {theirs:.2f} ms"
     _show("speed-up", f"{theirs / ours:.2f}x: {times}")
-
-
-def _seconds(work: Callable[[], torch.Tensor]) -> float:
-    start = time.perf_counter()
-    if work().is_cuda:
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 def _draw(kept: torch.Tensor, visible: torch.Tensor, title: str, path: Path) -> None:

@@ -1,6 +1,5 @@
 """Read Q, K and V from a file, without running any code that it may hold."""
 
-import pickle
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,7 +31,9 @@ def _read_pickle(path: Path) -> object:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of odd pickle protocols, before the error below
             return torch.load(path, map_location="cpu", weights_only=True)
-    except (EOFError, LookupError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:  # unpickling arbitrary bytes can raise nearly anything
         raise ValueError(f"{path} is damaged or holds more than tensors; {_EXPECTED}") from error
 
 

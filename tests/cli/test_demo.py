@@ -106,6 +106,7 @@ def test_a_bad_file_ends_in_one_line(cli, contents, cause):
     [
         ("--layer 30", "layers 0 to 29"),
         ("--tokens 9000", "1 to 8192"),
+        ("--model .", "Cannot load . as a folder"),
         ("--topk 40", "topk=40"),
         ("--picture absent/map.png", "no directory absent"),
         ("--qkv x.pt --layer 3", "one layer"),
