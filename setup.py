@@ -18,7 +18,7 @@ from setuptools.command.build_py import build_py
 HIP_CSRC = Path("hip_csrc")
 PREBUILD = os.environ.get("SPARGE_ROCM_PREBUILD", "").split()
 PREBUILD_ARCH = os.environ.get("SPARGE_ROCM_PREBUILD_ARCH", "").replace(",", " ").split()
-PREBUILD_REQUIRES = ["msgpack", "pip", "py-rattler>=0.28", "pyelftools", "tqdm"]  # for codegen/
+PREBUILD_REQUIRES = ["msgpack", "pip", "py-rattler>=0.30", "pyelftools", "tqdm"]  # for codegen/
 
 
 class BuildPackage(build_py):
