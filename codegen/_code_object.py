@@ -115,7 +115,7 @@ class CodeObject:
         """The kernel of that name, or the only one."""
         if name is None and len(self.kernels) == 1:
             return next(iter(self.kernels.values()))
-        if name not in self.kernels:
+        if name is None or name not in self.kernels:
             raise LookupError(f"No kernel {name!r} in this code object: it has {[*self.kernels]}")
         return self.kernels[name]
 
