@@ -1,5 +1,7 @@
 """A validated call, in the one form that every back end receives."""
 
+import functools
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +26,9 @@ class Options(NamedTuple):
     left: int  # window; a causal mask is right == 0
     right: int
     bottom_right: bool
+    predictor: str
+    fill: bool  # applies to `Call.keep` too, but the API turns it off for a user's pattern
+    round_up: bool  # a row that would keep nearly everything keeps everything
     by_mass: bool  # `amount` is a cdf rather than a top-k fraction
     amount: list[float]
     sim_threshold: list[float]  # negative turns the test off
@@ -69,6 +74,17 @@ class Call:
     key_mask: torch.Tensor | None  # bool [B, Sk], True for real keys; the batch stride may be 0
     keep: torch.Tensor | None  # bool [B, Hq, Nq, Nk], strides may be 0; None means "predict it"
     options: Options
+    bshd: bool = False  # the output's layout in memory
+
+    @functools.cached_property
+    def kind(self) -> Hashable:
+        """Equal for calls that differ only in addresses of the same alignment."""
+        tensors = [
+            None if x is None else (x.shape, x.stride(), x.data_ptr() % 16)
+            for x in (self.q, self.k, self.v, self.key_mask, self.keep)
+        ]
+        options = [tuple(x) if isinstance(x, list) else x for x in self.options]
+        return self.q.device, self.q.dtype, self.bshd, *tensors, *options
 
     @property
     def batch(self) -> int:

@@ -13,6 +13,9 @@ from sparge_rocm.backends._base import Backend
 from sparge_rocm.backends._choose import choose
 from sparge_rocm.backends._workspace import ALIGNMENT
 
+if torch.__version__ < "2.11":  # not a requirement in the metadata: pip would replace a ROCm build
+    raise ImportError(f"sparge_rocm needs torch 2.11 or later, and found {torch.__version__}")
+
 _SCHEMA_TYPES: dict[object, str] = {list[float]: "float[]", list[int]: "int[]"}
 _OPTIONS = ", ".join(
     f"{_SCHEMA_TYPES.get(kind, kind.__name__)} {name}"
@@ -37,7 +40,7 @@ def packed(call: Call) -> Call:
         return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
     v, key_mask = (None if x is None else pack(x) for x in (call.v, call.key_mask))
-    return Call(pack(call.q), pack(call.k), v, key_mask, call.keep, call.options)
+    return Call(pack(call.q), pack(call.k), v, key_mask, call.keep, call.options, call.bshd)
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:
@@ -107,7 +110,7 @@ def _attn(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Inputs are [B, H, S, D] views. `bshd` gives the output's layout."""
     out, lse = _attn_outputs(q, k, v, key_mask, keep, bshd)
-    call = packed(Call(q, k, v, key_mask, keep, Options(*options)))
+    call = packed(Call(q, k, v, key_mask, keep, Options(*options), bshd))
     if is_empty(call):
         return out.zero_(), lse.fill_(-math.inf)
     with on_device(q.device):

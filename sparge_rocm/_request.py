@@ -89,6 +89,9 @@ def parse(
         left=left,
         right=right,
         bottom_right=align == "bottom_right",
+        predictor=config.predictor,
+        fill=config.fill and pattern is None,
+        round_up=False,
         by_mass=rule == "cdf",
         amount=_per_head(rule, DEFAULT_CDF if amount is None else amount, heads),
         sim_threshold=_per_head("sim_threshold", similarity, heads),
@@ -108,7 +111,9 @@ def parse(
         min_tokens = 0 if amount is not None else _BREAK_EVEN_CPU if q.is_cpu else _BREAK_EVEN_GPU
     too_short = pattern is None and (q.shape[2] < min_tokens or k.shape[2] < min_tokens)
     if too_short:
-        options = options._replace(by_mass=False, amount=[1.0], pv_skip="none", quant="none")
+        options = options._replace(
+            fill=False, by_mass=False, amount=[1.0], pv_skip="none", quant="none"
+        )
     return Request(q, k, v, key_mask, keep, options, general_mask, too_short)
 
 

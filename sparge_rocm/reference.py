@@ -39,11 +39,12 @@ def attn(
     attn_mask: torch.Tensor | None = None,
     *,
     is_causal: bool = False,
+    warp_rows: int = 32,
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """(out, lse), both in float64."""
+    """(out, lse), both in float64. Under pv_skip="warp", `warp_rows` rows vote together."""
     call = _call(q, k, v, attn_mask, is_causal, **options)
-    parts = [part[2:] for part in _attend(call)]
+    parts = [part[2:] for part in _attend(call, warp_rows)]
     out, lse = (torch.cat(column, 2) for column in zip(*parts, strict=True))
     return out.transpose(1, 2) if options.get("layout") == "bshd" else out, lse
 
@@ -55,6 +56,7 @@ def tolerance(
     attn_mask: torch.Tensor | None = None,
     *,
     is_causal: bool = False,
+    warp_rows: int = 32,
     **options: Any,
 ) -> float:
     """The largest absolute error that an output may have.
@@ -66,7 +68,7 @@ def tolerance(
     assert call.v is not None
     keys, values = (_for_query_heads(call, _real_keys_only(call, x)) for x in (call.k, call.v))
     error = largest = 0.0
-    for rows, cells, exact, _ in _attend(call):
+    for rows, cells, exact, _ in _attend(call, warp_rows):
         own = torch.nn.functional.scaled_dot_product_attention(
             call.q[:, :, rows], keys, values, cells, scale=call.options.scale
         )
@@ -183,7 +185,7 @@ def _forced(call: Call) -> torch.Tensor:
     return forced | dense_rows[:, None] | _in_blocks(dense_k, options.block_n).any(-1)
 
 
-def _skipped(call: Call, scores: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
+def _skipped(call: Call, scores: torch.Tensor, seen: torch.Tensor, warp_rows: int) -> torch.Tensor:
     """PV-skip for one query block: bool [B, Hq, rows, Nk].
 
     Kernels visit the tiles that need no masking first, then the others, each in ascending order.
@@ -194,7 +196,7 @@ def _skipped(call: Call, scores: torch.Tensor, seen: torch.Tensor) -> torch.Tens
     order = masked.argsort(dim=-1, stable=True).expand(top.shape)
     threshold = _per_head(call, options.pv_threshold)
     skipped = torch.zeros_like(top, dtype=torch.bool)
-    group = 32 if options.pv_skip == "warp" else options.block_m
+    group = warp_rows if options.pv_skip == "warp" else options.block_m
     for start in range(0, top.shape[2], group):
         rows = slice(start, start + group)
         visited = top[:, :, rows].gather(-1, order[:, :, rows])
@@ -205,7 +207,9 @@ def _skipped(call: Call, scores: torch.Tensor, seen: torch.Tensor) -> torch.Tens
     return skipped
 
 
-def _attend(call: Call) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor]]:
+def _attend(
+    call: Call, warp_rows: int
+) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor]]:
     """For each query block: its rows, the cells that it attends, its output and its lse."""
     assert call.v is not None
     keep, _ = _select(call)
@@ -219,7 +223,7 @@ def _attend(call: Call) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, tor
         cells = seen & by_key(keep[:, :, i, None])
         scores = (call.options.scale * call.q[:, :, rows].double() @ k.mT).where(cells, -math.inf)
         if call.options.pv_skip != "none":
-            cells = cells & ~by_key(_skipped(call, scores, seen))
+            cells = cells & ~by_key(_skipped(call, scores, seen, warp_rows))
             scores = scores.where(cells, -math.inf)
         lse = scores.logsumexp(-1)
         yield rows, cells, (scores - lse[..., None]).exp().where(cells, 0) @ v, lse

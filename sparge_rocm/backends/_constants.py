@@ -29,3 +29,11 @@ def per_head(values: Sequence[float], device: torch.device) -> float | torch.Ten
 def token_spans(bounds: Sequence[int], device: torch.device) -> torch.Tensor | None:
     """`Options.dense_tokens` as an int32 table. Kernels resolve the bounds against each length."""
     return table(tuple(bounds), torch.int32, device) if bounds else None
+
+
+@functools.cache
+def hadamard(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """The +-1 Walsh-Hadamard matrix. Rotating Q and K by it spreads outliers over all channels."""
+    require_no_capture(device, "copy a table to the device")
+    signs = [[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)]
+    return torch.tensor(signs, dtype=dtype, device=device)

@@ -1,6 +1,7 @@
 """Inputs and assertions that the tests share."""
 
-from support.assertions import assert_attends, assert_selects, relative_l1
+from sparge_rocm._accuracy import relative_l1
+from support.assertions import assert_attends, assert_selects
 from support.inputs import key_padding, random_pattern, random_qkv, real_qkv
 
 __all__ = [

@@ -5,10 +5,6 @@ from sparge_rocm import reference
 NEAR_TIE = 1e-3
 
 
-def relative_l1(out, expected):
-    return float((out.double() - expected.double()).abs().sum() / expected.double().abs().sum())
-
-
 def assert_attends(result, q, k, v, **arguments):
     """`result` is (out, lse) from `attn` with these arguments."""
     out, lse = result

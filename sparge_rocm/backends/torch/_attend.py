@@ -58,7 +58,7 @@ def _operands(call: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         return q, _tokens.in_blocks(call.k, options.block_n, call.key_mask), v
     k, mean = _tokens.centred_keys(call, torch.float32)
     v = _tokens.through_fp8(v.float()) if options.quant == "int8_fp8" else v.float()
-    return _tokens.through_int8(q.float()), _tokens.through_int8(k) + mean, v
+    return _tokens.through_int8(q.float(), (4,)), _tokens.through_int8(k, (3, 4)) + mean, v
 
 
 def _batches(

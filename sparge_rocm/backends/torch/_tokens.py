@@ -3,6 +3,7 @@
 import torch
 
 from sparge_rocm._call import Call
+from sparge_rocm.backends import _constants
 
 _INT8_MAX = 127
 
@@ -31,10 +32,14 @@ def centred_keys(call: Call, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Te
     return (k - mean) * real, mean
 
 
-def through_int8(blocks: torch.Tensor) -> torch.Tensor:
-    """The values that int8 with one scale per block can hold."""
-    step = _step(blocks.abs().amax((3, 4), keepdim=True), _INT8_MAX)
-    return (blocks / step).round() * step
+def through_int8(blocks: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
+    """The values that int8 can hold after a Hadamard rotation, with one scale across `dims`."""
+    channels = blocks.shape[-1]
+    size = 1 << (channels - 1).bit_length()
+    rotation = _constants.hadamard(size, blocks.dtype, blocks.device)[:channels] / size**0.5
+    rotated = blocks @ rotation
+    step = _step(rotated.abs().amax(dims, keepdim=True), _INT8_MAX)
+    return (rotated / step).round() * step @ rotation.T
 
 
 def through_fp8(blocks: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,87 @@
+"""Triton kernels for AMD and NVIDIA GPUs, with a Gluon attention kernel on Hopper."""
+
+import torch
+
+from sparge_rocm._call import Call
+from sparge_rocm.backends._workspace import total_bytes
+from sparge_rocm.backends.triton import _attend, _choose, _hopper, _pool, _replay
+from sparge_rocm.backends.triton._device import Device, device_for
+from sparge_rocm.backends.triton._plan import Plan
+
+__all__: list[str] = []
+
+# Offsets within a block, and sums of a position and a band limit, are 32-bit.
+_MAX_TOKEN_STRIDE = 2**24 - 2**8
+_MAX_TOKENS = 2**30 - 2**8
+
+
+def refusal(call: Call) -> str | None:
+    options, device = call.options, device_for(call)
+    if device is None:
+        return f"q is on {call.q.device}; use a GPU, sparge_rocm.emulator or TRITON_INTERPRET=1"
+    if call.q.dtype not in device.dtypes:
+        usable = " or ".join(map(str, device.dtypes))
+        return f"q has dtype {call.q.dtype}; on {device.name} it takes {usable}"
+    if call.head_dim > 256:
+        return f"the head size is {call.head_dim}; it takes up to 256"
+    if call.head_dim > 128 and (options.quant, options.pv_skip) != ("none", "none"):
+        return f"the head size is {call.head_dim}; quant and pv_skip take up to 128"
+    if call.v is not None and call.v.shape[3] != call.head_dim:
+        return f"v's head size is {call.v.shape[3]}; it must equal q's, {call.head_dim}"
+    if options.quant == "int8_fp8" and device.fp8 is None:
+        return f"quant='int8_fp8' needs fp8, which {device.name} lacks; use quant='int8'"
+    for name, x in (("q", call.q), ("k", call.k), ("v", call.v)):
+        if x is not None and x.shape[2] > 1 and x.stride(2) > _MAX_TOKEN_STRIDE:
+            return f"{name}'s tokens are {x.stride(2)} elements apart; pass a contiguous copy"
+    if max(call.seq_q, call.seq_k) > _MAX_TOKENS:
+        return f"the call has {max(call.seq_q, call.seq_k)} tokens; it takes up to {_MAX_TOKENS}"
+    return None
+
+
+def workspace_bytes(call: Call) -> int:
+    recording = _replay.find(call)
+    return recording.workspace_bytes if recording else total_bytes(_plan(call).buffers)
+
+
+def predict(call: Call, workspace: torch.Tensor) -> torch.Tensor:
+    plan = _plan(call)
+    buffers = plan.carve(workspace)
+    buffers["keep"] = torch.zeros(call.map_shape, dtype=torch.bool, device=call.q.device)
+    with plan.device.memory(call, buffers.values()):
+        _pool.run(plan, buffers)
+        _choose.predict(plan, buffers)
+    return buffers["keep"]
+
+
+def attend(call: Call, workspace: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> None:
+    if recording := _replay.find(call):
+        recording.replay((*_replay.inputs(call), out, lse, workspace))
+        return
+    plan = _plan(_replay.distinct(call))
+    # Kernels for AMD are also specialised on the size of a tensor's storage, so none is replayed.
+    if plan.device.target.backend != "cuda" or not call.q.is_cuda:
+        _attend_as_planned(plan, workspace, out, lse)
+        return
+    tensors = (*_replay.inputs(plan.call), out, lse, workspace)
+    plan.device = recorder = _replay.Recorder(plan.device, tensors)
+    _attend_as_planned(plan, workspace, out, lse)
+    recorder.save(call, total_bytes(plan.buffers))
+
+
+def _attend_as_planned(
+    plan: Plan, workspace: torch.Tensor, out: torch.Tensor, lse: torch.Tensor
+) -> None:
+    buffers = plan.carve(workspace)
+    with plan.device.memory(plan.call, (*buffers.values(), out, lse)):
+        _pool.run(plan, buffers)
+        if plan.predicts:
+            _choose.predict(plan, buffers)
+        _choose.list_kept(plan, buffers)
+        kernel = _hopper if plan.on_hopper else _attend
+        kernel.run(plan, buffers, out, lse)
+
+
+def _plan(call: Call) -> Plan:
+    device: Device | None = device_for(call)
+    assert device is not None
+    return Plan(call, device, _hopper.serves(call, device))

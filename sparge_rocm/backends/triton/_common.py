@@ -1,0 +1,67 @@
+"""Addressing that several kernels share."""
+
+import triton
+import triton.language as tl
+
+from sparge_rocm.backends.triton._plan import Operand
+
+
+@triton.jit
+def split_index(
+    index: tl.tensor, heads: tl.tensor, blocks: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A flat [B, H, N] index as (batch, head, block)."""
+    return index // blocks // heads, index // blocks % heads, index % blocks
+
+
+@triton.jit
+def token_pointer(x: Operand, batch: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
+    return (
+        x.data
+        + batch.to(tl.int64) * x.batch_stride
+        + head.to(tl.int64) * x.head_stride
+        + token.to(tl.int64) * x.token_stride
+    )
+
+
+@triton.jit
+def load_tokens(
+    x: Operand,
+    batch: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    real: tl.tensor,
+    TOKENS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """[TOKENS, DIM], with zeros past CHANNELS and where `real` (which may be None) is False."""
+    channels = tl.arange(0, DIM)[None, :]
+    offsets = tl.arange(0, TOKENS)[:, None] * x.token_stride + channels
+    pointers = token_pointer(x, batch, head, first) + offsets
+    if real is not None:
+        tokens = tl.load(pointers, real[:, None] & (channels < CHANNELS), 0)
+    elif CHANNELS < DIM:
+        tokens = tl.load(pointers, channels < CHANNELS, 0)
+    else:
+        tokens = tl.load(pointers)
+    return tokens
+
+
+@triton.jit
+def real_keys(
+    keys: tl.tensor, seq_k: tl.tensor, key_mask: tl.tensor, batch: tl.tensor, mask_stride: tl.tensor
+) -> tl.tensor:
+    """Which of these positions hold a key that is not padding. `key_mask` may be None."""
+    real = keys < seq_k
+    if key_mask is not None:
+        real = tl.load(key_mask + batch.to(tl.int64) * mask_stride + keys, real, 0) != 0
+    return real
+
+
+@triton.jit
+def of_head(values: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """A threshold that arrives as a number or as a table."""
+    if isinstance(values, tl.tensor) and values.dtype.is_ptr():
+        values = tl.load(values + head)
+    return values

@@ -1,0 +1,327 @@
+"""The role that attends: one warpgroup, and 64 queries of each row of blocks."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_accumulator,
+    warpgroup_mma_wait,
+)
+
+from sparge_rocm.backends.triton import _softmax
+from sparge_rocm.backends.triton._common import of_head, real_keys
+from sparge_rocm.backends.triton._hopper import _rings, _warpgroup
+from sparge_rocm.backends.triton._hopper._feed import BLOCK, HALF, Job, Jobs, get_job
+from sparge_rocm.backends.triton._hopper._rings import Ring
+from sparge_rocm.backends.triton._pool import interleave_keys
+
+
+import os
+
+XPING = gl.constexpr(int(os.environ.get("XPING", 1)))
+XORDER = gl.constexpr(int(os.environ.get("XORDER", 0)))
+
+
+class Problem(NamedTuple):
+    """The kernel's arguments of the same names."""
+
+    lse: Any
+    tiles: Any
+    key_mask: Any
+    q_scales: Any
+    k_scales: Any
+    v_scales: Any
+    q_biases: Any
+    pv_thresholds: Any
+    scale: Any
+    seq_q: Any
+    seq_k: Any
+    low: Any
+    high: Any
+    heads: Any
+    group: Any
+    mask_stride: Any
+
+
+class Mode(NamedTuple):
+    """Compile-time settings. Assigning a tuple to a name in a kernel would make them run-time."""
+
+    half: gl.constexpr  # which 64 queries
+    voters: gl.constexpr  # warpgroups that share a PV-skip vote; 0 never skips
+    boost: gl.constexpr
+
+
+class Row(NamedTuple):
+    """What stays the same along a list."""
+
+    job: Any
+    q: Any
+    first: Any  # the first query
+    scale: Any
+    threshold: Any
+    entries: Any
+    first_scale: Any  # index of the head's first K scale
+    received: Any  # tiles that came through the rings before this row
+
+
+class State(NamedTuple):
+    """The output so far is acc + weights @ V, where V is the last tile's."""
+
+    acc: Any
+    decay: Any  # with fp8, acc has yet to be multiplied by this
+    weights: Any
+    top: Any
+    total: Any
+    needed: Any  # False if the last tile was skipped; `decay` and `weights` are then void
+
+
+@gluon.constexpr_function
+def _accumulator(columns: int, operand: gl.dtype) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout(
+        [3, 0], [4, 1], [16, columns, 256 // operand.primitive_bitwidth]
+    )
+
+
+@gluon.jit
+def _start_scores(row: Row, keys: Ring, i: gl.tensor) -> warpgroup_mma_accumulator:
+    dtype: gl.constexpr = gl.int32 if keys.data.dtype.is_int() else gl.float32
+    unused = gl.zeros([HALF, BLOCK], dtype, _accumulator(BLOCK, keys.data.dtype))
+    k = _rings.get_tile(keys, row.received + i).permute((1, 0))
+    return warpgroup_mma(row.q, k, unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _by_row(x: gl.tensor, matrix: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(x, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def _sum_by_thread(x: gl.tensor) -> gl.tensor:
+    """[M, N] to [M, 4]: a row's four threads add up their sums only at the end of the list."""
+    return gl.sum(gl.sum(x.reshape(x.shape[0], x.shape[1] // 8, 4, 2), 1), 2)
+
+
+@gluon.jit
+def _start_values(row: Row, values: Ring, i: gl.tensor, state: State) -> warpgroup_mma_accumulator:
+    weights, acc = _warpgroup.from_words(state.weights, values.data.dtype), state.acc
+    v = _rings.get_tile(values, row.received + i)
+    if values.data.dtype.is_fp8():
+        # The tensor cores add fp8 products in reduced precision, so each tile starts from zero.
+        unused = gl.zeros_like(acc)
+        token = warpgroup_mma(weights, v.permute((1, 0)), unused, use_acc=False, is_async=True)
+    else:
+        token = warpgroup_mma(weights, v, acc, is_async=True)
+    return token
+
+
+@gluon.jit
+def _finish_values(
+    row: Row,
+    values: Ring,
+    i: gl.tensor,
+    state: State,
+    token: warpgroup_mma_accumulator,
+    PENDING: gl.constexpr,
+) -> gl.tensor:
+    """The output so far, once at most PENDING later multiplications are still running."""
+    acc = warpgroup_mma_wait(PENDING, deps=[token])
+    _rings.release(values, row.received + i)
+    if values.data.dtype.is_fp8():
+        acc = acc + state.acc * _by_row(state.decay, acc)[:, None]
+        if XORDER:
+            acc = _warpgroup.pin(acc)
+    return acc
+
+
+@gluon.jit
+def _as_operand(weights: gl.tensor, values: Ring, acc: gl.tensor) -> gl.tensor:
+    """The weights in V's dtype and the tensor cores' layout, as words."""
+    dtype: gl.constexpr = values.data.dtype
+    if dtype.is_fp8():
+        weights = interleave_keys(weights)
+    layout: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 32 // dtype.primitive_bitwidth)
+    return _warpgroup.to_words(gl.convert_layout(weights, layout, assert_trivial=True).to(dtype))
+
+
+@gluon.jit
+def _tile_of(p: Problem, row: Row, i: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Entry i's block and the scale of its scores."""
+    if p.k_scales is None:
+        block, scale = gl.load(row.entries + i, i >= row.job.unmasked, 0), row.scale
+    else:
+        block = gl.load(row.entries + i)
+        scale = row.scale * gl.load(p.k_scales + row.first_scale + block)
+    return block, scale
+
+
+@gluon.jit
+def _mask(
+    p: Problem, row: Row, i: gl.tensor, block: gl.tensor, scores: gl.tensor, scale: gl.tensor
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """The masked scores, their scale and each row's peak.
+
+    Taking the peak ahead of the branch keeps it ahead of the wait for P @ V, which the assembler
+    would otherwise move above it.
+    """
+    peak = _softmax.peak_of(scores)
+    if i >= row.job.unmasked:
+        queries = row.first + gl.arange(0, HALF, gl.SliceLayout(1, scores.type.layout))
+        first, columns = block * BLOCK, gl.arange(0, BLOCK, gl.SliceLayout(0, scores.type.layout))
+        real = None
+        if p.key_mask is not None:
+            real = real_keys(first + columns, p.seq_k, p.key_mask, row.job.batch, p.mask_stride)
+        scores, scale = _softmax.hide(
+            scores, scale, queries, first, columns, real, p.seq_k, p.low, p.high
+        )
+        peak = _softmax.peak_of(scores)
+    return scores, scale, peak
+
+
+@gluon.jit
+def _step(
+    p: Problem,
+    row: Row,
+    keys: Ring,
+    values: Ring,
+    i: gl.tensor,
+    state: State,
+    M: Mode,
+    OWES: gl.constexpr,
+) -> State:
+    """Multiply for tile i's scores and, if that is owed, tile i - 1's values; then the softmax."""
+    acc, decay, weights, top, total, _ = state
+    VALUES_FIRST: gl.constexpr = OWES and XORDER
+    VALUES_LAST: gl.constexpr = OWES and not VALUES_FIRST
+    block, scale = _tile_of(p, row, i)
+    if XPING and M.voters < 2:
+        _warpgroup.wait_for_turn(M.half)
+    if VALUES_FIRST:
+        values_token = _start_values(row, values, i - 1, state)
+    scores_token = _start_scores(row, keys, i)
+    if VALUES_LAST:
+        values_token = _start_values(row, values, i - 1, state)
+    if XPING and M.voters < 2:
+        _warpgroup.pass_turn(M.half)
+    if VALUES_FIRST:
+        acc = _finish_values(row, values, i - 1, state, values_token, 1)
+    scores = warpgroup_mma_wait(1 if VALUES_LAST else 0, deps=[scores_token])
+    _rings.release(keys, row.received + i)
+    scores, scale, peak = _mask(p, row, i, block, scores, scale)
+    needed = gl.to_tensor(True)
+    if M.voters > 0:
+        real = row.first + gl.arange(0, HALF, peak.type.layout) < p.seq_q
+        votes = _softmax.needs_tile(peak, scale, top, row.threshold, real)
+        needed = _warpgroup.any_row(votes, M.half, M.voters)
+    if VALUES_LAST:
+        acc = _finish_values(row, values, i - 1, state, values_token, 0)
+    if M.voters == 0 or needed:
+        tile, decay, top = _softmax.absorb(scores, peak, scale, top, M.boost)
+        weights = _as_operand(tile, values, acc)
+        total = total * _by_row(decay, total)[:, None] + _sum_by_thread(tile)
+        if not values.data.dtype.is_fp8():
+            acc *= _by_row(decay, acc)[:, None]
+    return State(acc, decay, weights, top, total, needed)
+
+
+@gluon.jit
+def _walk(
+    p: Problem, row: Row, keys: Ring, values: Ring, M: Mode
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    SCORES: gl.constexpr = _accumulator(BLOCK, keys.data.dtype)
+    DIM: gl.constexpr = keys.data.shape[4]
+    acc = gl.zeros([HALF, DIM], gl.float32, _accumulator(DIM, values.data.dtype))
+    top = gl.full([HALF], _softmax.LOWEST, gl.float32, gl.SliceLayout(1, SCORES))
+    nothing = gl.zeros([HALF, BLOCK], gl.float32, SCORES)
+    total = _sum_by_thread(nothing)
+    if row.job.listed > 0:
+        state = State(acc, top, _as_operand(nothing, values, acc), top, total, False)
+        state = _step(p, row, keys, values, 0, state, M, False)
+        for i in range(1, row.job.listed):
+            if M.voters == 0 or state.needed:
+                state = _step(p, row, keys, values, i, state, M, True)
+            else:
+                _rings.pass_over(values, row.received + i - 1)
+                state = _step(p, row, keys, values, i, state, M, False)
+        last, acc, top, total = row.job.listed - 1, state.acc, state.top, state.total
+        if M.voters == 0 or state.needed:
+            token = _start_values(row, values, last, state)
+            acc = _finish_values(row, values, last, state, token, 0)
+        else:
+            _rings.pass_over(values, row.received + last)
+    return acc, _by_row(top, acc), _by_row(gl.sum(total, 1), acc)
+
+
+@gluon.jit
+def consume(
+    p: Problem,
+    jobs: Jobs,
+    keys: Ring,
+    values: Ring,
+    out: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+    M: Mode,
+) -> None:
+    n, received = 0, 0
+    if XPING and M.half == 1 and M.voters < 2:
+        _warpgroup.pass_turn(M.half)
+    blocks_k = gl.cdiv(p.seq_k, BLOCK)
+    job = get_job(jobs, n)
+    while job.row >= 0:
+        first = job.block * BLOCK + M.half * HALF
+        flat_head = (job.batch * p.heads + job.head).to(gl.int64)
+        kv_head = ((job.batch * p.heads + job.head) // p.group).to(gl.int64)
+        scale = p.scale * _softmax.LOG2_E
+        if p.q_scales is not None:
+            queries = first + gl.arange(
+                0, HALF, gl.SliceLayout(1, _accumulator(BLOCK, keys.data.dtype))
+            )
+            scale *= gl.load(p.q_scales + flat_head * p.seq_q + queries, queries < p.seq_q, 1.0)
+        row = Row(
+            job,
+            _rings.as_matrix(jobs.ring.data.index(2 * _rings.slot_of(jobs.ring, n) + M.half)),
+            first,
+            scale,
+            0.0 if M.voters == 0 else of_head(p.pv_thresholds, job.head),
+            p.tiles + job.row.to(gl.int64) * blocks_k,
+            kv_head * blocks_k,
+            received,
+        )
+        acc, top, total = _walk(p, row, keys, values, M)
+        _rings.release(jobs.ring, n)
+        result, lse = _softmax.finish(acc, top, total, M.boost)
+        _store(p, job, first, flat_head, kv_head, result, lse, out, staging.index(M.half))
+        n, received = n + 1, received + job.listed
+        job = get_job(jobs, n)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _store(
+    p: Problem,
+    job: Job,
+    first: gl.tensor,
+    flat_head: gl.tensor,
+    kv_head: gl.tensor,
+    result: gl.tensor,
+    lse: gl.tensor,
+    out: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+) -> None:
+    DIM: gl.constexpr = result.shape[1]
+    if p.v_scales is not None:
+        channels = gl.arange(0, DIM, gl.SliceLayout(0, result.type.layout))
+        result *= gl.load(p.v_scales + kv_head * DIM + channels)[None, :]
+    tma.store_wait(0)  # the last row's output has left the staging tile
+    gl.thread_barrier()
+    _rings.as_matrix(staging).store(result.to(out.dtype))
+    fence_async_shared()
+    gl.thread_barrier()
+    tma.async_copy_shared_to_global(out, [job.batch, job.head, first, 0], staging)
+    queries = first + gl.arange(0, HALF, lse.type.layout)
+    if p.q_biases is not None:
+        lse += p.scale * gl.load(p.q_biases + flat_head * p.seq_q + queries, queries < p.seq_q, 0.0)
+    gl.store(p.lse + flat_head * p.seq_q + queries, lse, queries < p.seq_q)

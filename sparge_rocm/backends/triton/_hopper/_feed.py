@@ -1,0 +1,140 @@
+"""The two roles that move data: the scheduler and the K and V loader."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from sparge_rocm.backends.triton._common import split_index
+from sparge_rocm.backends.triton._hopper import _rings
+from sparge_rocm.backends.triton._hopper._rings import Ring
+
+BLOCK = gl.constexpr(128)
+HALF = gl.constexpr(64)
+JOB_SLOTS = gl.constexpr(2)
+
+
+class Job(NamedTuple):
+    """One row of blocks. A negative `row` means that none is left."""
+
+    row: Any
+    batch: Any
+    head: Any
+    block: Any
+    unmasked: Any
+    listed: Any
+
+
+_FIELDS = gl.constexpr(len(Job._fields))
+
+
+class Jobs(NamedTuple):
+    """Slot s holds a `Job` in `fields`, and its Q in tiles 2s and 2s + 1 of the ring."""
+
+    ring: Any
+    fields: Any
+
+
+@gluon.jit
+def make_jobs(q: tma.tensor_descriptor) -> Jobs:
+    layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    fields = gl.allocate_shared_memory(gl.int32, [JOB_SLOTS * _FIELDS, 1], layout)
+    return Jobs(_rings.make_ring(_rings.allocate_tiles(q, 2 * JOB_SLOTS), JOB_SLOTS, 3), fields)
+
+
+@gluon.jit
+def _field(jobs: Jobs, n: gl.tensor, INDEX: gl.constexpr) -> gl.shared_memory_descriptor:
+    return jobs.fields.index(_rings.slot_of(jobs.ring, n) * _FIELDS + INDEX)
+
+
+@gluon.jit
+def _read(jobs: Jobs, n: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    return _field(jobs, n, INDEX).load(layout).item()
+
+
+@gluon.jit
+def get_job(jobs: Jobs, n: gl.tensor) -> Job:
+    _rings.wait_for_item(jobs.ring, n)
+    return Job(
+        _read(jobs, n, 0),
+        _read(jobs, n, 1),
+        _read(jobs, n, 2),
+        _read(jobs, n, 3),
+        _read(jobs, n, 4),
+        _read(jobs, n, 5),
+    )
+
+
+@gluon.jit
+def _post(jobs: Jobs, n: gl.tensor, job: Job) -> None:
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+    for index in gl.static_range(_FIELDS):
+        _field(jobs, n, index).store(gl.full([1], job[index], gl.int32, layout))
+    gl.thread_barrier()
+
+
+@gluon.jit
+def schedule(
+    jobs: Jobs,
+    q: tma.tensor_descriptor,
+    counts: gl.tensor,
+    next_row: gl.tensor,
+    rows: gl.tensor,
+    seq_q: gl.tensor,
+    heads: gl.tensor,
+) -> None:
+    """Rows go out head by head, which keeps K and V in L2, and from a head's last row to its first.
+
+    So under a causal mask the short rows come last, and all programs finish together.
+    """
+    blocks_q, n, claim = gl.cdiv(seq_q, BLOCK), 0, gl.program_id(0)
+    while claim < rows:
+        batch, head, from_end = split_index(claim, heads, blocks_q)
+        block = blocks_q - 1 - from_end
+        row = claim - from_end + block
+        count = counts + 2 * row.to(gl.int64)
+        _post(jobs, n, Job(row, batch, head, block, gl.load(count), gl.load(count + 1)))
+        slot = _rings.slot_of(jobs.ring, n)
+        filled = jobs.ring.filled.index(slot)
+        mbarrier.expect(filled, 2 * q.block_type.nbytes)
+        for half in gl.static_range(2):
+            corner = [batch, head, block * BLOCK + half * HALF, 0]
+            tma.async_copy_global_to_shared(
+                q, corner, filled, jobs.ring.data.index(2 * slot + half)
+            )
+        n += 1
+        _rings.wait_for_room(jobs.ring, n)
+        claim = gl.num_programs(0) + gl.atomic_add(next_row, 1, sem="relaxed")
+    _post(jobs, n, Job(-1, 0, 0, 0, 0, 0))
+    mbarrier.arrive(jobs.ring.filled.index(_rings.slot_of(jobs.ring, n)))
+
+
+@gluon.jit
+def load(
+    jobs: Jobs,
+    keys: Ring,
+    values: Ring,
+    k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    tiles: gl.tensor,
+    seq_k: gl.tensor,
+    group: gl.tensor,
+) -> None:
+    """K runs one tile ahead of V, which is the order in which the warpgroups free them."""
+    n, sent = 0, 0
+    job = get_job(jobs, n)
+    while job.row >= 0:
+        _rings.release(jobs.ring, n)
+        entries, head = tiles + job.row.to(gl.int64) * gl.cdiv(seq_k, BLOCK), job.head // group
+        previous = 0
+        for i in range(job.listed + 1):
+            block = gl.load(entries + i, i < job.listed, 0)
+            if i < job.listed:
+                _rings.put_tile(keys, sent + i, k, job.batch, head, block)
+            if i > 0:
+                _rings.put_tile(values, sent + i - 1, v, job.batch, head, previous)
+            previous = block
+        n, sent = n + 1, sent + job.listed
+        job = get_job(jobs, n)

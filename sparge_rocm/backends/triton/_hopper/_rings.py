@@ -1,0 +1,102 @@
+"""Ring buffers in shared memory, through which the roles hand each other work."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+
+class Ring(NamedTuple):
+    """Item n lives in slot n % slots. One writer fills it, and every reader releases it."""
+
+    data: Any
+    filled: Any
+    released: Any
+
+
+@gluon.jit
+def _barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(SLOTS):
+        mbarrier.init(barriers.index(slot), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def allocate_tiles(
+    descriptor: tma.tensor_descriptor, SLOTS: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    ROWS: gl.constexpr = descriptor.block_shape[2]
+    COLUMNS: gl.constexpr = descriptor.block_shape[3]
+    return gl.allocate_shared_memory(
+        descriptor.dtype, [SLOTS, 1, 1, ROWS, COLUMNS], descriptor.layout
+    )
+
+
+@gluon.jit
+def make_ring(
+    data: gl.shared_memory_descriptor, SLOTS: gl.constexpr, READERS: gl.constexpr
+) -> Ring:
+    return Ring(data, _barriers(SLOTS, 1), _barriers(SLOTS, READERS))
+
+
+@gluon.jit
+def slot_of(ring: Ring, n: gl.tensor) -> gl.tensor:
+    return n & (ring.filled.shape[0] - 1)  # the number of slots is a power of two
+
+
+@gluon.jit
+def _lap(ring: Ring, n: gl.tensor) -> gl.tensor:
+    return ((n & ring.filled.shape[0]) != 0).to(gl.int32)
+
+
+@gluon.jit
+def wait_for_room(ring: Ring, n: gl.tensor) -> None:
+    mbarrier.wait(ring.released.index(slot_of(ring, n)), _lap(ring, n) ^ 1)
+
+
+@gluon.jit
+def wait_for_item(ring: Ring, n: gl.tensor) -> None:
+    mbarrier.wait(ring.filled.index(slot_of(ring, n)), _lap(ring, n))
+
+
+@gluon.jit
+def release(ring: Ring, n: gl.tensor) -> None:
+    gl.thread_barrier()  # one thread arrives for all of the role's warps
+    mbarrier.arrive(ring.released.index(slot_of(ring, n)))
+
+
+@gluon.jit
+def pass_over(ring: Ring, n: gl.tensor) -> None:
+    wait_for_item(ring, n)  # or this release could count towards the slot's previous item
+    release(ring, n)
+
+
+@gluon.jit
+def as_matrix(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    return tile.reshape([tile.shape[2], tile.shape[3]])
+
+
+@gluon.jit
+def put_tile(
+    ring: Ring,
+    n: gl.tensor,
+    descriptor: tma.tensor_descriptor,
+    batch: gl.tensor,
+    head: gl.tensor,
+    block: gl.tensor,
+) -> None:
+    wait_for_room(ring, n)
+    slot = slot_of(ring, n)
+    mbarrier.expect(ring.filled.index(slot), descriptor.block_type.nbytes)
+    corner = [batch, head, block * descriptor.block_shape[2], 0]
+    tma.async_copy_global_to_shared(
+        descriptor, corner, ring.filled.index(slot), ring.data.index(slot)
+    )
+
+
+@gluon.jit
+def get_tile(ring: Ring, n: gl.tensor) -> gl.shared_memory_descriptor:
+    wait_for_item(ring, n)
+    return as_matrix(ring.data.index(slot_of(ring, n)))

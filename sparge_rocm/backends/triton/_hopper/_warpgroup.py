@@ -1,0 +1,86 @@
+"""Inline PTX for the two attending warpgroups. Triton takes its named barriers from 0 up."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+_VOTE_BARRIERS = (8, 9)
+_JOINT_VOTE_BARRIER = 10
+_TURN_BARRIERS = (11, 12)
+
+
+@gluon.jit
+def _run(PTX: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise(PTX, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.constexpr_function
+def _turn(verb: str, half: int) -> str:
+    return f"bar.{verb} {_TURN_BARRIERS[half]}, 256; mov.b32 $0, 0;"
+
+
+@gluon.jit
+def wait_for_turn(HALF: gl.constexpr) -> None:
+    """Taking turns at the tensor cores keeps the warpgroups half a tile apart."""
+    _run(_turn("sync", HALF))
+
+
+@gluon.jit
+def pass_turn(HALF: gl.constexpr) -> None:
+    _run(_turn("arrive", 1 - HALF))
+
+
+@gluon.constexpr_function
+def _ballot(half: int, voters: int) -> str:
+    barrier = _VOTE_BARRIERS[half] if voters == 1 else _JOINT_VOTE_BARRIER
+    return (
+        "{ .reg .pred vote; or.b32 $0, $2, $3; setp.ne.b32 vote, $0, 0; mov.b32 $1, $0;"
+        f" bar.red.or.pred vote, {barrier}, {128 * voters}, vote;"
+    )
+
+
+@gluon.jit
+def any_row(votes: gl.tensor, HALF: gl.constexpr, VOTERS: gl.constexpr) -> gl.tensor:
+    """Whether any row of one warpgroup, or of both, votes yes.
+
+    This is one barrier instruction, where a reduction would go through shared memory. Inline PTX
+    cannot take a tensor and return a scalar, so two statements share one scope. The first takes
+    each thread's two rows. The second reads the result through a warp vote, which tells the
+    assembler that a branch on it is uniform.
+    """
+    gl.inline_asm_elementwise(
+        _ballot(HALF, VOTERS), "=r,=r,r,r", [votes.to(gl.int32)], gl.int32, is_pure=False, pack=2
+    )
+    return _run("vote.sync.any.pred vote, vote, -1; selp.b32 $0, 1, 0, vote; }") != 0
+
+
+@gluon.constexpr_function
+def _move(outputs: int, inputs: int) -> tuple[str, str]:
+    """PTX and constraints that copy the first input to every output."""
+    moves = "".join(f"mov.b32 ${i}, ${outputs};" for i in range(outputs))
+    return moves, ",".join(["=r"] * outputs + ["r"] * inputs)
+
+
+@gluon.jit
+def to_words(x: gl.tensor) -> gl.tensor:
+    """Narrow values as whole registers, each repeated so that the shape stays.
+
+    Carried round a loop in their own type, they would be unpacked and packed again every time.
+    """
+    PACK: gl.constexpr = 32 // x.dtype.primitive_bitwidth
+    return gl.inline_asm_elementwise(
+        _move(PACK, 1)[0], _move(PACK, 1)[1], [x], gl.int32, False, PACK
+    )
+
+
+@gluon.jit
+def from_words(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    PACK: gl.constexpr = 32 // DTYPE.primitive_bitwidth
+    return gl.inline_asm_elementwise(
+        _move(1, PACK)[0], _move(1, PACK)[1], [words], DTYPE.value, True, PACK
+    )
+
+
+@gluon.jit
+def pin(x: gl.tensor) -> gl.tensor:
+    """Compute x by here. LLVM would sink it to its use, keeping its inputs' registers busy."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], x.dtype, False, 1)

@@ -1,0 +1,117 @@
+"""Repeat the launches of a kind of call without planning or specialising them again.
+
+Working out the launches takes several times longer than issuing them, and for a few thousand
+tokens longer than the kernels run. Calls of one kind differ only in their tensors' addresses.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from sparge_rocm._call import Call
+from sparge_rocm.backends.triton._device import Device
+from sparge_rocm.backends.triton._plan import Operand
+
+_MAX_KINDS = 256
+
+Tensors = Sequence[torch.Tensor | None]
+"""A call's inputs and outputs, each a distinct object, and last its workspace."""
+
+_Binder = Callable[[list[int]], object]
+
+
+class _Address(NamedTuple):
+    """Stands in for a descriptor's tensor."""
+
+    value: int
+
+    def data_ptr(self) -> int:
+        return self.value
+
+
+class _Launch(NamedTuple):
+    run: Callable[..., None]
+    arguments: list[object]
+    binders: dict[int, _Binder]  # by position; they make an argument from the tensors' addresses
+
+
+class Recording(NamedTuple):
+    workspace_bytes: int
+    launches: list[_Launch]
+
+    def replay(self, tensors: Tensors) -> None:
+        addresses = [0 if x is None else x.data_ptr() for x in tensors]
+        for launch in self.launches:
+            arguments = launch.arguments.copy()
+            for position, bind in launch.binders.items():
+                arguments[position] = bind(addresses)
+            launch.run(*arguments)
+
+
+_recordings: dict[Hashable, Recording] = {}
+
+
+def inputs(call: Call) -> Tensors:
+    return call.q, call.k, call.v, call.key_mask, call.keep
+
+
+def find(call: Call) -> Recording | None:
+    return _recordings.get(call.kind)
+
+
+def distinct(call: Call) -> Call:
+    """The call with one object for each of q, k and v, even if the user passed one for all."""
+    return dataclasses.replace(call, q=call.q.detach(), k=call.k.detach())
+
+
+class Recorder(Device):
+    """A GPU that remembers what it launches. It keeps no reference to the call's tensors."""
+
+    def __init__(self, device: Device, tensors: Tensors) -> None:
+        super().__init__(device.target, device.processors)
+        self._tensors = tensors
+        self._launches: list[_Launch] = []
+
+    def launch(self, kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
+        compiled = kernel[(programs,)](*arguments, **options)
+        values = [*arguments, *(options[name] for name in kernel.arg_names[len(arguments) :])]
+        binders = {i: bind for i, x in enumerate(values) if (bind := self._binder(x))}
+        constants = [None if i in binders else x for i, x in enumerate(values)]
+        self._launches.append(_Launch(compiled[programs, 1, 1], constants, binders))
+
+    def save(self, call: Call, workspace_bytes: int) -> None:
+        if len(_recordings) >= _MAX_KINDS:
+            _recordings.clear()
+        _recordings[call.kind] = Recording(workspace_bytes, self._launches)
+
+    def _binder(self, value: Any) -> _Binder | None:
+        if isinstance(value, torch.Tensor):
+            return self._locate(value)
+        if isinstance(value, Operand):
+            locate, strides = self._locate(value.data), value[1:]
+            return lambda addresses: Operand(locate(addresses), *strides)
+        if not hasattr(value, "block_shape"):
+            return None
+        locate, template = self._locate(value.base), copy.copy(value)
+        template.base = None
+
+        def describe(addresses: list[int]) -> object:
+            descriptor = copy.copy(template)
+            descriptor.base = _Address(locate(addresses))
+            return descriptor
+
+        return describe
+
+    def _locate(self, x: torch.Tensor) -> Callable[[list[int]], int]:
+        for index, known in enumerate(self._tensors):
+            if x is known:
+                return lambda addresses: addresses[index]
+        workspace = self._tensors[-1]
+        assert workspace is not None
+        offset = x.data_ptr() - workspace.data_ptr()
+        if 0 <= offset < workspace.numel():
+            return lambda addresses: addresses[-1] + offset
+        return lambda addresses: x.data_ptr()  # a constant table

@@ -1,0 +1,103 @@
+"""The online softmax, for every kind of tile in every attention kernel, Triton or Gluon.
+
+Scores stay raw until they meet `scale`, which is positive and includes log2(e). A row's state is
+`top`, its largest scaled score so far, and `total`, the sum of its weights relative to that.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+LOWEST = tl.constexpr(-3e38)
+"""Where `top` starts. It is finite, so a row that has seen nothing never computes inf - inf."""
+
+_HIDDEN = tl.constexpr(float("-inf"))
+_HIDDEN_INT = tl.constexpr(-(2**31))
+_LN_2 = tl.constexpr(math.log(2))
+
+
+@triton.jit
+def hide(
+    scores: tl.tensor,
+    scale: tl.tensor,
+    queries: tl.tensor,
+    first_key: tl.tensor,
+    columns: tl.tensor,
+    real: tl.tensor,
+    seq_k: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Apply the band, the end of the sequence and key padding (`real`, which may be None).
+
+    Returns the scores and their scale. Integer scores have no -inf, so their scale is raised to at
+    least 2^-23, where the lowest integer weighs nothing.
+    """
+    if scores.dtype.is_int():
+        bits = scale.to(tl.int32, bitcast=True)
+        doublings = tl.maximum(127 - 23 - (bits >> 23), 0)
+        scores >>= tl.minimum(doublings, 31)[:, None]
+        scale = (bits + (doublings << 23)).to(tl.float32, bitcast=True)
+    first, last = queries + low - first_key, tl.minimum(queries + high, seq_k - 1) - first_key
+    # On Hopper bits 1 and 2 of a column name the thread, so the rest is a constant in the code.
+    thread, rest = columns[None, :] & 6, columns[None, :] & ~6
+    seen = (rest >= first[:, None] - thread) & (rest <= last[:, None] - thread)
+    if real is not None:
+        seen &= real[None, :]
+    return tl.where(seen, scores, _HIDDEN_INT if scores.dtype.is_int() else _HIDDEN), scale
+
+
+@triton.jit
+def peak_of(scores: tl.tensor) -> tl.tensor:
+    """Each row's largest raw score, as a float."""
+    peak = tl.max(scores, 1)
+    if scores.dtype.is_int():
+        peak = tl.where(peak == _HIDDEN_INT, _HIDDEN, peak.to(tl.float32))
+    return peak
+
+
+@triton.jit
+def needs_tile(
+    peak: tl.tensor, scale: tl.tensor, top: tl.tensor, threshold: tl.tensor, real: tl.tensor
+) -> tl.tensor:
+    """Each row's PV-skip vote, from its largest raw score in the tile."""
+    return (peak * scale - top + threshold > 0) & real
+
+
+@triton.jit
+def absorb(
+    scores: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    top: tl.tensor,
+    BOOST: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step. `peak` is each row's largest raw score, and weights are scaled by 2 ** BOOST.
+
+    Returns the tile's weights, the factor for all that came before, and the new `top`.
+    """
+    tile_top = peak * scale
+    new_top = tl.maximum(top, tile_top)
+    # fma(score, scale, -top) leaves the rounding error of `top` in the exponent, and past 2^23
+    # that error alone can overflow the weights. Scores so large are at least 1 apart in fp32, so
+    # scaling them by a power of two, which is exact, loses nothing that they still hold.
+    power = (scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    factor = tl.where(tl.abs(tile_top) < 2.0**23, scale, power)
+    gap = tl.where(tile_top < top, tile_top - top, 0.0)  # a bare difference would be fused, too
+    if BOOST:
+        gap += BOOST
+    shift = gap - tl.maximum(peak, -1e30) * factor
+    weights = tl.exp2(scores.to(tl.float32) * factor[:, None] + shift[:, None])
+    return weights, tl.exp2(top - new_top), new_top
+
+
+@triton.jit
+def finish(
+    acc: tl.tensor, top: tl.tensor, total: tl.tensor, BOOST: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The output and lse. An empty row has total = 0, and gives zeros and -inf."""
+    inverse = tl.where(total == 0, 0.0, 1 / total)
+    return acc * inverse[:, None], (top + (tl.log2(total) - BOOST)) * _LN_2

@@ -1,0 +1,118 @@
+"""Time sparse attention beside the device's best dense kernel and FlexAttention, and write CSV.
+
+Options that take several values are swept. Sparse times include prediction and quantisation.
+"""
+
+import argparse
+import csv
+import dataclasses
+import itertools
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from sparge_rocm._request import BACKENDS
+from sparge_rocm.cli._arguments import positive_integer
+from sparge_rocm.cli._bench._cases import DTYPES, SUITES, Case, sweep
+from sparge_rocm.cli._bench._measure import Row, measure
+
+_SHAPES = {"cuda": (2, 32, 16384, 128), "cpu": (1, 8, 8192, 64)}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--shape",
+        type=positive_integer,
+        nargs=4,
+        metavar=("B", "H", "S", "D"),
+        help="of Gaussian inputs (default: 2 32 16384 128 on a GPU, 1 8 8192 64 on a CPU)",
+    )
+    source.add_argument("--qkv", type=Path, metavar="FILE", help="saved tensors, as for demo")
+    source.add_argument(
+        "--suite",
+        nargs="+",
+        choices=[*SUITES, "all"],
+        help="fixed cases, those of docs/benchmarks.md, in place of a sweep",
+    )
+    add("--dtype", choices=DTYPES, help="(default: fp16 on a GPU, fp32 on a CPU)")
+    add("--layout", choices=("bhsd", "bshd"))
+    add("--causal", action=argparse.BooleanOptionalAction)
+    add("--topk", type=float, nargs="+", help="(default: 0.1 0.25 0.4 0.6 0.9)")
+    add("--quant", nargs="+", choices=("none", "int8", "int8_fp8"))
+    add("--pv-skip", nargs="+", choices=("none", "warp", "block"))
+    add("--pipeline", nargs="+", choices=("vsa", "jenga"))
+    add("--block-m", type=int, nargs="+", choices=(64, 128))
+    add("--backend", choices=BACKENDS, default="auto")
+    add("--no-flex", action="store_true", help="leave out FlexAttention, which compiles slowly")
+    add("--rounds", type=positive_integer, default=5, help="(default: %(default)s)")
+    add("--out", type=Path, default=Path("bench.csv"), help="(default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> int:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    cases = _suites(args) if args.suite else [_from_arguments(args, device)]
+    if args.no_flex or device.type == "cpu":
+        cases = [dataclasses.replace(case, flex=False) for case in cases]
+    if not args.out.parent.is_dir():
+        raise ValueError(f"--out {args.out}: there is no directory {args.out.parent}")
+    rows: list[Row] = []
+    for case in tqdm(cases, desc="Measuring", unit="case", leave=False):
+        measured = measure(case, device, args.backend, args.rounds)
+        tqdm.write(_table(measured))
+        rows += measured
+        _write(rows, args.out)  # after every case, so that an interrupted run keeps its results
+    print(f"Wrote {len(rows)} rows to {args.out}")
+    return 0
+
+
+_SWEPT = ("topk", "quant", "pv_skip", "pipeline", "block_m")
+
+
+def _suites(args: argparse.Namespace) -> list[Case]:
+    for name in ("dtype", "layout", "causal", *_SWEPT):
+        if getattr(args, name) is not None:
+            raise ValueError(
+                f"--suite fixes its cases, so it cannot take --{name.replace('_', '-')}"
+            )
+    names = SUITES if "all" in args.suite else args.suite
+    return list(itertools.chain.from_iterable(SUITES[name] for name in names))
+
+
+def _from_arguments(args: argparse.Namespace, device: torch.device) -> Case:
+    swept = {name: values for name in _SWEPT if (values := getattr(args, name))}
+    return Case(
+        "sweep",
+        args.qkv or tuple(args.shape or _SHAPES[device.type]),
+        sweep(**{"topk": (0.1, 0.25, 0.4, 0.6, 0.9), **swept}),
+        dtype=args.dtype or ("fp32" if device.type == "cpu" else "fp16"),
+        layout=args.layout or "bhsd",
+        causal=args.causal,
+        flex=True,
+    )
+
+
+def _write(rows: list[Row], path: Path) -> None:
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(field.name for field in dataclasses.fields(Row))
+        for row in rows:
+            writer.writerow(
+                f"{x:.5g}" if isinstance(x, float) else x for x in dataclasses.astuple(row)
+            )
+
+
+def _table(rows: list[Row]) -> str:
+    first = rows[0]
+    shape = f"b={first.batch} h={first.heads} s={first.tokens} d={first.head_dim} {first.dtype}"
+    lines = [f"\n{first.suite}: {first.data}, {shape}{' causal' * first.causal}, {first.device}"]
+    for row in rows:
+        plain = (None, "none", "vsa", 128)
+        modes = [f"{n}={getattr(row, n)}" for n in _SWEPT if getattr(row, n) not in plain]
+        lines.append(
+            f"  {' '.join([row.method, row.backend, *modes]):46} density {row.density:5.3f}"
+            f" {row.ms:9.3f} ms {row.speedup:6.2f}x {row.tflops:7.2f} TFLOP/s  L1 {row.error:.3f}"
+        )
+    return "\n".join(lines)

@@ -1,0 +1,201 @@
+"""Check every method's output on one case, then time them all in alternating rounds."""
+
+import dataclasses
+import importlib
+import platform
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import sparge_rocm
+from sparge_rocm import BlockPattern, SpargeConfig, reference
+from sparge_rocm._accuracy import relative_l1
+from sparge_rocm.cli._bench import _peers
+from sparge_rocm.cli._bench._cases import Case, Inputs, given_pattern, make_inputs
+from sparge_rocm.cli._bench._peers import Method
+from sparge_rocm.cli._timing import alternate
+
+# Relative L1 against float64 over the same blocks, beyond which a method is not timed.
+_EXACT_LIMIT, _APPROXIMATE_LIMIT = 0.01, 0.1
+
+# A kernel belongs to the first stage that has one of these in its name.
+_STAGES = {
+    "ms_attend": ("attend", "attention"),
+    "ms_select": ("score_blocks", "choose_blocks", "list_tiles", "blockmap"),
+    "ms_pool": ("",),
+}
+
+
+@dataclass
+class Row:
+    """A line of the CSV file. docs/benchmarks.md describes the columns."""
+
+    suite: str
+    data: str
+    batch: int
+    heads: int
+    tokens: int
+    head_dim: int
+    dtype: str
+    layout: str
+    causal: bool
+    device: str
+    torch: str
+    triton: str
+    method: str = "dense"
+    backend: str = ""
+    topk: float | None = None
+    quant: str | None = None
+    pv_skip: str | None = None
+    pipeline: str | None = None
+    block_m: int | None = None
+    density: float = 1.0
+    skippable: float | None = None
+    ms: float = 0.0
+    speedup: float = 0.0
+    tflops: float = 0.0
+    ms_pool: float | None = None
+    ms_select: float | None = None
+    ms_attend: float | None = None
+    workspace_share: float | None = None
+    error: float = 0.0
+    kernel_error: float = 0.0
+
+
+def measure(case: Case, device: torch.device, backend: str, rounds: int) -> list[Row]:
+    inputs = make_inputs(case, device)
+    rows, methods = [], []
+    dense_out = None
+    for row, method, pattern in _methods(case, inputs, backend):
+        out = method()
+        dense_out = out if dense_out is None else dense_out
+        row.error = relative_l1(out, dense_out)
+        row.kernel_error = _check(row, out, inputs, pattern)
+        rows.append(row)
+        methods.append(method)
+
+    times = alternate(dict(enumerate(methods)), device, rounds)
+    dense_ms = min(times[i] for i, row in enumerate(rows) if row.method == "dense")
+    for row, method, ms in zip(rows, methods, times.values(), strict=True):
+        row.ms, row.speedup = ms, dense_ms / ms
+        row.tflops = _dense_operations(inputs) * row.density / ms / 1e9
+        if row.method == "sparge" and row.backend != "sdpa" and device.type == "cuda":
+            vars(row).update(_stage_times(method))
+    return rows
+
+
+def _methods(
+    case: Case, inputs: Inputs, backend: str
+) -> Iterator[tuple[Row, Method, BlockPattern | None]]:
+    """The dense kernels first."""
+    common = _describe(case, inputs)
+    kernel, sdpa = _peers.best_sdpa(inputs)
+    yield dataclasses.replace(common, backend=kernel), sdpa, None
+    if aiter := _peers.aiter_dense(inputs):
+        yield dataclasses.replace(common, backend="aiter"), aiter, None
+    for config in case.configs:
+        row, method, pattern = _ours(case, inputs, config, backend, common)
+        yield row, method, pattern
+        plain = (config.quant, config.pv_skip, config.pipeline, config.block_m)
+        if case.flex and not inputs.causal and plain == ("none", "none", "vsa", 128):
+            same = {"topk": row.topk, "density": row.density}
+            peer = dataclasses.replace(common, method="flex", backend="inductor", **same)
+            yield peer, _peers.flex(inputs, pattern), pattern
+
+
+def _ours(
+    case: Case, inputs: Inputs, config: SpargeConfig, backend: str, common: Row
+) -> tuple[Row, Method, BlockPattern]:
+    def laid_out(x: torch.Tensor) -> torch.Tensor:
+        return x.transpose(1, 2) if case.layout == "bshd" else x
+
+    q, k, v = map(laid_out, inputs[:3])
+    options: dict[str, Any] = {"is_causal": inputs.causal, "scale": inputs.scale}
+    options |= {"config": config, "layout": case.layout, "backend": backend}
+    skippable = None
+    if case.weak is None:
+        pattern = sparge_rocm.predict(q, k, **options)
+    else:
+        pattern, skippable = given_pattern(inputs, case.weak, config)
+        options["pattern"] = pattern
+    settings = ("topk", "quant", "pv_skip", "pipeline", "block_m")
+    row = dataclasses.replace(
+        common,
+        method="sparge",
+        backend=sparge_rocm.backend_for(q, k, v, **options),
+        density=pattern.density,
+        skippable=skippable,
+        workspace_share=sparge_rocm.workspace_size(q, k, v, **options)
+        / (q.nbytes + k.nbytes + v.nbytes),
+        **{name: getattr(config, name) for name in settings},
+    )
+    return row, lambda: laid_out(sparge_rocm.attn(q, k, v, **options)), pattern
+
+
+def _describe(case: Case, inputs: Inputs) -> Row:
+    batch, heads, tokens, head_dim = inputs.q.shape
+    cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    triton = importlib.import_module("triton").__version__ if inputs.q.is_cuda else ""
+    return Row(
+        suite=case.suite,
+        data=inputs.name,
+        batch=batch,
+        heads=heads,
+        tokens=tokens,
+        head_dim=head_dim,
+        dtype=case.dtype,
+        layout=case.layout,
+        causal=inputs.causal,
+        device=torch.cuda.get_device_name() if inputs.q.is_cuda else cpu,
+        torch=str(torch.__version__),
+        triton=triton,
+    )
+
+
+def _check(row: Row, out: torch.Tensor, inputs: Inputs, pattern: BlockPattern | None) -> float:
+    """The error of the last head's last block of queries, against float64 over the same blocks."""
+    q, k, v, out = (x[-1:, -1:] for x in (*inputs[:3], out))
+    block_m, block_n = (128, 128) if pattern is None else pattern.block_size
+    first = (q.shape[2] - 1) // block_m * block_m
+    options: dict[str, Any] = {"topk": 1.0}
+    if pattern is not None:
+        last_row = pattern.to_mask()[-1:, -1:, -1:]
+        options = {"pattern": BlockPattern.from_mask(last_row, (block_m, block_n))}
+    window = (None, first) if inputs.causal else None
+    expected, _ = reference.attn(
+        q[:, :, first:], k, v, scale=inputs.scale, window=window, **options
+    )
+    error = relative_l1(out[:, :, first:], expected)
+    limit = _EXACT_LIMIT if row.quant in (None, "none") else _APPROXIMATE_LIMIT
+    if not error <= limit:
+        raise RuntimeError(
+            f"{row.method} on {row.backend} is wrong, so it was not timed: "
+            f"relative L1 {error:.3g} against float64, where {limit} is allowed"
+        )
+    return error
+
+
+def _dense_operations(inputs: Inputs) -> float:
+    batch, heads, seq_q, head_dim = inputs.q.shape
+    seq_k = inputs.k.shape[2]
+    side = min(seq_q, seq_k)
+    cells = side * (side + 1) / 2 + (seq_q - side) * seq_k if inputs.causal else seq_q * seq_k
+    return 4 * batch * heads * cells * head_dim
+
+
+def _stage_times(method: Method) -> dict[str, float]:
+    """The kernels' own times, from the profiler, in a run apart from the timed ones."""
+    calls, times = 3, dict.fromkeys(_STAGES, 0.0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(calls):
+                method()
+            torch.cuda.synchronize()
+    for event in profile.events() or ():
+        stage = next(s for s, parts in _STAGES.items() if any(p in event.name for p in parts))
+        times[stage] += event.device_time / 1e3 / calls
+    return times

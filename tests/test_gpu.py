@@ -1,0 +1,134 @@
+"""What only a real GPU can show: scale, streams, graphs and repeatability."""
+
+import pytest
+import torch
+from support import assert_attends, random_pattern, relative_l1
+
+import sparge_rocm
+from sparge_rocm import BlockPattern, SpargeConfig, reference
+
+
+def noise(*shape, dtype=torch.bfloat16):
+    return [torch.randn(*shape, device="cuda", dtype=dtype) for _ in range(3)]
+
+
+def assert_last_block(result, q, k, v, pattern):
+    rows = slice((q.shape[2] - 1) // 128 * 128, None)
+    q, k, v, out, lse = (x[-1:, -1:] for x in (q, k, v, *result))
+    last_row = BlockPattern.from_mask(pattern.to_mask()[-1:, -1:, -1:])
+    assert_attends((out[:, :, rows], lse[:, :, rows]), q[:, :, rows], k, v, pattern=last_row)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"quant": "int8_fp8"}, {"pv_skip": "warp", "pv_threshold": 1.0}], ids=str
+)
+def test_repeated_runs_give_the_same_bits(gpu_runner, settings):
+    q, k, v = gpu_runner.qkv(4173, heads=(24, 24), dim=128, dtype=torch.bfloat16)
+    config = SpargeConfig(cdf=0.8, **settings)
+    first = gpu_runner.attn(q, k, v, config=config)
+    assert first[0].isfinite().all()
+    for _ in range(50):
+        torch.full((2**25,), torch.nan, device="cuda")  # what the next call is handed as workspace
+        torch.testing.assert_close(gpu_runner.attn(q, k, v, config=config), first, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("mode", ["none", "warp", "block"])
+def test_many_rows_of_unequal_length(gpu_runner, mode):
+    q, k, v = gpu_runner.qkv(3000, batch=2, heads=(16, 4), dim=128)
+    config = SpargeConfig(pv_skip=mode, pv_threshold=12.0)
+    pattern = random_pattern(q, k, 0.3)
+    gpu_runner.check(q, k * 3, v, is_causal=True, pattern=pattern, config=config)
+
+
+def test_a_million_tokens(gpu_runner):
+    q, k, v = noise(1, 1, 2**20 + 77, 64)
+    config = SpargeConfig(topk=0.01, attention_sink=False, keep_diagonal=False)
+    pattern = gpu_runner.predict(q, k, config=config)
+    assert (pattern.to_mask().sum(-1) == 81).all()
+    assert_last_block(gpu_runner.attn(q, k, v, config=config), q, k, v, pattern)
+
+
+def test_packed_qkv_of_more_than_four_gibibytes(gpu_runner):
+    packed = torch.randn(2, 75600, 3, 40, 128, device="cuda", dtype=torch.bfloat16)
+    q, k, v = (x.transpose(1, 2) for x in packed.unbind(2))
+    result = gpu_runner.attn(q, k, v, topk=0.02)
+    assert_last_block(result, q, k, v, gpu_runner.predict(q, k, topk=0.02))
+
+
+def test_fp8_sums_stay_accurate_over_long_rows(gpu_runner):
+    q, k, v = noise(1, 1, 2**18, 128)
+    q, v = q[:, :, :128] * 0.1, v + 3
+    out, _ = gpu_runner.attn(q, k, v, config=SpargeConfig(topk=1, quant="int8_fp8"))
+    assert relative_l1(out, reference.attn(q, k, v, topk=1)[0]) < 0.01
+
+
+def test_graph_replay_selects_blocks_anew(gpu_runner):
+    q, k, v = gpu_runner.qkv(2048, heads=(4, 4), dim=128)
+    config = SpargeConfig(topk=[0.2, 0.3, 0.4, 0.5], dense_tokens=[(-10, None)])
+    with gpu_runner.active():
+        sparge_rocm.warmup(q, k, v, config=config, backend=gpu_runner.backend)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = gpu_runner.attn(q, k, v, config=config)
+    for old, new in zip(
+        (q, k, v), gpu_runner.qkv(2048, heads=(4, 4), dim=128, seed=1), strict=True
+    ):
+        old.copy_(new)
+    graph.replay()
+    torch.testing.assert_close(captured, gpu_runner.attn(q, k, v, config=config), atol=0, rtol=0)
+
+
+@pytest.mark.gpu
+def test_a_first_call_under_capture_names_warmup():
+    q, k, v = noise(1, 1, 300, 24)
+    with pytest.raises(RuntimeError, match="warmup"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        sparge_rocm.attn(q, k, v + 0, topk=0.5)
+
+
+def test_a_side_stream_behind_a_slow_producer(gpu_runner):
+    q, k, v = gpu_runner.qkv(1024, dim=128)
+    expected = gpu_runner.attn(q, k, v, topk=0.5)
+    late = torch.zeros_like(q)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        result = gpu_runner.attn(late.copy_(q), k, v, topk=0.5)
+    torch.cuda.synchronize()
+    torch.testing.assert_close(result, expected, atol=0, rtol=0)
+
+
+def test_with_a_workspace_a_call_allocates_two_outputs_and_never_waits(gpu_runner):
+    q, k, v = gpu_runner.qkv(1024, dim=128)
+    size = sparge_rocm.workspace_size(q, k, v, topk=0.5, backend=gpu_runner.backend)
+    workspace = torch.empty(size, dtype=torch.uint8, device="cuda")
+    gpu_runner.attn(q, k, v, topk=0.5, workspace=workspace)
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        gpu_runner.attn(q, k, v, topk=0.25, workspace=workspace)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == 2
+
+
+@pytest.mark.gpu
+def test_fp32_takes_the_torch_back_end_and_says_so(notices):
+    q, k, v = noise(1, 2, 700, 64, dtype=torch.float32)
+    pattern = random_pattern(q, k)
+    out = sparge_rocm.attn(q, k, v, is_causal=True, pattern=pattern)
+    assert relative_l1(out, reference.attn(q, k, v, is_causal=True, pattern=pattern)[0]) < 1e-5
+    assert "float32" in notices.text
+
+
+@pytest.mark.parametrize("quant", ["none", "int8_fp8"])
+def test_a_repeated_kind_of_call_reads_its_own_tensors_and_keeps_none(gpu_runner, quant):
+    config = SpargeConfig(topk=[0.3, 0.6], quant=quant)
+    q, k, v = (x.contiguous() for x in gpu_runner.qkv(777, heads=(2, 2)))
+    mask = torch.arange(777, device="cuda") < 700
+    first = gpu_runner.attn(q, q, q, ~mask, config=config)
+    before = torch.cuda.memory_allocated()
+    repeated = gpu_runner.attn(q, k, v, mask, config=config)
+    fresh = gpu_runner.attn(*gpu_runner.qkv(777, heads=(2, 2)), mask, config=config)
+    torch.testing.assert_close(repeated, fresh, atol=0, rtol=0)
+    assert not torch.equal(first[0], repeated[0])
+    del repeated, fresh
+    assert torch.cuda.memory_allocated() == before
