@@ -111,7 +111,7 @@ class Trial:
         return Outcome(error / limit, fault)
 
     def _call(self, arguments: dict[str, Any], device: torch.device) -> Call:
-        moved = {
+        moved: dict[str, Any] = {
             name: value.to(device) if isinstance(value, torch.Tensor | BlockPattern) else value
             for name, value in arguments.items()
         }
