@@ -33,8 +33,15 @@ def classify(call: Call, rows: slice = slice(None)) -> tuple[torch.Tensor, torch
         ]
 
     visible = real_keys(first_k.maximum(first_q + band.low), last_k.minimum(last_q + band.high)) > 0
-    inside = (last_k - first_q <= band.high) & (first_k - last_q >= band.low)
-    return visible, inside & (real_keys(first_k[None], last_k[None]) == block_n)
+    return visible, uncut(call, rows) & (real_keys(first_k[None], last_k[None]) == block_n)
+
+
+def uncut(call: Call, rows: slice) -> torch.Tensor:
+    """bool [rows, Nk]: the tiles that lie wholly inside the band."""
+    first_q, last_q = block_bounds(call.seq_q, call.options.block_m, call.q.device)
+    first_k, last_k = block_bounds(call.seq_k, call.options.block_n, call.q.device)
+    band = call.band
+    return (last_k - first_q[rows, None] <= band.high) & (first_k - last_q[rows, None] >= band.low)
 
 
 def in_band(queries: torch.Tensor, keys: torch.Tensor, band: Band) -> torch.Tensor:

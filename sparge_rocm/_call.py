@@ -13,6 +13,18 @@ UNBOUNDED = -1
 PV_SKIP_OFF = 1e29
 """A head whose PV threshold is at least this never skips."""
 
+PROBE_ROWS = 4
+"""Queries of each block whose true softmax scores the key blocks."""
+
+MASS_FLOOR = 2.0**-64
+"""Blocks with less probe mass than this tie, whatever a back end's exp does near underflow."""
+
+FILL_GROUP = 32
+"""Keys that one pooled key stands in for."""
+
+TILT_ROWS = 32
+"""Queries of each head whose mean weights the keys within a pooled group."""
+
 
 class Options(NamedTuple):
     """Everything about a call that is not a tensor.
@@ -62,6 +74,19 @@ class Band(NamedTuple):
 
 def count_blocks(tokens: int, block: int) -> int:
     return -(-tokens // block)
+
+
+def evenly_spaced(count: int, tokens: int) -> list[int]:
+    """The middles of `count` equal parts of range(tokens)."""
+    return [(2 * i + 1) * tokens // (2 * count) for i in range(count)]
+
+
+def rounds_up(kept: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
+    """Whether a row with these numbers of blocks keeps them all, under `Options.round_up`.
+
+    Even flat attention gives little mass to a sliver of a block at each end of the row.
+    """
+    return visible - kept <= 2 + visible // 8
 
 
 @dataclass(frozen=True)

@@ -36,9 +36,12 @@ class SpargeConfig:
     Attributes:
         topk: Keep max(1, floor(topk * visible blocks)) in each row. 1 keeps all.
         cdf: Keep the fewest blocks whose predicted mass reaches this. 1 keeps all. With neither
-            `topk` nor `cdf`, the rule is cdf=0.98.
-        predictor: "mean" scores a block by the product of its mean Q and mean K.
-        fill: Stand in for dropped blocks by pooled K and V. Not implemented.
+            `topk` nor `cdf`, the rule is cdf=0.98, and under "probe" a row that would keep nearly
+            everything keeps everything.
+        predictor: "probe" scores a block by the true softmax mass that four of its queries give
+            it; "mean" by the product of its mean Q and mean K, as SpargeAttn does.
+        fill: Let each dropped block that no mask cuts join the softmax as one pooled key and
+            value for every 32 keys. Calls with a pattern never fill.
         sim_threshold: Blocks whose mean cosine self-similarity is at most this are always kept.
         smooth_k: Subtract K's mean before measuring similarity and before quantising.
         attention_sink: Always keep the first key block.
@@ -86,12 +89,6 @@ class SpargeConfig:
         tokens = self.min_tokens
         if tokens is not None and not (_checks.is_integer(tokens) and tokens >= 0):
             raise ValueError(f"min_tokens={tokens!r} must be None or an integer of at least 0")
-        if self.predictor != "mean":
-            raise NotImplementedError(
-                f"predictor={self.predictor!r} is not implemented; use 'mean'"
-            )
-        if self.fill:
-            raise NotImplementedError("fill=True is not implemented; use fill=False")
 
 
 def check_threshold(name: str, value: object) -> float | tuple[float, ...]:

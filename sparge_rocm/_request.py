@@ -91,7 +91,7 @@ def parse(
         bottom_right=align == "bottom_right",
         predictor=config.predictor,
         fill=config.fill and pattern is None,
-        round_up=False,
+        round_up=amount is None and config.predictor == "probe" and pattern is None,
         by_mass=rule == "cdf",
         amount=_per_head(rule, DEFAULT_CDF if amount is None else amount, heads),
         sim_threshold=_per_head("sim_threshold", similarity, heads),
@@ -112,7 +112,13 @@ def parse(
     too_short = pattern is None and (q.shape[2] < min_tokens or k.shape[2] < min_tokens)
     if too_short:
         options = options._replace(
-            fill=False, by_mass=False, amount=[1.0], pv_skip="none", quant="none"
+            predictor="mean",
+            fill=False,
+            round_up=False,
+            by_mass=False,
+            amount=[1.0],
+            pv_skip="none",
+            quant="none",
         )
     return Request(q, k, v, key_mask, keep, options, general_mask, too_short)
 

@@ -3,17 +3,28 @@
 Each function takes the arguments of its namesake in `sparge_rocm`. Quantisation is not modelled.
 """
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from sparge_rocm._call import Call
+from sparge_rocm._call import (
+    FILL_GROUP,
+    MASS_FLOOR,
+    PROBE_ROWS,
+    TILT_ROWS,
+    Call,
+    evenly_spaced,
+    rounds_up,
+)
 from sparge_rocm._pattern import BlockPattern
 from sparge_rocm._request import parse
 
 __all__ = ["attn", "predict", "tolerance"]
+
+Rows = slice | list[int]
 
 
 def predict(
@@ -39,12 +50,21 @@ def attn(
     attn_mask: torch.Tensor | None = None,
     *,
     is_causal: bool = False,
+    chosen: BlockPattern | None = None,
     warp_rows: int = 32,
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """(out, lse), both in float64. Under pv_skip="warp", `warp_rows` rows vote together."""
-    call = _call(q, k, v, attn_mask, is_causal, **options)
-    parts = [part[2:] for part in _attend(call, warp_rows)]
+    """(out, lse), both in float64. Under pv_skip="warp", `warp_rows` rows vote together.
+
+    `chosen` replaces the prediction, to follow a back end through near-ties. Unlike `pattern`, it
+    leaves fill on.
+    """
+    call = _call(q, k, v, attn_mask, is_causal, chosen=chosen, **options)
+    k, v, pooled_bias = _keys_and_values(call)
+    parts = [
+        _attend(_scores(call, rows, k), bias, v)
+        for rows, bias in _biases(call, k, pooled_bias, warp_rows)
+    ]
     out, lse = (torch.cat(column, 2) for column in zip(*parts, strict=True))
     return out.transpose(1, 2) if options.get("layout") == "bshd" else out, lse
 
@@ -56,6 +76,7 @@ def tolerance(
     attn_mask: torch.Tensor | None = None,
     *,
     is_causal: bool = False,
+    chosen: BlockPattern | None = None,
     warp_rows: int = 32,
     **options: Any,
 ) -> float:
@@ -64,25 +85,29 @@ def tolerance(
     It is twice the error of PyTorch's own attention in the same dtype over the same cells, plus
     one rounding of the largest output.
     """
-    call = _call(q, k, v, attn_mask, is_causal, **options)
-    assert call.v is not None
-    keys, values = (_for_query_heads(call, _real_keys_only(call, x)) for x in (call.k, call.v))
+    call = _call(q, k, v, attn_mask, is_causal, chosen=chosen, **options)
+    k, v, pooled_bias = _keys_and_values(call)
+    keys, values = k.to(q.dtype), v.to(q.dtype)
     error = largest = 0.0
-    for rows, cells, exact, _ in _attend(call, warp_rows):
+    for rows, bias in _biases(call, k, pooled_bias, warp_rows):
+        bias = bias.to(q.dtype)  # for both sides, so that this rounding does not count as error
+        exact, lse = _attend(_scores(call, rows, k), bias, v)
         own = torch.nn.functional.scaled_dot_product_attention(
-            call.q[:, :, rows], keys, values, cells, scale=call.options.scale
+            call.q[:, :, rows], keys, values, bias, scale=call.options.scale
         )
-        own = torch.where(cells.any(-1, keepdim=True), own, 0)
+        own = torch.where(lse[..., None] > -math.inf, own, 0)
         error = max(error, float((own - exact).abs().max()))
         largest = max(largest, float(exact.abs().max()))
     return 2 * error + torch.finfo(q.dtype).eps * largest
 
 
-def _call(*arguments: Any, **options: Any) -> Call:
+def _call(*arguments: Any, chosen: BlockPattern | None = None, **options: Any) -> Call:
     request = parse(*arguments, **options)
     if request.general_mask is not None:
         raise NotImplementedError("attn_mask must be key padding: a bool [B, 1, 1, Sk] mask")
-    return request.call
+    if chosen is None:
+        return request.call
+    return dataclasses.replace(request.call, keep=chosen._table_for(request.q, request.k))
 
 
 def _query_blocks(call: Call) -> list[slice]:
@@ -101,11 +126,20 @@ def _real_keys_only(call: Call, x: torch.Tensor) -> torch.Tensor:
     return torch.where(_real_keys(call)[..., None], x, 0)
 
 
-def _seen(call: Call, rows: slice) -> torch.Tensor:
+def _in_band(call: Call, rows: Rows) -> torch.Tensor:
+    """bool [rows, Sk]"""
+    queries, keys = (torch.arange(n, device=call.q.device) for n in (call.seq_q, call.seq_k))
+    offset = keys - queries[rows, None]
+    return (call.band.low <= offset) & (offset <= call.band.high)
+
+
+def _seen(call: Call, rows: Rows) -> torch.Tensor:
     """bool [B, 1, rows, Sk]: the pairs that the masks allow."""
-    keys = torch.arange(call.seq_k, device=call.q.device)
-    offset = keys - torch.arange(rows.start, rows.stop, device=keys.device)[:, None]
-    return (call.band.low <= offset) & (offset <= call.band.high) & _real_keys(call)[:, :, None]
+    return _in_band(call, rows) & _real_keys(call)[:, :, None]
+
+
+def _scores(call: Call, rows: Rows, k: torch.Tensor) -> torch.Tensor:
+    return call.options.scale * call.q[:, :, rows].double() @ k.mT
 
 
 def _for_query_heads(call: Call, x: torch.Tensor) -> torch.Tensor:
@@ -149,9 +183,24 @@ def _select(call: Call, margin: float = 0.0) -> tuple[torch.Tensor, torch.Tensor
     diverse_k = k_similarity[:, :, None] <= threshold
 
     candidate = visible & ~diverse_k
-    scores = (options.scale * q_mean @ k_mean.mT).masked_fill(~candidate, -math.inf)
-    chosen = _best(call, scores, visible.sum(-1, keepdim=True), margin)
-    return (chosen | diverse_q | diverse_k | _forced(call)) & visible, visible
+    scores = _probe(call) if options.predictor == "probe" else options.scale * q_mean @ k_mean.mT
+    count = visible.sum(-1, keepdim=True)
+    chosen = _best(call, scores.masked_fill(~candidate, -math.inf), count, margin)
+    keep = (chosen | diverse_q | diverse_k | _forced(call)) & visible
+    if options.round_up:
+        keep = keep | (visible & rounds_up(keep.sum(-1, keepdim=True), count))
+    return keep, visible
+
+
+def _probe(call: Call) -> torch.Tensor:
+    """[B, Hq, Nq, Nk]: the log of the softmax mass that a few rows of a query block give."""
+    k = _for_query_heads(call, call.k.double())
+    offsets, masses = evenly_spaced(PROBE_ROWS, call.options.block_m), []
+    for block in _query_blocks(call):
+        rows = [min(block.start + offset, block.stop - 1) for offset in offsets]
+        weights = _scores(call, rows, k).where(_seen(call, rows), -math.inf).softmax(-1)
+        masses.append(_in_blocks(weights.nan_to_num(), call.options.block_n).sum((2, 4)))
+    return torch.stack(masses, 2).clamp(min=MASS_FLOOR).log()
 
 
 def _best(call: Call, scores: torch.Tensor, visible: torch.Tensor, margin: float) -> torch.Tensor:
@@ -207,23 +256,60 @@ def _skipped(call: Call, scores: torch.Tensor, seen: torch.Tensor, warp_rows: in
     return skipped
 
 
-def _attend(
-    call: Call, warp_rows: int
-) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """For each query block: its rows, the cells that it attends, its output and its lse."""
+def _pool_groups(call: Call, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
+    """Fill's keys and values [B, Hk, groups, D], and the log of their weights [B, Hk, groups].
+
+    A group's keys are averaged by the softmax that the mean query gives them, and its weight is
+    the exponential of their entropy. That is exact for the mean query, and for equal keys.
+    """
+    sample = call.q[:, :, evenly_spaced(TILT_ROWS, call.seq_q)].double()
+    mean_q = sample.unflatten(1, (call.heads_k, -1)).mean((2, 3)).nan_to_num(0, 0, 0)
+    scores = (call.options.scale * k @ mean_q[..., None])[..., 0].where(_real_keys(call), -math.inf)
+    weights = _in_blocks(scores, FILL_GROUP, -math.inf).softmax(-1).nan_to_num()
+    means = [(_in_blocks(x.mT, FILL_GROUP) * weights[:, :, None]).sum(-1).mT for x in (k, v)]
+    entropy = torch.special.entr(weights).sum(-1).where(weights.any(-1), -math.inf)
+    return [*(x.to(call.q.dtype).double() for x in means), entropy]
+
+
+def _keys_and_values(call: Call) -> list[torch.Tensor]:
+    """For each query head: K and V, each followed by any pooled groups; and those groups' bias."""
     assert call.v is not None
-    keep, _ = _select(call)
-    k, v = (_for_query_heads(call, _real_keys_only(call, x.double())) for x in (call.k, call.v))
+    k, v = (_real_keys_only(call, x.double()) for x in (call.k, call.v))
+    bias = k[:, :, :0, 0]
+    if call.options.fill:
+        pooled_k, pooled_v, bias = _pool_groups(call, k, v)
+        k, v = torch.cat([k, pooled_k], 2), torch.cat([v, pooled_v], 2)
+    return [_for_query_heads(call, x) for x in (k, v, bias)]
+
+
+def _biases(
+    call: Call, k: torch.Tensor, pooled_bias: torch.Tensor, warp_rows: int
+) -> Iterator[tuple[slice, torch.Tensor]]:
+    """For each query block: its rows, and what they add to their scores with `k` (-inf hides)."""
+    keep, block_n = _select(call)[0], call.options.block_n
 
     def by_key(blocks: torch.Tensor) -> torch.Tensor:
-        return blocks.repeat_interleave(call.options.block_n, -1)[..., : call.seq_k]
+        return blocks.repeat_interleave(block_n, -1)[..., : call.seq_k]
 
     for i, rows in enumerate(_query_blocks(call)):
         seen = _seen(call, rows)
         cells = seen & by_key(keep[:, :, i, None])
-        scores = (call.options.scale * call.q[:, :, rows].double() @ k.mT).where(cells, -math.inf)
         if call.options.pv_skip != "none":
+            scores = _scores(call, rows, k[:, :, : call.seq_k]).where(cells, -math.inf)
             cells = cells & ~by_key(_skipped(call, scores, seen, warp_rows))
-            scores = scores.where(cells, -math.inf)
-        lse = scores.logsumexp(-1)
-        yield rows, cells, (scores - lse[..., None]).exp().where(cells, 0) @ v, lse
+        bias = k.new_zeros(()).where(cells, -math.inf)
+        if call.options.fill:
+            uncut = _in_blocks(_in_band(call, rows).all(0), block_n, True).all(-1)
+            filled = by_key(uncut & ~keep[:, :, i])[..., ::FILL_GROUP]
+            pooled = pooled_bias.where(filled, -math.inf)[:, :, None]
+            bias = torch.cat([bias, pooled.expand(*cells.shape[:3], -1)], -1)
+        yield rows, bias
+
+
+def _attend(
+    scores: torch.Tensor, bias: torch.Tensor, v: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    cells = bias > -math.inf
+    scores = (scores + bias).where(cells, -math.inf)
+    lse = scores.logsumexp(-1)
+    return (scores - lse[..., None]).exp().where(cells, 0) @ v, lse

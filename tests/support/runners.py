@@ -68,7 +68,7 @@ class Runner:
         if "pattern" not in options:
             pattern = self.predict(q, k, **options)
             assert_selects(pattern, q, k, **options)
-            options = {**options, "pattern": pattern, "topk": None, "cdf": None}
+            options = {**options, "chosen": pattern}
         assert_attends(result, q, k, v, warp_rows=self.warp_rows, **options)
         return result
 

@@ -9,7 +9,7 @@ from sparge_rocm import _blocks
 from sparge_rocm._call import Call
 from sparge_rocm.backends._workspace import Buffer, carve, total_bytes
 from sparge_rocm.backends.torch._attend import attend_blocks
-from sparge_rocm.backends.torch._predict import select_blocks
+from sparge_rocm.backends.torch._predict import block_stats, select_blocks
 
 __all__: list[str] = []
 
@@ -48,5 +48,5 @@ def _choose(call: Call, workspace: torch.Tensor) -> torch.Tensor:
             keep[:, :, rows] = call.keep[:, :, rows] & _blocks.classify(call, rows)[0]
         return keep
     with torch.autocast(call.q.device.type, enabled=False):
-        select_blocks(call, keep)
+        select_blocks(call, block_stats(call), keep)
     return keep

@@ -9,9 +9,7 @@ from sparge_rocm import _blocks
 from sparge_rocm._call import Call
 from sparge_rocm.backends import _constants
 from sparge_rocm.backends.torch import _tokens
-
-# Score cells in one batch: on a CPU few enough for the gathered K and V to stay in cache.
-_CELLS_CPU, _CELLS_GPU = 2**21, 2**26
+from sparge_rocm.backends.torch._fill import fill_in
 
 
 def attend_blocks(call: Call, keep: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> None:
@@ -23,7 +21,9 @@ def attend_blocks(call: Call, keep: torch.Tensor, out: torch.Tensor, lse: torch.
     full = (keep & full).flatten(0, 2)
     keep = keep.flatten(0, 2)
     row_out = q.new_zeros(len(q), options.block_m, v.shape[-1])
-    row_lse = lse.new_full(row_out.shape[:2], -math.inf)
+    row_lse = lse.new_full(
+        row_out.shape[:2], -math.inf, dtype=torch.promote_types(q.dtype, lse.dtype)
+    )
 
     for rows, unmasked, listed in _batches(call, full.sum(-1), keep.sum(-1)):
         groups = (full[rows], keep[rows] & ~full[rows])
@@ -42,8 +42,11 @@ def attend_blocks(call: Call, keep: torch.Tensor, out: torch.Tensor, lse: torch.
                 part.masked_fill(empty[..., None], 0),
                 part_lse.where(~empty, -math.inf),
             )
-        row_out[rows], row_lse[rows] = part.to(row_out.dtype), part_lse.float()
+        row_out[rows], row_lse[rows] = part.to(row_out.dtype), part_lse
 
+    if options.fill:
+        tables = (q, keep, row_out, row_lse)
+        fill_in(call, *(x.unflatten(0, call.map_shape[:3]) for x in tables))
     out.copy_(row_out.view(call.batch, call.heads_q, -1, v.shape[-1])[:, :, : call.seq_q])
     lse.copy_(row_lse.view(call.batch, call.heads_q, -1)[:, :, : call.seq_q])
 
@@ -67,7 +70,7 @@ def _batches(
     """Rows that agree in their numbers of unmasked and of listed tiles, with those numbers."""
     kinds, order = (listed * (call.blocks_k + 1) + unmasked).sort(stable=True)
     distinct, sizes = kinds.unique_consecutive(return_counts=True)
-    cells = _CELLS_CPU if call.q.is_cpu else _CELLS_GPU
+    cells = _tokens.cells_at_once(call)
     for kind, rows in zip(distinct.tolist(), order.split(sizes.tolist()), strict=True):
         tiles, full = divmod(kind, call.blocks_k + 1)
         if tiles:

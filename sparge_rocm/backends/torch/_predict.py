@@ -1,19 +1,31 @@
-"""Block selection by pooled scores."""
+"""Block selection: statistics first, then the rules that choose by them."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
 from sparge_rocm import _blocks
-from sparge_rocm._call import Call
+from sparge_rocm._call import Call, rounds_up
 from sparge_rocm.backends import _constants
+from sparge_rocm.backends.torch._probe import probe_scores
 from sparge_rocm.backends.torch._tokens import centred_keys, in_blocks, real_tokens
 
 
-def select_blocks(call: Call, keep: torch.Tensor) -> None:
-    """Fill `keep`, a bool [B, Hq, Nq, Nk] tensor."""
+class BlockStats(NamedTuple):
+    """What selection needs from Q and K, in fp32. No amount changes it."""
+
+    scores: torch.Tensor  # [B, Hq, Nq, Nk]; their softmax over a row's candidates is its mass
+    q_similarity: torch.Tensor  # [B, Hq, Nq]; 1 unless some head has a sim_threshold
+    k_similarity: torch.Tensor  # [B, Hq, Nk]
+
+
+def block_stats(call: Call) -> BlockStats:
     options = call.options
     similarity = max(options.sim_threshold) >= 0
+    if options.predictor == "probe" and not similarity:
+        scores = probe_scores(call)
+        return BlockStats(scores, torch.ones_like(scores[..., 0]), torch.ones_like(scores[:, :, 0]))
     q = in_blocks(call.q, options.block_m).float()
     q_mean, q_similarity = _pool(q, real_tokens(call.q, options.block_m), similarity)
     real_keys = real_tokens(call.k, options.block_n, call.key_mask)
@@ -21,16 +33,25 @@ def select_blocks(call: Call, keep: torch.Tensor) -> None:
         pooled.repeat_interleave(call.heads_q // call.heads_k, 1)
         for pooled in _pool(centred_keys(call, torch.float32)[0], real_keys, similarity)
     )
-    threshold = _per_head(call, options.sim_threshold)
-    diverse_q = q_similarity[..., None] <= threshold
-    diverse_k = k_similarity[:, :, None] <= threshold
+    if options.predictor == "probe":
+        return BlockStats(probe_scores(call), q_similarity, k_similarity)
+    return BlockStats(options.scale * q_mean @ k_mean.mT, q_similarity, k_similarity)
+
+
+def select_blocks(call: Call, stats: BlockStats, keep: torch.Tensor) -> None:
+    """Write `keep`, a bool [B, Hq, Nq, Nk] tensor."""
+    threshold = _per_head(call, call.options.sim_threshold)
+    diverse_q = stats.q_similarity[..., None] <= threshold
+    diverse_k = stats.k_similarity[:, :, None] <= threshold
 
     for rows in _blocks.row_chunks(call):
         visible, _ = _blocks.classify(call, rows)
-        scores = options.scale * q_mean[:, :, rows] @ k_mean.mT
-        chosen = _best(call, scores.masked_fill(~visible | diverse_k, -math.inf), visible)
+        scores = stats.scores[:, :, rows].masked_fill(~visible | diverse_k, -math.inf)
         forced = diverse_q[:, :, rows] | diverse_k | _forced(call, rows)
-        keep[:, :, rows] = (chosen | forced) & visible
+        kept = (_best(call, scores, visible) | forced) & visible
+        if call.options.round_up:
+            kept |= visible & rounds_up(kept.sum(-1), visible.sum(-1))[..., None]
+        keep[:, :, rows] = kept
 
 
 def _per_head(call: Call, values: list[float]) -> torch.Tensor:

@@ -1,11 +1,34 @@
 """Q, K and V cut into blocks, and their 8-bit roundings."""
 
+import itertools
+from collections.abc import Iterator
+
 import torch
 
 from sparge_rocm._call import Call
 from sparge_rocm.backends import _constants
 
 _INT8_MAX = 127
+
+
+def cells_at_once(call: Call) -> int:
+    """Scores to compute in one step: on a CPU, few enough for the operands to stay in cache."""
+    return 2**21 if call.q.is_cpu else 2**26
+
+
+def pieces(call: Call, cells_per_block: int) -> Iterator[tuple[int, slice, slice, slice]]:
+    """(batch item, query heads, their KV heads, query blocks), each with a step's worth of cells.
+
+    `cells_per_block` counts one query block of one query head.
+    """
+    group = call.heads_q // call.heads_k
+    blocks = max(1, cells_at_once(call) // (group * cells_per_block))
+    heads = max(1, blocks // call.blocks_q)
+    for item, head, row in itertools.product(
+        range(call.batch), range(0, call.heads_k, heads), range(0, call.blocks_q, blocks)
+    ):
+        rows = slice(row, min(row + blocks, call.blocks_q))
+        yield item, slice(head * group, (head + heads) * group), slice(head, head + heads), rows
 
 
 def in_blocks(x: torch.Tensor, block: int, real: torch.Tensor | None = None) -> torch.Tensor:
