@@ -9,19 +9,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sparge_rocm._api import attn, backend_for, predict, warmup, workspace_size
+    from sparge_rocm._calibrate import calibrate
     from sparge_rocm._config import SpargeConfig
+    from sparge_rocm._config_file import load_configs, save_configs
     from sparge_rocm._pattern import BlockPattern
+    from sparge_rocm._token_order import TokenOrder
 
 __all__ = [
     "BlockPattern",
     "SpargeConfig",
+    "TokenOrder",
     "attn",
     "backend_for",
+    "calibrate",
+    "load_configs",
     "predict",
+    "save_configs",
     "warmup",
     "workspace_size",
 ]
 
+_HOMES = ("_api", "_calibrate", "_config_file", "_token_order")
 _SUBPACKAGES = ("codegen", "emulator", "reference")
 
 
@@ -31,8 +39,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    api = importlib.import_module(f"{__name__}._api")
-    globals().update({public: getattr(api, public) for public in __all__})
+    for home in _HOMES:
+        defined = vars(importlib.import_module(f"{__name__}.{home}"))
+        globals().update({public: defined[public] for public in __all__ if public in defined})
     return globals()[name]
 
 

@@ -14,6 +14,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "demo": "run sparse attention on a real model's Q, K and V",
     "bench": "time sparse attention against dense kernels and write a CSV file",
+    "calibrate": "find per-head thresholds for an error budget",
     "codegen": "list, emit, build and measure the CK-tile kernels",
     "doctor": "show the devices, runtime, compiler and cache",
 }
