@@ -103,12 +103,27 @@ def _hide(scores: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
 def _fused(
     call: Call, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seen: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The kernel behind SDPA on a CPU, which also gives lse."""
-    bias = None if seen is None else _hide(q.new_zeros(*q.shape[:2], k.shape[1]), seen)[None]
-    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        q[None], k[None], v[None], attn_mask=bias, scale=call.options.scale
-    )
-    return out[0], lse[0]
+    """The kernel behind SDPA on a CPU, which also gives lse.
+
+    The masked tiles run apart, because writing and reading a bias for every tile is slow.
+    """
+
+    def attend(keys: slice, bias: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            q[None], k[None, :, keys], v[None, :, keys], attn_mask=bias, scale=call.options.scale
+        )
+        return out[0], lse[0]
+
+    if seen is None:
+        return attend(slice(None))
+    unmasked = k.shape[1] - seen.shape[-1]
+    out, lse = attend(slice(unmasked, None), q.new_zeros(()).where(seen, -math.inf)[None])
+    if not unmasked:
+        return out, lse
+    lse = lse.where(seen.any(-1), -math.inf)
+    rest, rest_lse = attend(slice(unmasked))
+    share = (lse - rest_lse).sigmoid()[..., None]
+    return rest.to(lse.dtype).lerp(out.to(lse.dtype), share), lse.logaddexp(rest_lse)
 
 
 def _explicit(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from sparge_rocm import _blocks
-from sparge_rocm._call import FILL_GROUP, TILT_ROWS, Call, evenly_spaced
+from sparge_rocm._call import FILL_GROUP, TILT_ROWS, Call, count_blocks, evenly_spaced
 from sparge_rocm.backends.torch import _tokens
 
 
@@ -43,9 +43,11 @@ def fill_in(
         filled = _blocks.uncut(call, rows) & ~keep[item, heads, rows]
         if not filled.any():
             continue
-        k, v, bias = (x[item, kv_heads] for x in groups)
-        filled = filled.repeat_interleave(options.block_n // FILL_GROUP, -1)[..., :count]
-        bias = bias[:, None].where(filled.reshape(len(k), -1, count), -math.inf)
+        some, _ = _tokens.reach(call, rows)
+        span = slice(some.start // FILL_GROUP, count_blocks(some.stop, FILL_GROUP))
+        k, v, bias = (x[item, kv_heads, span] for x in groups)
+        filled = filled.repeat_interleave(options.block_n // FILL_GROUP, -1)[..., span]
+        bias = bias[:, None].where(filled.reshape(len(k), -1, k.shape[1]), -math.inf)
         queries = q[item, heads, rows].reshape(len(k), -1, call.head_dim).to(k.dtype)
         scores = queries @ (options.scale * k).mT
         scores.unflatten(1, (-1, options.block_m)).add_(bias[:, :, None])

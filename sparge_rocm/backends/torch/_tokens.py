@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from sparge_rocm._call import Call
+from sparge_rocm._call import Call, count_blocks
 from sparge_rocm.backends import _constants
 
 _INT8_MAX = 127
@@ -23,12 +23,25 @@ def pieces(call: Call, cells_per_block: int) -> Iterator[tuple[int, slice, slice
     """
     group = call.heads_q // call.heads_k
     blocks = max(1, cells_at_once(call) // (group * cells_per_block))
-    heads = max(1, blocks // call.blocks_q)
+    # Short runs of query blocks let a band leave out most of the keys that it hides.
+    run = min(blocks, count_blocks(call.blocks_q, 8 if call.masked else 1))
+    heads = blocks // run
     for item, head, row in itertools.product(
-        range(call.batch), range(0, call.heads_k, heads), range(0, call.blocks_q, blocks)
+        range(call.batch), range(0, call.heads_k, heads), range(0, call.blocks_q, run)
     ):
-        rows = slice(row, min(row + blocks, call.blocks_q))
+        rows = slice(row, min(row + run, call.blocks_q))
         yield item, slice(head * group, (head + heads) * group), slice(head, head + heads), rows
+
+
+def reach(call: Call, rows: slice) -> tuple[range, range]:
+    """The keys that the band lets some query of these blocks see, and that it lets all of them."""
+    band, block = call.band, call.options.block_m
+    first, last = rows.start * block, min(rows.stop * block, call.seq_q) - 1
+    some, every = (
+        range(max(left + band.low, 0), max(min(right + band.high + 1, call.seq_k), 0))
+        for left, right in ((first, last), (last, first))
+    )
+    return some, every
 
 
 def in_blocks(x: torch.Tensor, block: int, real: torch.Tensor | None = None) -> torch.Tensor:
