@@ -13,6 +13,8 @@ namespace sparge::prediction {
 template <typename T, index_t kHeadDim, bool kQuantises>
 class BlockMapKernel : public WaveKernel<BlockMapArgs> {
 public:
+    static constexpr index_t kMinWavesPerSimd = kQuantises ? 2 : 3; // room enough not to spill
+
     CK_TILE_DEVICE static void run(const Args& args) {
         const Place place(args);
         const index_t first_query = place.block * args.block_m;

@@ -5,6 +5,8 @@ from support import random_qkv
 
 import sparge_rocm
 from sparge_rocm import SpargeConfig
+from sparge_rocm.codegen import _build, _catalog, _prediction
+from sparge_rocm.codegen._code_object import CodeObject
 from sparge_rocm.emulator._device import Controls, emulate_with
 
 TOKENS = 16384
@@ -28,3 +30,11 @@ def test_prediction_executes_under_3_percent_of_dense_attention(config):
     executed = sum(launch.instructions.total() for launch in gpu.launches)
     dense = STOCK_INSTRUCTIONS_PER_TILE * (TOKENS // 128) ** 2
     assert 0 < executed < 0.03 * dense
+
+
+@pytest.mark.parametrize("filters", [("dtype=fp16", "head_dim=64"), ("dtype=bf16", "head_dim=128")])
+def test_prediction_uses_no_scratch_and_no_lds(filters):
+    specs = list(set(_catalog.select(filters)).intersection(_prediction.instances()))
+    kernels = [CodeObject.parse(code).kernel() for code in _build.build_all(specs)]
+    assert kernels
+    assert [kernel.name for kernel in kernels if kernel.scratch_bytes or kernel.lds_bytes] == []

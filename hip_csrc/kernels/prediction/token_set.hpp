@@ -24,9 +24,10 @@ struct TokenSet {
     CK_TILE_DEVICE bool all() const { return !(~*this).any(); }
     CK_TILE_DEVICE index_t size() const { return count_votes(low) + count_votes(high); }
 
-    // Bit i tells whether token `start + i` is a member, up to the next multiple of 64.
+    // Bit i tells whether token `start + i` is a member.
     CK_TILE_DEVICE uint64_t from(uint32_t start) const {
-        return (start < 64 ? low : high) >> (start % 64);
+        // Choosing between the two members would index them, and so put the set in scratch.
+        return (static_cast<unsigned __int128>(high) << 64 | low) >> start;
     }
 };
 

@@ -20,9 +20,11 @@ _NEAR_TIE = 1e-3
 _MAX_LSE_ERROR = {"none": 1e-3, "int8": 0.05, "int8_fp8": 0.05}
 _MAX_RELATIVE_L1 = {"int8": 0.035, "int8_fp8": 0.05}
 
-_PV_THRESHOLD = 2.0
+# In 16 bits, a skipped tile weighs enough to be missed. In 8 bits it must not, since quantising can
+# tip a close vote either way.
+_PV_THRESHOLD = {"none": 2.0, "int8": 8.0, "int8_fp8": 8.0}
 _FAINT_KEYS = slice(512, 640)  # a block that most rows weigh far less than that threshold allows
-_FAINT_LOG2 = -8.0
+_FAINT_MARGIN = 6.0  # log2 units
 _DIVERSE_KEYS = slice(128, 256)  # a block that fails the similarity test
 _PADDED_KEYS = slice(20, 70)
 
@@ -155,11 +157,13 @@ class Trial:
         # Channel 0 makes a block faint, except to one wave, so that the two ways to skip differ.
         q[..., 0], k[..., 0] = 6.0, 0.0
         q[:, :, 32:64, 0] = 0.0
-        k[:, :, _FAINT_KEYS, 0] = _FAINT_LOG2 * math.log(2) * math.sqrt(self.head_dim) / 6.0
+        logit = -(_PV_THRESHOLD[self.quant] + _FAINT_MARGIN) * math.log(2)
+        k[:, :, _FAINT_KEYS, 0] = logit * math.sqrt(self.head_dim) / 6.0
         return tuple(x.to(self.dtype) for x in (q, k, noise(1, seq_k) + block_offsets(1, seq_k)))
 
     def _config(self, q: torch.Tensor, k: torch.Tensor) -> SpargeConfig:
-        thresholds = [_PV_THRESHOLD, math.inf if self.remaps else _PV_THRESHOLD]
+        threshold = _PV_THRESHOLD[self.quant]
+        thresholds = [threshold, math.inf if self.remaps else threshold]
         choices: dict[str, Any] = {
             name: getattr(self, name)
             for name in ("block_m", "pipeline", "pv_skip", "quant", "smooth_k")
