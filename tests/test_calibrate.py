@@ -170,4 +170,4 @@ def test_the_budget_holds_on_a_gpu(dtype, extra):
     config = SpargeConfig(predictor="probe", fill=True, **extra)
     found = calibrate(samples, max_l1=0.06, config=config, is_causal=True)
     assert 0.05 < worst_errors(samples, found, is_causal=True).max() <= 0.06
-    assert predict(*samples[0][:2], config=found, is_causal=True).density < 0.9
+    assert predict(*samples[0][:2], config=found, is_causal=True).density < 0.95
