@@ -8,7 +8,7 @@ from typing import Literal
 from sparge_rocm import _checks
 from sparge_rocm._checks import Threshold
 
-DEFAULT_CDF = 0.98
+DEFAULT_CDF = 0.97
 BLOCK_SIZES = (64, 128)
 
 Span = tuple[int | None, int | None]
@@ -36,7 +36,7 @@ class SpargeConfig:
     Attributes:
         topk: Keep max(1, floor(topk * visible blocks)) in each row. 1 keeps all.
         cdf: Keep the fewest blocks whose predicted mass reaches this. 1 keeps all. With neither
-            `topk` nor `cdf`, the rule is cdf=0.98, and under "probe" a row that would keep nearly
+            `topk` nor `cdf`, the rule is cdf=0.97, and under "probe" a row that would keep nearly
             everything keeps everything.
         predictor: "probe" scores a block by the true softmax mass that four of its queries give
             it; "mean" by the product of its mean Q and mean K, as SpargeAttn does.
