@@ -1,0 +1,85 @@
+"""Two small public models and their sample inputs, run with any attention function."""
+
+import argparse
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import skimage.data
+import torch
+import transformers
+
+from sparge_rocm.cli._capture import DEFAULT_MODEL, _tokenize
+
+TOKENS = 8192
+PIXELS = 1120  # 80 x 80 patches, after one class token
+
+_VISION_MODEL = "facebook/dinov2-small"
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Layer(NamedTuple):
+    """The input of one attention layer, as fp32 [1, H, S, D]. The scale is the usual one."""
+
+    depth: int
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    causal: bool
+
+
+Attention = Callable[[Layer], torch.Tensor]
+
+
+def dense(layer: Layer) -> torch.Tensor:
+    return torch.nn.functional.scaled_dot_product_attention(
+        layer.q, layer.k, layer.v, is_causal=layer.causal, enable_gqa=True
+    )
+
+
+@torch.no_grad()
+def smollm_losses(text: str, attention: Attention) -> torch.Tensor:
+    """SmolLM2's cross-entropy for each token but the first."""
+    ids = _token_ids(text)
+    model = _load(transformers.AutoModelForCausalLM, DEFAULT_MODEL, attention)
+    hidden = model.model(ids, use_cache=False).last_hidden_state[0, :-1]
+    pieces = zip(hidden.split(512), ids[0, 1:].split(512), strict=True)
+    loss = torch.nn.CrossEntropyLoss(reduction="none")
+    return torch.cat([loss(model.lm_head(states), targets) for states, targets in pieces])
+
+
+@torch.no_grad()
+def dino_features(picture: str, attention: Attention) -> torch.Tensor:
+    """DINOv2's [tokens, channels] for one of scikit-image's sample pictures."""
+    image = torch.from_numpy(getattr(skimage.data, picture)()).permute(2, 0, 1)[None] / 255
+    image = torch.nn.functional.interpolate(image, size=(PIXELS, PIXELS), mode="bicubic")
+    mean, std = (torch.tensor(x)[:, None, None] for x in (_IMAGENET_MEAN, _IMAGENET_STD))
+    model = _load(transformers.AutoModel, _VISION_MODEL, attention)
+    features: torch.Tensor = model((image - mean) / std).last_hidden_state[0]
+    return features
+
+
+def _token_ids(text: str) -> torch.Tensor:
+    """Texts that ship with Python: two parts of its language reference, and a module's source."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    if text == "source code":
+        return torch.tensor(
+            [tokenizer(inspect.getsource(argparse), verbose=False).input_ids[:TOKENS]]
+        )
+    part = {"manual, start": 1, "manual, middle": 5}[text]
+    return _tokenize(tokenizer, part * TOKENS)[:, -TOKENS:]
+
+
+def _load(kind: Any, name: str, attention: Attention) -> Any:
+    depths = itertools.count()
+
+    def forward(
+        module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any, **__: Any
+    ) -> tuple[torch.Tensor, None]:
+        out = attention(Layer(next(depths), q, k, v, module.is_causal))
+        return out.transpose(1, 2).contiguous(), None
+
+    transformers.utils.logging.disable_progress_bar()
+    transformers.AttentionInterface.register("measured", forward)
+    return kind.from_pretrained(name, attn_implementation="measured", dtype=torch.float32)
