@@ -6,7 +6,7 @@ import torch
 
 from sparge_rocm import _blocks, _notice
 from sparge_rocm._call import UNBOUNDED
-from sparge_rocm._request import Request
+from sparge_rocm._request import Request, break_even
 
 _SHORT = "calls shorter than min_tokens run dense; pass topk=, cdf= or min_tokens=0 to skip blocks"
 
@@ -37,6 +37,40 @@ def applies(request: Request, dropout_p: float, return_lse: bool) -> bool:
             )
     _notice.once(f"calls with {cause} run dense")
     return True
+
+
+def shortcut(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    is_causal: bool,
+    scale: float | None,
+    layout: str,
+) -> torch.Tensor | None:
+    """SDPA for a short call with default settings, or None if it needs full validation.
+
+    Validation can take longer than such a call, so this leaves to SDPA the checks that it makes.
+    """
+    if torch.compiler.is_compiling() or not type(q) is type(k) is type(v) is torch.Tensor:
+        return None
+    if type(is_causal) is not bool or layout not in ("bhsd", "bshd"):
+        return None
+    if scale is not None and not (type(scale) is float and 0 < scale < 1e30):
+        return None
+    try:
+        if layout == "bshd":
+            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        (batch, heads_q, seq_q, dim), (batch_k, heads_k, seq_k, _) = q.shape, k.shape
+        fits = batch == batch_k and k.shape == v.shape and dim and heads_q % heads_k == 0
+        if not (fits and 0 < min(seq_q, seq_k) < break_even(q)):
+            return None
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=is_causal, scale=scale, enable_gqa=heads_q != heads_k
+        )
+    except (ArithmeticError, IndexError, RuntimeError, ValueError):
+        return None
+    _notice.once(_SHORT)
+    return (out.transpose(1, 2) if layout == "bshd" else out).contiguous()
 
 
 def attend(request: Request, dropout_p: float) -> torch.Tensor:

@@ -2,14 +2,16 @@
 
 import logging
 
-import torch
-
 _logger = logging.getLogger("sparge_rocm")
 _said: set[str] = set()
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]  # runs while tracing
 def once(message: str) -> None:
     if message not in _said:
         _said.add(message)
         _logger.warning("sparge_rocm: %s", message)
+
+
+# torch.compile then runs it while tracing. This is what torch.compiler.assume_constant_result
+# sets, without the seconds that it takes to import the compiler.
+once._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -108,7 +108,7 @@ def parse(
     )
     min_tokens = config.min_tokens
     if min_tokens is None:
-        min_tokens = 0 if amount is not None else _BREAK_EVEN_CPU if q.is_cpu else _BREAK_EVEN_GPU
+        min_tokens = break_even(q) if amount is None else 0
     too_short = pattern is None and (q.shape[2] < min_tokens or k.shape[2] < min_tokens)
     if too_short:
         options = options._replace(
@@ -121,6 +121,10 @@ def parse(
             quant="none",
         )
     return Request(q, k, v, key_mask, keep, options, general_mask, too_short)
+
+
+def break_even(q: torch.Tensor) -> int:
+    return _BREAK_EVEN_CPU if q.is_cpu else _BREAK_EVEN_GPU
 
 
 def _operand(name: str, x: torch.Tensor, layout: str) -> torch.Tensor:

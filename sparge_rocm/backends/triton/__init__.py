@@ -5,14 +5,12 @@ import torch
 from sparge_rocm._call import Call
 from sparge_rocm.backends._workspace import total_bytes
 from sparge_rocm.backends.triton import _attend, _choose, _hopper, _pool, _replay
-from sparge_rocm.backends.triton._device import Device, device_for
-from sparge_rocm.backends.triton._plan import Plan
+from sparge_rocm.backends.triton._device import device_for
+from sparge_rocm.backends.triton._plan import MAX_TOKEN_STRIDE, Plan
 
 __all__: list[str] = []
 
-# Offsets within a block, and sums of a position and a band limit, are 32-bit.
-_MAX_TOKEN_STRIDE = 2**24 - 2**8
-_MAX_TOKENS = 2**30 - 2**8
+_MAX_TOKENS = 2**30 - 2**13  # a position plus a band limit is 32-bit
 
 
 def refusal(call: Call) -> str | None:
@@ -31,7 +29,7 @@ def refusal(call: Call) -> str | None:
     if options.quant == "int8_fp8" and device.fp8 is None:
         return f"quant='int8_fp8' needs fp8, which {device.name} lacks; use quant='int8'"
     for name, x in (("q", call.q), ("k", call.k), ("v", call.v)):
-        if x is not None and x.shape[2] > 1 and x.stride(2) > _MAX_TOKEN_STRIDE:
+        if x is not None and x.shape[2] > 1 and x.stride(2) > MAX_TOKEN_STRIDE:
             return f"{name}'s tokens are {x.stride(2)} elements apart; pass a contiguous copy"
     if max(call.seq_q, call.seq_k) > _MAX_TOKENS:
         return f"the call has {max(call.seq_q, call.seq_k)} tokens; it takes up to {_MAX_TOKENS}"
@@ -82,6 +80,6 @@ def _attend_as_planned(
 
 
 def _plan(call: Call) -> Plan:
-    device: Device | None = device_for(call)
+    device = device_for(call)
     assert device is not None
     return Plan(call, device, _hopper.serves(call, device))

@@ -16,7 +16,7 @@ from sparge_rocm.backends.triton._common import (
     split_index,
     token_pointer,
 )
-from sparge_rocm.backends.triton._plan import GEOMETRY, Buffers, Operand, Plan
+from sparge_rocm.backends.triton._plan import GEOMETRY, ROW_BUFFERS, Buffers, Operand, Plan
 
 
 class Tiling(NamedTuple):
@@ -27,19 +27,21 @@ class Tiling(NamedTuple):
 
 
 def tiling(plan: Plan) -> Tiling:
-    """Compute tiles subdivide the pattern's blocks. PV-skip votes on whole blocks."""
+    """Compute tiles subdivide the pattern's blocks. A tile's rows vote on PV-skip together."""
     options, device = plan.call.options, plan.device
     if plan.dim > 128:
         return Tiling(64, 32, 4, 1 if device.is_amd else 2)
+    if device.is_amd:  # 64 KiB of LDS; more than four waves would halve each one's registers
+        if not plan.skips:
+            return Tiling(options.block_m, 64, 4, 1)
+        return Tiling(options.block_m if plan.dim == 64 else 64, options.block_n, 4, 1)
     if plan.skips:
         return Tiling(options.block_m, options.block_n, options.block_m // 16, 1 + device.is_hopper)
-    if device.is_amd:  # 64 KiB of LDS
-        return Tiling(options.block_m, 64, 4, 1)
-    if plan.dim == 64 or plan.fp8:
+    if plan.dim == 64 or plan.int8:
         return Tiling(options.block_m, 64, 4, 2)
-    if device.is_hopper:
-        return Tiling(options.block_m, options.block_n, options.block_m // 16, 3)
-    return Tiling(64, 64, 4, 2)  # other NVIDIA cards may have under 100 KiB of shared memory
+    if device.is_hopper and options.block_m == 128:
+        return Tiling(128, options.block_n, 8, 3)
+    return Tiling(64, 64, 4, 2 + device.is_hopper)  # other cards may have under 100 KiB
 
 
 def weight_boost(plan: Plan) -> int:
@@ -50,25 +52,26 @@ def weight_boost(plan: Plan) -> int:
 
 def run(plan: Plan, buffers: Buffers, out: torch.Tensor, lse: torch.Tensor) -> None:
     call, options, tile = plan.call, plan.call.options, tiling(plan)
+
+    def source(pooled: bool) -> tuple[object, ...]:
+        k, v, k_scales = plan.source(buffers, pooled)
+        return Operand.of(k), Operand.of(v), k_scales
+
+    sizes = (options.block_m, options.block_n, tile.rows, tile.keys, call.head_dim, plan.dim)
     plan.device.launch(
         attend_tiles,
         call.batch * call.heads_q * count_blocks(call.seq_q, tile.rows),
-        *map(Operand.of, (*plan.operands(buffers), out)),
+        Operand.of(buffers.get("q_int8", call.q)),
+        *source(pooled=False),
+        *(source(pooled=True) if plan.fills else (None, None, None)),
+        Operand.of(out),
         lse,
-        buffers["tiles"],
-        buffers["counts"],
         call.key_mask,
-        *map(buffers.get, ("q_scale", "k_scale", "v_scale", "q_bias")),
+        *map(buffers.get, ROW_BUFFERS),
         plan.per_head(options.pv_threshold) if plan.skips else None,
         options.scale,
         *plan.geometry,
-        Shape(
-            *map(
-                tl.constexpr,
-                (options.block_m, options.block_n, *tile[:2], call.head_dim, plan.dim),
-            ),
-            tl.constexpr(weight_boost(plan)),
-        ),
+        Shape(*map(tl.constexpr, (*sizes, weight_boost(plan)))),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -86,18 +89,53 @@ class Shape(NamedTuple):
     boost: tl.constexpr
 
 
+class Row(NamedTuple):
+    """What stays the same along a list."""
+
+    q: Any
+    queries: Any
+    scale: Any
+    batch: Any
+    kv_head: Any
+    flat_kv_head: Any
+    entries: Any
+    seq_q: Any
+    seq_k: Any
+    low: Any
+    high: Any
+    mask_stride: Any
+
+
+class State(NamedTuple):
+    acc: Any
+    top: Any
+    total: Any
+
+
+class Fill(NamedTuple):
+    """A row's words of filled-in blocks, and its KV head's biases."""
+
+    words: Any
+    biases: Any
+
+
 @triton.jit(do_not_specialize=GEOMETRY)
 def attend_tiles(
     q: Operand,
     k: Operand,
     v: Operand,
+    k_scales: tl.tensor,
+    pooled_k: Operand,
+    pooled_v: Operand,
+    pooled_k_scales: tl.tensor,
     out: Operand,
     lse: tl.tensor,
+    key_mask: tl.tensor,
     tiles: tl.tensor,
     counts: tl.tensor,
-    key_mask: tl.tensor,
+    filled: tl.tensor,
+    pooled_biases: tl.tensor,
     q_scales: tl.tensor,
-    k_scales: tl.tensor,
     v_scales: tl.tensor,
     q_biases: tl.tensor,
     pv_thresholds: tl.tensor,
@@ -111,82 +149,125 @@ def attend_tiles(
     mask_stride: tl.tensor,
     S: Shape,
 ) -> None:
-    QK_CHANNELS: tl.constexpr = S.channels if q_scales is None else S.dim
-    SPLIT: tl.constexpr = S.block_n // S.keys
     batch, head, index = split_index(tl.program_id(0), heads, tl.cdiv(seq_q, S.rows))
     first = (tl.cdiv(seq_q, S.rows) - 1 - index) * S.rows  # causal rows: the longest start first
     queries = first + tl.arange(0, S.rows)
     flat_head, blocks_k = (batch * heads + head).to(tl.int64), tl.cdiv(seq_k, S.block_n)
-    row = flat_head * tl.cdiv(seq_q, S.block_m) + first // S.block_m
-    q_tile = load_tokens(q, batch, head, first, queries < seq_q, S.rows, QK_CHANNELS, S.dim)
+    flat_row = flat_head * tl.cdiv(seq_q, S.block_m) + first // S.block_m
     row_scale = scale * _softmax.LOG2_E
     if q_scales is not None:
         row_scale *= tl.load(q_scales + flat_head * seq_q + queries, queries < seq_q, 1.0)
-    if pv_thresholds is not None:
-        threshold = of_head(pv_thresholds, head)
+    Q_CHANNELS: tl.constexpr = S.channels if q_scales is None else S.dim
+    row = Row(
+        load_tokens(q, batch, head, first, queries < seq_q, S.rows, Q_CHANNELS, S.dim),
+        queries,
+        row_scale,
+        batch,
+        head // group,
+        flat_head // group,
+        tiles + flat_row * blocks_k,
+        seq_q,
+        seq_k,
+        low,
+        high,
+        mask_stride,
+    )
+    state = State(
+        tl.zeros([S.rows, S.dim], tl.float32),
+        tl.full([S.rows], _softmax.LOWEST, tl.float32),
+        tl.zeros([S.rows], tl.float32),
+    )
+    threshold = None if pv_thresholds is None else of_head(pv_thresholds, head)
+    ends = counts + 3 * flat_row
+    full, kept = tl.load(ends), tl.load(ends + 1)
+    state = _walk(row, k, v, k_scales, seq_k, 0, full, state, threshold, None, None, False, S)
+    state = _walk(row, k, v, k_scales, seq_k, full, kept, state, threshold, key_mask, None, True, S)
+    if filled is not None:
+        groups, words = blocks_k * (S.block_n // 32), tl.cdiv(blocks_k, 32)
+        fill = Fill(filled + flat_row * words, pooled_biases + row.flat_kv_head * words * S.block_n)
+        state = _walk(
+            row,
+            pooled_k,
+            pooled_v,
+            pooled_k_scales,
+            groups,
+            kept,
+            tl.load(ends + 2),
+            state,
+            None,
+            None,
+            fill,
+            True,
+            S,
+        )
 
-    acc = tl.zeros([S.rows, S.dim], tl.float32)
-    top, total = tl.full([S.rows], _softmax.LOWEST, tl.float32), tl.zeros([S.rows], tl.float32)
-    for masked in tl.static_range(2):
-        start = tl.load(counts + 2 * row) if masked else 0
-        for step in range(start * SPLIT, tl.load(counts + 2 * row + masked) * SPLIT):
-            block = tl.load(tiles + row * blocks_k + step // SPLIT)
-            part = tl.cast(step, tl.int32) % SPLIT
-            first_key = block * S.block_n + part * S.keys
-            keys = first_key + tl.arange(0, S.keys)
-            inside = keys < seq_k if masked else None
-            k_tile = load_tokens(
-                k, batch, head // group, first_key, inside, S.keys, QK_CHANNELS, S.dim
-            )
-            scores, step_scale = tl.dot(q_tile, k_tile.T), row_scale
-            if k_scales is not None:
-                step_scale *= tl.load(k_scales + flat_head // group * blocks_k + block)
-            if masked:
-                real = real_keys(keys, seq_k, key_mask, batch, mask_stride)
-                scores, step_scale = _softmax.hide(
-                    scores,
-                    step_scale,
-                    queries,
-                    first_key,
-                    tl.arange(0, S.keys),
-                    real,
-                    seq_k,
-                    low,
-                    high,
-                )
-            peak = _softmax.peak_of(scores)
-            needed = True
-            if pv_thresholds is not None:
-                votes = _softmax.needs_tile(peak, step_scale, top, threshold, queries < seq_q)
-                needed = tl.max(votes.to(tl.int32)) != 0
-            if pv_thresholds is None or needed:
-                weights, decay, top = _softmax.absorb(scores, peak, step_scale, top, S.boost)
-                total = total * decay + tl.sum(weights, 1)
-                if v_scales is None:
-                    v_tile = load_tokens(
-                        v, batch, head // group, first_key, inside, S.keys, S.channels, S.dim
-                    )
-                    acc = tl.dot(weights.to(v_tile.dtype), v_tile, acc * decay[:, None])
-                else:
-                    v_tile = _load_transposed(v, batch, head // group, block, part, S)
-                    # Hopper adds fp8 products in reduced precision, so sums leave it after a tile.
-                    acc = tl.dot(
-                        weights.to(v_tile.dtype),
-                        v_tile,
-                        acc * decay[:, None],
-                        max_num_imprecise_acc=S.keys,
-                    )
-
-    result, row_lse = _softmax.finish(acc, top, total, S.boost)
+    result, row_lse = _softmax.finish(state.acc, state.top, state.total, S.boost)
     channels = tl.arange(0, S.dim)[None, :]
     if v_scales is not None:
-        result *= tl.load(v_scales + flat_head // group * S.dim + channels)
+        result *= tl.load(v_scales + row.flat_kv_head * S.dim + channels)
     if q_biases is not None:
         row_lse += scale * tl.load(q_biases + flat_head * seq_q + queries, queries < seq_q, 0.0)
     offsets = tl.arange(0, S.rows)[:, None] * out.token_stride + channels
-    inside_out = (queries < seq_q)[:, None] & (channels < S.channels)
-    tl.store(token_pointer(out, batch, head, first) + offsets, result, inside_out)
+    inside = (queries < seq_q)[:, None] & (channels < S.channels)
+    tl.store(token_pointer(out, batch, head, first) + offsets, result, inside)
     tl.store(lse + flat_head * seq_q + queries, row_lse, queries < seq_q)
+
+
+@triton.jit
+def _walk(
+    row: Row,
+    k: Operand,
+    v: Operand,
+    k_scales: tl.tensor,
+    tokens: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    state: State,
+    threshold: tl.tensor,
+    key_mask: tl.tensor,
+    fill: Fill,
+    MASKED: tl.constexpr,
+    S: Shape,
+) -> State:
+    """Attend over entries start..stop of the list. `threshold=None` never skips."""
+    K_CHANNELS: tl.constexpr = S.channels if k_scales is None else S.dim
+    SPLIT: tl.constexpr = S.block_n // S.keys
+    acc, top, total = state
+    columns = tl.arange(0, S.keys)
+    for step in range(start * SPLIT, stop * SPLIT):
+        block, part = tl.load(row.entries + step // SPLIT), tl.cast(step, tl.int32) % SPLIT
+        first = block * S.block_n + part * S.keys
+        inside = first + columns < tokens if MASKED else None
+        keys = load_tokens(k, row.batch, row.kv_head, first, inside, S.keys, K_CHANNELS, S.dim)
+        scores, scale = tl.dot(row.q, keys.T), row.scale
+        if k_scales is not None:
+            scale *= tl.load(k_scales + row.flat_kv_head * tl.cdiv(tokens, S.block_n) + block)
+        if fill is not None:
+            word, biases = tl.load(fill.words + block), fill.biases + block * S.block_n
+            within = part * S.keys + columns
+            scores, scale = _softmax.weigh(scores, scale, within, word, biases, S.block_n)
+        elif MASKED:
+            real = real_keys(first + columns, tokens, key_mask, row.batch, row.mask_stride)
+            scores, scale = _softmax.hide(
+                scores, scale, row.queries, first, columns, real, tokens, row.low, row.high
+            )
+        peak, needed = _softmax.peak_of(scores), True
+        if threshold is not None:
+            votes = _softmax.needs_tile(peak, scale, top, threshold, row.queries < row.seq_q)
+            needed = tl.max(votes.to(tl.int32)) != 0
+        if threshold is None or needed:
+            weights, decay, top = _softmax.absorb(scores, peak, scale, top, S.boost)
+            total, acc = total * decay + tl.sum(weights, 1), acc * decay[:, None]
+            if S.boost:
+                values = _load_transposed(v, row.batch, row.kv_head, block, part, S)
+                # Hopper adds fp8 products in reduced precision, so sums leave it after a tile.
+                acc = tl.dot(weights.to(values.dtype), values, acc, max_num_imprecise_acc=S.keys)
+            else:
+                values = load_tokens(
+                    v, row.batch, row.kv_head, first, inside, S.keys, S.channels, S.dim
+                )
+                acc = tl.dot(weights.to(values.dtype), values, acc)
+    return State(acc, top, total)
 
 
 @triton.jit

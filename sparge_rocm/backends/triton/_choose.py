@@ -6,9 +6,10 @@ import triton.language as tl
 
 from sparge_rocm._call import count_blocks
 from sparge_rocm.backends import _constants
+from sparge_rocm.backends.triton import _probe
 from sparge_rocm.backends.triton._common import of_head, split_index
 from sparge_rocm.backends.triton._plan import GEOMETRY, Buffers, Plan
-from sparge_rocm.backends.triton._reach import Reach, classify, reach_of
+from sparge_rocm.backends.triton._reach import Reach, classify, in_band, reach_of
 from sparge_rocm.backends.triton._select import CHUNK, EXCLUDED, Scores, find_cut, load_chunk, weigh
 
 _SCORE_TILE = 64
@@ -20,20 +21,7 @@ def predict(plan: Plan, buffers: Buffers) -> None:
     """Write the visible part of `buffers["keep"]`."""
     call, options = plan.call, plan.call.options
     scores = buffers["tiles"].view(torch.float32)
-    tiles = count_blocks(call.blocks_q, _SCORE_TILE) * count_blocks(call.blocks_k, _SCORE_TILE)
-    plan.device.launch(
-        score_blocks,
-        call.batch * call.heads_q * tiles,
-        buffers["q_mean"],
-        buffers["k_mean"],
-        scores,
-        options.scale,
-        call.blocks_q,
-        call.blocks_k,
-        call.heads_q // call.heads_k,
-        TILE=_SCORE_TILE,
-        DIM=plan.dim,
-    )
+    (_probe.score if plan.probes else _score_means)(plan, buffers)
     # Blocks that overlap keys r + diagonal - before .. r + diagonal are forced; -1 forces none.
     before = options.block_n * call.causal if options.keep_diagonal else -1
     plan.device.launch(
@@ -49,6 +37,7 @@ def predict(plan: Plan, buffers: Buffers) -> None:
         plan.per_head(options.sim_threshold),
         _constants.token_spans(options.dense_tokens, call.q.device),
         len(options.dense_tokens) // 2,
+        int(options.round_up),
         int(options.attention_sink),
         call.band.diagonal,
         before,
@@ -57,6 +46,24 @@ def predict(plan: Plan, buffers: Buffers) -> None:
         BLOCK_M=options.block_m,
         BLOCK_N=options.block_n,
         num_warps=1,
+    )
+
+
+def _score_means(plan: Plan, buffers: Buffers) -> None:
+    call = plan.call
+    tiles = count_blocks(call.blocks_q, _SCORE_TILE) * count_blocks(call.blocks_k, _SCORE_TILE)
+    plan.device.launch(
+        score_blocks,
+        call.batch * call.heads_q * tiles,
+        buffers["q_mean"],
+        buffers["k_mean"],
+        buffers["tiles"].view(torch.float32),
+        call.options.scale,
+        call.blocks_q,
+        call.blocks_k,
+        call.heads_q // call.heads_k,
+        TILE=_SCORE_TILE,
+        DIM=plan.dim,
     )
 
 
@@ -70,6 +77,7 @@ def list_kept(plan: Plan, buffers: Buffers) -> None:
         *((0, 0, 0) if keep is None else keep.stride()[:3]),
         buffers["tiles"],
         buffers["counts"],
+        buffers.get("filled"),
         buffers["next_row"],
         call.key_mask,
         buffers.get("key_counts"),
@@ -128,7 +136,7 @@ def _overlaps(bounds: tl.tensor, tokens: tl.tensor, first: tl.tensor, last: tl.t
     return (start < stop) & (first < stop) & (last >= start)
 
 
-@triton.jit(do_not_specialize=(*GEOMETRY, "span_count", "sink", "diagonal", "before"))
+@triton.jit(do_not_specialize=(*GEOMETRY, "span_count", "round_up", "sink", "diagonal", "before"))
 def choose_blocks(
     all_scores: tl.tensor,
     keep: tl.tensor,
@@ -140,6 +148,7 @@ def choose_blocks(
     sim_thresholds: tl.tensor,
     spans: tl.tensor,
     span_count: tl.tensor,
+    round_up: tl.tensor,
     sink: tl.tensor,
     diagonal: tl.tensor,
     before: tl.tensor,
@@ -184,7 +193,7 @@ def choose_blocks(
         budget = tl.minimum(tl.maximum(tl.floor(amount * tl.sum(visibles)), 1.0), whole)
     cut, ties_left = find_cut(scores, budget, BY_MASS)
 
-    dense_row = amount >= 1
+    dense_row, dropped = amount >= 1, 0
     if q_similarities is not None:
         dense_row |= tl.load(q_similarities + tl.program_id(0)) <= threshold
     for start in range(reach.start, reach.stop, CHUNK):
@@ -199,6 +208,14 @@ def choose_blocks(
             reach, columns, diagonal, before, spans, span_count, seq_q, seq_k, BLOCK_N
         )
         tl.store(keep + row_start + columns, (chosen | forced) & visible, columns < reach.stop)
+        dropped += tl.sum((visible & ~(chosen | forced)).to(tl.int32))
+
+    if (round_up != 0) & (dropped <= 2 + tl.sum(visibles) // 8):  # as _call.rounds_up
+        tl.debug_barrier()
+        for start in range(reach.start, reach.stop, CHUNK):
+            columns = start + tl.arange(0, CHUNK)
+            visible, _ = classify(reach, columns, key_counts, batch, blocks_k, BLOCK_N)
+            tl.store(keep + row_start + columns, visible, columns < reach.stop)
 
 
 @triton.jit
@@ -232,6 +249,7 @@ def list_tiles(
     keep_row: tl.int64,
     tiles: tl.tensor,
     counts: tl.tensor,
+    filled: tl.tensor,
     next_row: tl.tensor,
     key_mask: tl.tensor,
     key_counts: tl.tensor,
@@ -245,21 +263,44 @@ def list_tiles(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """A row's kept full tiles, then its kept masked ones. `keep=None` keeps all."""
+    """A row's kept full tiles, its kept masked ones, then its pooled ones. `keep=None` keeps all."""
     index, blocks_k = tl.program_id(0).to(tl.int64), tl.cdiv(seq_k, BLOCK_N)
     batch, head, block = split_index(tl.program_id(0), heads, tl.cdiv(seq_q, BLOCK_M))
     reach = reach_of(batch, block, seq_q, seq_k, low, high, key_mask, mask_stride, BLOCK_M, BLOCK_N)
-    listed = 0
+    if keep is not None:
+        row = keep + batch * keep_batch + head * keep_head + block * keep_row
+    entries, listed = tiles + index * blocks_k, 0
     for masked in range(2):
         for start in range(reach.start, reach.stop, CHUNK):
             columns = start + tl.arange(0, CHUNK)
             visible, full = classify(reach, columns, key_counts, batch, blocks_k, BLOCK_N)
             wanted = visible & (full != (masked == 1))
             if keep is not None:
-                row = keep + batch * keep_batch + head * keep_head + block * keep_row
                 wanted = tl.load(row + columns, wanted, 0) != 0
-            places = listed + tl.cumsum(wanted.to(tl.int32)) - 1
-            tl.store(tiles + index * blocks_k + places, columns, wanted)
-            listed += tl.sum(wanted.to(tl.int32))
-        tl.store(counts + 2 * index + masked, listed)
+            listed = _append(entries, listed, columns, wanted)
+        tl.store(counts + 3 * index + masked, listed)
+    if filled is not None:
+        # A listed pooled tile holds a dropped block, so the row has room for it.
+        for start in range(reach.start // 32 * 32, reach.stop, CHUNK):
+            columns = start + tl.arange(0, CHUNK)
+            visible, _ = classify(reach, columns, key_counts, batch, blocks_k, BLOCK_N)
+            wanted = (
+                visible
+                & (columns >= reach.start)
+                & in_band(reach, columns, seq_k, low, high, BLOCK_N)
+            )
+            dropped = (tl.load(row + columns, wanted, 1) == 0).to(tl.int32)
+            words = tl.sum((dropped << columns % 32).reshape(CHUNK // 32, 32), 1)
+            pooled = start // 32 + tl.arange(0, CHUNK // 32)
+            tl.store(filled + index * tl.cdiv(blocks_k, 32) + pooled, words, words != 0)
+            listed = _append(entries, listed, pooled, words != 0)
+    tl.store(counts + 3 * index + 2, listed)
     tl.store(next_row, 0, index == 0)
+
+
+@triton.jit
+def _append(
+    entries: tl.tensor, length: tl.tensor, items: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
+    tl.store(entries + length + tl.cumsum(wanted.to(tl.int32)) - 1, items, wanted)
+    return length + tl.sum(wanted.to(tl.int32))

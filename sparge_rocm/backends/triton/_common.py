@@ -49,6 +49,22 @@ def load_tokens(
 
 
 @triton.jit
+def load_rows(
+    x: Operand,
+    batch: tl.tensor,
+    head: tl.tensor,
+    tokens: tl.tensor,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """Scattered tokens as [len(tokens), DIM], with zeros past CHANNELS."""
+    channels = tl.arange(0, DIM)[None, :]
+    return tl.load(
+        token_pointer(x, batch, head, tokens)[:, None] + channels, channels < CHANNELS, 0
+    )
+
+
+@triton.jit
 def real_keys(
     keys: tl.tensor, seq_k: tl.tensor, key_mask: tl.tensor, batch: tl.tensor, mask_stride: tl.tensor
 ) -> tl.tensor:

@@ -1,73 +1,94 @@
 """The passes over Q, K and V that come before selection: block statistics and quantisation."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
+from sparge_rocm._call import count_blocks
 from sparge_rocm.backends import _constants
+from sparge_rocm.backends.triton import _fill
 from sparge_rocm.backends.triton._common import load_tokens, real_keys, split_index
-from sparge_rocm.backends.triton._plan import Buffers, Operand, Plan
+from sparge_rocm.backends.triton._plan import MAX_TOKEN_STRIDE, Buffers, Operand, Plan
 
 _TINY = tl.constexpr(1e-30)
-_LENGTHS = ("tokens", "heads", "group", "mask_stride", "blocks")
+_SAMPLE_FROM, _SAMPLE_STEP = 4096, 13  # a prime step does not follow the rows of an image
+_LENGTHS = ("tokens", "heads", "batch", "group", "mask_stride", "blocks")
+
+
+class _Tokens(NamedTuple):
+    """A [B, H, S, D] tensor, which kernels take one block to a program."""
+
+    x: torch.Tensor
+    block: int
+    real: torch.Tensor | None  # bool [B, S]
+    step: int = 1  # take only every step-th token; `real` is then None
+
+    @property
+    def length(self) -> int:
+        return count_blocks(self.x.shape[2], self.step)
 
 
 def run(plan: Plan, buffers: Buffers) -> None:
-    call, launch = plan.call, plan.device.launch
-    mask_stride = plan.geometry[-1]
+    call, block = plan.call, plan.call.options.block_n
     if call.key_mask is not None:
-        arguments = (call.key_mask, buffers["key_counts"], call.seq_k, mask_stride)
-        programs = call.batch * call.blocks_k
-        launch(count_keys, programs, *arguments, call.options.block_n, num_warps=1)
+        arguments = (call.key_mask, buffers["key_counts"], call.seq_k, plan.mask_stride, block)
+        plan.device.launch(count_keys, call.batch * call.blocks_k, *arguments, num_warps=1)
+    k = _Tokens(call.k, block, call.key_mask)
     if plan.centres:
-        _reduce_channels(plan, buffers, call.k, buffers["centre"], None)
-    if plan.predicts or plan.int8:
-        _pool(plan, buffers, "k")
-        _pool(plan, buffers, "q")
+        _reduce_channels(plan, buffers, _for_centring(plan, k), buffers["centre"], None)
+    _pool(plan, buffers, "k", k)
+    _pool(plan, buffers, "q", _Tokens(call.q, call.options.block_m, None))
+    if call.v is None:
+        return
+    values = {"v": _Tokens(call.v, block, call.key_mask)}
+    if plan.fills:
+        _fill.pool(plan, buffers)
+        real = buffers["pooled_real"]
+        _pool(plan, buffers, "pooled_k", _Tokens(buffers["pooled_k"], block, real))
+        values["pooled_v"] = _Tokens(buffers["pooled_v"], block, real)
     if plan.fp8:
-        assert call.v is not None
-        v_fp8, v_scale = buffers["v_fp8"], buffers["v_scale"]
-        _reduce_channels(plan, buffers, call.v, v_scale, torch.finfo(v_fp8.dtype).max)
-        _over_keys(plan, quantise_values, call.v, v_scale, v_fp8, INTERLEAVE=plan.on_hopper)
+        scales, largest = buffers["v_scale"], torch.finfo(buffers["v_fp8"].dtype).max
+        _reduce_channels(plan, buffers, values["v"], scales, largest)
+        for name, v in values.items():
+            quantised = buffers[f"{name}_fp8"]
+            _launch(plan, quantise_values, v, scales, quantised, INTERLEAVE=plan.on_hopper)
 
 
-def _over_blocks(
+def _for_centring(plan: Plan, k: _Tokens) -> _Tokens:
+    """Quantisation adds any centre back exactly, so for it a sample of a long K will do."""
+    exact = plan.tests_similarity or k.real is not None
+    if exact or k.length < _SAMPLE_FROM or k.x.stride(2) * _SAMPLE_STEP > MAX_TOKEN_STRIDE:
+        return k
+    return k._replace(step=_SAMPLE_STEP)
+
+
+def _launch(
     plan: Plan,
     kernel: triton.JITFunction,
-    x: torch.Tensor,
-    block: int,
-    key_mask: torch.Tensor | None,
+    tokens: _Tokens,
     *arguments: object,
+    run: int = 1,
     **options: object,
 ) -> None:
-    """Launch one program for each block of `x`."""
-    batch, heads, tokens, channels = x.shape
+    batch, heads, _, channels = tokens.x.shape
+    block, length, operand = tokens.block, tokens.length, Operand.of(tokens.x)
     plan.device.launch(
         kernel,
-        batch * heads * triton.cdiv(tokens, block),
-        Operand.of(x),
-        key_mask,
-        plan.geometry[-1],
-        tokens,
+        count_blocks(batch * heads * count_blocks(length, block), run),
+        operand._replace(token_stride=operand.token_stride * tokens.step),
+        tokens.real,
+        0 if tokens.real is None else tokens.real.stride(0),
+        length,
         heads,
         *arguments,
         BLOCK=block,
         CHANNELS=channels,
         DIM=plan.dim,
-        **eval(
-            __import__("os").environ.get(
-                "XPOOL", "dict(num_warps=8 if block * plan.dim > 128 * 64 else 4)"
-            )
-        ),
+        num_warps=8 if plan.device.is_amd or plan.dim > 128 else 4,
         **options,
     )
-
-
-def _over_keys(
-    plan: Plan, kernel: triton.JITFunction, x: torch.Tensor, *arguments: object, **options: object
-) -> None:
-    call = plan.call
-    _over_blocks(plan, kernel, x, call.options.block_n, call.key_mask, *arguments, **options)
 
 
 def _rotation(plan: Plan) -> torch.Tensor | None:
@@ -75,25 +96,26 @@ def _rotation(plan: Plan) -> torch.Tensor | None:
     return _constants.hadamard(plan.dim, q.dtype, q.device) if plan.int8 else None
 
 
-def _pool(plan: Plan, buffers: Buffers, name: str) -> None:
-    call = plan.call
-    outputs = [buffers.get(f"{name}_{part}") for part in ("mean", "similarity", "int8", "scale")]
-    shared = (buffers.get("centre"), _rotation(plan), *outputs)
-    if name == "k":
-        _over_keys(plan, pool_blocks, call.k, 1, *shared, None, QUERIES=False)
-    else:
-        arguments = (call.heads_q // call.heads_k, *shared, buffers.get("q_bias"))
-        _over_blocks(
-            plan, pool_blocks, call.q, call.options.block_m, None, *arguments, QUERIES=True
-        )
+def _pool(plan: Plan, buffers: Buffers, name: str, tokens: _Tokens) -> None:
+    """Write whichever buffers the plan has for the tensor of this name."""
+    parts = ("mean", "similarity", "int8", "scale", "bias")
+    outputs = [buffers.get(f"{name}_{part}") for part in parts]
+    if any(output is not None for output in outputs):
+        batch, heads = tokens.x.shape[:2]
+        sizes = (batch, heads // plan.call.heads_k)
+        frame = (buffers.get("centre"), _rotation(plan))
+        # Loading the rotation costs as much as a block, so a program then takes several.
+        run = 8 if plan.int8 and plan.device.is_hopper else 1
+        options = {"QUERIES": name == "q", "RUN": run, "num_stages": 3 if run > 1 else 1}
+        _launch(plan, pool_blocks, tokens, *sizes, *frame, *outputs, run=run, **options)
 
 
 def _reduce_channels(
-    plan: Plan, buffers: Buffers, x: torch.Tensor, result: torch.Tensor, largest: float | None
+    plan: Plan, buffers: Buffers, tokens: _Tokens, result: torch.Tensor, largest: float | None
 ) -> None:
     """Each channel's mean over the real keys, or the scale that maps its range to +-`largest`."""
     call, partials = plan.call, buffers["partials"]
-    _over_keys(plan, reduce_blocks, x, partials, EXTENT=largest is not None)
+    _launch(plan, reduce_blocks, tokens, partials, EXTENT=largest is not None)
     plan.device.launch(
         reduce_heads,
         call.batch * call.heads_k,
@@ -101,9 +123,9 @@ def _reduce_channels(
         buffers.get("key_counts"),
         _rotation(plan) if largest is None else None,
         result,
-        call.seq_k,
+        tokens.length,
         call.heads_k,
-        call.blocks_k,
+        count_blocks(tokens.length, tokens.block),
         LARGEST=largest,
         DIM=plan.dim,
     )
@@ -124,6 +146,7 @@ def count_keys(
 
 @triton.jit
 def _load_block(
+    index: tl.tensor,
     x: Operand,
     key_mask: tl.tensor,
     mask_stride: tl.tensor,
@@ -133,8 +156,8 @@ def _load_block(
     CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's block, its positions, which are real, and its flat [B, H] index."""
-    batch, head, block = split_index(tl.program_id(0), heads, tl.cdiv(tokens, BLOCK))
+    """A block, its positions, which are real, and its flat [B, H] index."""
+    batch, head, block = split_index(index, heads, tl.cdiv(tokens, BLOCK))
     positions = block * BLOCK + tl.arange(0, BLOCK)
     real = real_keys(positions, tokens, key_mask, batch, mask_stride)
     values = load_tokens(x, batch, head, block * BLOCK, real, BLOCK, CHANNELS, DIM)
@@ -148,6 +171,7 @@ def pool_blocks(
     mask_stride: tl.tensor,
     tokens: tl.tensor,
     heads: tl.tensor,
+    batch: tl.tensor,
     group: tl.tensor,
     centres: tl.tensor,
     rotation: tl.tensor,
@@ -157,56 +181,73 @@ def pool_blocks(
     scales: tl.tensor,
     biases: tl.tensor,
     QUERIES: tl.constexpr,
+    RUN: tl.constexpr,
     BLOCK: tl.constexpr,
     CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    """Every output that is not None, from one read of the block.
+    """Every output that is not None, from one read of each of RUN blocks.
 
     The rotation is orthogonal, so it changes no score or similarity; `centres` are rotated too.
     The means are not centred, which shifts all of a row's scores alike.
     """
-    values, positions, real, head = _load_block(
-        x, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM
-    )
-    index, channels = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)
-    first = tl.program_id(0) % tl.cdiv(tokens, BLOCK) * BLOCK
-    rows, inside = head * tokens + positions, positions < tokens
-    if centres is not None:
-        kv_head = tl.program_id(0) // (tl.cdiv(tokens, BLOCK) * group)
-        centre = tl.load(centres + kv_head.to(tl.int64) * DIM + channels)[None, :]
-    if key_mask is None:
-        count = tl.minimum(tokens - first, BLOCK)
-    else:
-        count = tl.maximum(tl.sum(real.to(tl.int32)), 1)
-    if means is not None:
-        tl.store(means + index * DIM + channels, tl.sum(values.to(tl.float32), 0) * (1 / count))
-    if rotation is None:
-        values = values.to(tl.float32)
-    else:
-        values = tl.dot(values, _load_rotation(rotation, DIM)) * DIM**-0.5
-    if centres is not None and not QUERIES:
-        values = tl.where(real[:, None], values - centre, 0.0)
-    if biases is not None:
-        tl.store(biases + rows, tl.sum(values * centre, 1), inside)
-
-    if quantised is not None:
-        extent = tl.max(tl.abs(values), 1)
-        step = tl.maximum(extent if QUERIES else tl.max(extent), _TINY) / 127
-        if QUERIES:
-            tl.store(scales + rows, step, inside)
+    blocks, channels = tl.cdiv(tokens, BLOCK), tl.arange(0, DIM)
+    if rotation is not None:
+        signs = _load_rotation(rotation, DIM)
+    for step in range(RUN):
+        index = tl.minimum(tl.program_id(0) * RUN + step, batch * heads * blocks - 1)
+        values, positions, real, head = _load_block(
+            index, x, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM
+        )
+        first = index % blocks * BLOCK
+        rows, inside = head * tokens + positions, positions < tokens
+        if key_mask is None:
+            share = 1 / tl.minimum(tokens - first, BLOCK)
         else:
-            tl.store(scales + index, step)
-        # Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-        levels = values * ((1 / step)[:, None] if QUERIES else 1 / step) + 12582912.0
-        offsets = tl.arange(0, BLOCK)[:, None] * DIM + channels[None, :]
-        pointers = quantised + (head * tokens + first) * DIM + offsets
-        tl.store(pointers, levels.to(tl.int32, bitcast=True).to(tl.int8), inside[:, None])
+            share = 1 / tl.maximum(tl.sum(real.to(tl.int32)), 1)
+        if means is not None:
+            _store_mean(means + index.to(tl.int64) * DIM, values, share, RUN > 1)
+        values = values.to(tl.float32) if rotation is None else tl.dot(values, signs) * DIM**-0.5
+        if centres is not None:
+            centre = tl.load(centres + (index // (blocks * group)).to(tl.int64) * DIM + channels)
+            if not QUERIES:
+                values = tl.where(real[:, None], values - centre[None, :], 0.0)
+        if biases is not None:
+            tl.store(biases + rows, tl.sum(values * centre[None, :], 1), inside)
+        if similarities is not None:
+            inverse_norms = tl.rsqrt(tl.maximum(tl.sum(values * values, 1), _TINY))
+            direction = tl.sum(values * inverse_norms[:, None], 0) * share
+            tl.store(similarities + index, tl.minimum(tl.sum(direction * direction), 1.0))
+        if quantised is not None:
+            levels, scale = _to_int8(values, QUERIES)
+            offsets = tl.arange(0, BLOCK)[:, None] * DIM + channels[None, :]
+            tl.store(quantised + (head * tokens + first) * DIM + offsets, levels, inside[:, None])
+            if QUERIES:
+                tl.store(scales + rows, scale, inside)
+            else:
+                tl.store(scales + index, scale)
 
-    if similarities is not None:
-        inverse_norms = tl.rsqrt(tl.maximum(tl.sum(values * values, 1), _TINY))
-        direction = tl.sum(values * inverse_norms[:, None], 0) / count
-        tl.store(similarities + index, tl.minimum(tl.sum(direction * direction), 1.0))
+
+@triton.jit
+def _store_mean(mean: tl.tensor, block: tl.tensor, share: tl.tensor, BY_DOT: tl.constexpr) -> None:
+    """A block that only feeds products goes straight to shared memory, ahead of its use."""
+    channels = tl.arange(0, block.shape[1])
+    if BY_DOT:
+        sums = tl.dot(tl.full([16, block.shape[0]], 1, block.dtype), block)
+        row = tl.arange(0, 16)[:, None]
+        tl.store(mean + 0 * row + channels[None, :], sums * share, row == 0)
+    else:
+        tl.store(mean + channels, tl.sum(block.to(tl.float32), 0) * share)
+
+
+@triton.jit
+def _to_int8(values: tl.tensor, BY_ROW: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The levels, and their scale: one for each row, or one for all."""
+    extent = tl.max(tl.abs(values), 1)
+    scale = tl.maximum(extent if BY_ROW else tl.max(extent), _TINY) / 127
+    # Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+    levels = values * ((1 / scale)[:, None] if BY_ROW else 1 / scale) + 12582912.0
+    return levels.to(tl.int32, bitcast=True).to(tl.int8), scale
 
 
 @triton.jit
@@ -228,7 +269,9 @@ def reduce_blocks(
     CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    values, _, _, _ = _load_block(x, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM)
+    values, _, _, _ = _load_block(
+        tl.program_id(0), x, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM
+    )
     partial = tl.max(tl.abs(values), 0) if EXTENT else tl.sum(values.to(tl.float32), 0)
     tl.store(partials + tl.program_id(0).to(tl.int64) * DIM + tl.arange(0, DIM), partial)
 
@@ -292,7 +335,9 @@ def quantise_values(
     CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    values, _, _, head = _load_block(x, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM)
+    values, _, _, head = _load_block(
+        tl.program_id(0), x, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM
+    )
     channels = tl.arange(0, DIM)
     inverse = 1 / tl.load(scales + head * DIM + channels)
     levels = (values * inverse[None, :]).to(quantised.dtype.element_ty).T

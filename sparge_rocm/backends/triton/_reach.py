@@ -62,3 +62,17 @@ def classify(
         counts = tl.load(key_counts + batch * blocks_k + columns, visible, 0)
         visible, full = counts > 0, full & (counts == BLOCK_N)
     return visible, full
+
+
+@triton.jit
+def in_band(
+    reach: Reach,
+    columns: tl.tensor,
+    seq_k: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    BLOCK_N: tl.constexpr,
+) -> tl.tensor:
+    """Whether the band holds all of each block, which may be ragged, for all of the queries."""
+    first, last = columns * BLOCK_N, tl.minimum(columns * BLOCK_N + BLOCK_N, seq_k) - 1
+    return (first >= reach.last_query + low) & (last <= reach.first_query + high)

@@ -4,12 +4,12 @@ Working out the launches takes several times longer than issuing them, and for a
 tokens longer than the kernels run. Calls of one kind differ only in their tensors' addresses.
 """
 
-import copy
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import triton
 
 from sparge_rocm._call import Call
 from sparge_rocm.backends.triton._device import Device
@@ -24,12 +24,19 @@ _Binder = Callable[[list[int]], object]
 
 
 class _Address(NamedTuple):
-    """Stands in for a descriptor's tensor."""
-
     value: int
 
     def data_ptr(self) -> int:
         return self.value
+
+
+class _Descriptor(NamedTuple):
+    """As much of a tensor descriptor as a launch reads."""
+
+    base: _Address
+    shape: list[int]
+    strides: list[int]
+    padding: str = "zero"
 
 
 class _Launch(NamedTuple):
@@ -39,16 +46,18 @@ class _Launch(NamedTuple):
 
 
 class Recording(NamedTuple):
+    device_index: int
     workspace_bytes: int
     launches: list[_Launch]
 
     def replay(self, tensors: Tensors) -> None:
         addresses = [0 if x is None else x.data_ptr() for x in tensors]
+        stream = triton.runtime.driver.active.get_current_stream(self.device_index)
         for launch in self.launches:
             arguments = launch.arguments.copy()
             for position, bind in launch.binders.items():
                 arguments[position] = bind(addresses)
-            launch.run(*arguments)
+            launch.run(*arguments, stream=stream)
 
 
 _recordings: dict[Hashable, Recording] = {}
@@ -85,7 +94,7 @@ class Recorder(Device):
     def save(self, call: Call, workspace_bytes: int) -> None:
         if len(_recordings) >= _MAX_KINDS:
             _recordings.clear()
-        _recordings[call.kind] = Recording(workspace_bytes, self._launches)
+        _recordings[call.kind] = Recording(call.q.device.index, workspace_bytes, self._launches)
 
     def _binder(self, value: Any) -> _Binder | None:
         if isinstance(value, torch.Tensor):
@@ -95,15 +104,8 @@ class Recorder(Device):
             return lambda addresses: Operand(locate(addresses), *strides)
         if not hasattr(value, "block_shape"):
             return None
-        locate, template = self._locate(value.base), copy.copy(value)
-        template.base = None
-
-        def describe(addresses: list[int]) -> object:
-            descriptor = copy.copy(template)
-            descriptor.base = _Address(locate(addresses))
-            return descriptor
-
-        return describe
+        locate, shape, strides = self._locate(value.base), value.shape, value.strides
+        return lambda addresses: _Descriptor(_Address(locate(addresses)), shape, strides)
 
     def _locate(self, x: torch.Tensor) -> Callable[[list[int]], int]:
         for index, known in enumerate(self._tensors):

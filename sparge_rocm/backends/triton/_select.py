@@ -1,11 +1,11 @@
-"""The best blocks of a row, found in 32 passes over its scores and without sorting."""
+"""The best blocks of a row, found in at most 32 passes over its scores and without sorting."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-CHUNK = tl.constexpr(256)
+CHUNK = tl.constexpr(128)
 """Columns that a program holds at once. Rows of any length are walked in such chunks."""
 
 EXCLUDED = tl.constexpr(float("-inf"))
@@ -56,14 +56,16 @@ def _unrank(rank: tl.tensor) -> tl.tensor:
 def find_cut(
     scores: Scores, budget: tl.tensor, BY_MASS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The lowest chosen score, and how many of the blocks that have it are chosen.
+    """All blocks above the cut are chosen. Returns it, and how many of those at it are too.
 
     `budget` is positive, and at most the weight of all candidates.
     """
     rank, bit = tl.zeros([], tl.uint32), tl.full([], 1 << 31, tl.uint32)
-    for _ in range(32):
-        enough = weigh(scores, _unrank(rank | bit), BY_MASS, True) >= budget
-        rank, bit = tl.where(enough, rank | bit, rank), bit >> 1
+    while bit != 0:
+        weight = weigh(scores, _unrank(rank | bit), BY_MASS, True)
+        rank, bit = tl.where(weight >= budget, rank | bit, rank), bit >> 1
+        if not BY_MASS:
+            bit = tl.where(weight == budget, 0, bit)  # any cut between two scores will do
     cut = _unrank(rank)
     missing = budget - weigh(scores, cut, BY_MASS, False)
     return cut, tl.maximum(tl.ceil(missing / _weight(cut, scores.top, BY_MASS)), 1.0)

@@ -20,6 +20,49 @@ _LN_2 = tl.constexpr(math.log(2))
 
 
 @triton.jit
+def _make_hideable(scores: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Integers have no -inf. From a scale of 2^-23 up, the lowest of them weighs nothing."""
+    if scores.dtype.is_int():
+        bits = scale.to(tl.int32, bitcast=True)
+        doublings = tl.maximum(127 - 23 - (bits >> 23), 0)
+        scores >>= tl.minimum(doublings, 31)[:, None]
+        scale = (bits + (doublings << 23)).to(tl.float32, bitcast=True)
+    return scores, scale
+
+
+@triton.jit
+def _split_columns(columns: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """On Hopper bits 1 and 2 of a column name the thread, so the rest is a constant in the code."""
+    return columns[None, :] & 6, columns[None, :] & ~6
+
+
+@triton.jit
+def weigh(
+    scores: tl.tensor,
+    scale: tl.tensor,
+    columns: tl.tensor,
+    filled: tl.tensor,
+    biases: tl.tensor,
+    BLOCK_N: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores of pooled keys, and their scale. `columns` count from the start of the tile.
+
+    The word `filled` has a bit for each block. `biases` points to the tile's biases, in log2 units.
+    """
+    scores, scale = _make_hideable(scores, scale)
+    GROUPS: tl.constexpr = BLOCK_N // 32
+    thread, rest = _split_columns(columns)
+    live = (filled >> thread // GROUPS) & (1 << rest // GROUPS) != 0
+    bias = tl.where(live, tl.load(biases + columns)[None, :], _HIDDEN)
+    if scores.dtype.is_int():
+        raised = scores + (bias * (1 / scale)[:, None] + 0.5).to(tl.int32)
+        scores = tl.where(bias == _HIDDEN, _HIDDEN_INT, raised)
+    else:
+        scores += bias * (1 / scale)
+    return scores, scale
+
+
+@triton.jit
 def hide(
     scores: tl.tensor,
     scale: tl.tensor,
@@ -31,19 +74,10 @@ def hide(
     low: tl.tensor,
     high: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Apply the band, the end of the sequence and key padding (`real`, which may be None).
-
-    Returns the scores and their scale. Integer scores have no -inf, so their scale is raised to at
-    least 2^-23, where the lowest integer weighs nothing.
-    """
-    if scores.dtype.is_int():
-        bits = scale.to(tl.int32, bitcast=True)
-        doublings = tl.maximum(127 - 23 - (bits >> 23), 0)
-        scores >>= tl.minimum(doublings, 31)[:, None]
-        scale = (bits + (doublings << 23)).to(tl.float32, bitcast=True)
+    """The scores and their scale under the band, the sequence's end and `real` (or None)."""
+    scores, scale = _make_hideable(scores, scale)
     first, last = queries + low - first_key, tl.minimum(queries + high, seq_k - 1) - first_key
-    # On Hopper bits 1 and 2 of a column name the thread, so the rest is a constant in the code.
-    thread, rest = columns[None, :] & 6, columns[None, :] & ~6
+    thread, rest = _split_columns(columns)
     seen = (rest >= first[:, None] - thread) & (rest <= last[:, None] - thread)
     if real is not None:
         seen &= real[None, :]

@@ -12,10 +12,11 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+from sparge_rocm import SpargeConfig
 from sparge_rocm._request import BACKENDS
 from sparge_rocm.cli._arguments import positive_integer
-from sparge_rocm.cli._bench._cases import DTYPES, SUITES, Case, sweep
-from sparge_rocm.cli._bench._measure import Row, measure
+from sparge_rocm.cli._bench._cases import BARE, DTYPES, SUITES, Case, sweep
+from sparge_rocm.cli._bench._measure import SETTINGS, Row, measure
 
 _SHAPES = {"cuda": (2, 32, 16384, 128), "cpu": (1, 8, 8192, 64)}
 
@@ -40,7 +41,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=DTYPES, help="(default: fp16 on a GPU, fp32 on a CPU)")
     add("--layout", choices=("bhsd", "bshd"))
     add("--causal", action=argparse.BooleanOptionalAction)
-    add("--topk", type=float, nargs="+", help="(default: 0.1 0.25 0.4 0.6 0.9)")
+    add("--repeat", type=positive_integer, help="copies of the batch, to fill the device")
+    add(
+        "--defaults",
+        action="store_true",
+        default=None,
+        help="start from SpargeConfig(), not from the mean predictor with no fill or forced blocks",
+    )
+    rule = parser.add_mutually_exclusive_group()
+    rule.add_argument("--topk", type=float, nargs="+", help="(default: 0.1 0.25 0.4 0.6 0.9)")
+    rule.add_argument("--cdf", type=float, nargs="+")
     add("--quant", nargs="+", choices=("none", "int8", "int8_fp8"))
     add("--pv-skip", nargs="+", choices=("none", "warp", "block"))
     add("--pipeline", nargs="+", choices=("vsa", "jenga"))
@@ -68,12 +78,9 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-_SWEPT = ("topk", "quant", "pv_skip", "pipeline", "block_m")
-
-
 def _suites(args: argparse.Namespace) -> list[Case]:
-    for name in ("dtype", "layout", "causal", *_SWEPT):
-        if getattr(args, name) is not None:
+    for name in ("dtype", "layout", "causal", "repeat", "defaults", *SETTINGS):
+        if getattr(args, name, None) is not None:
             raise ValueError(
                 f"--suite fixes its cases, so it cannot take --{name.replace('_', '-')}"
             )
@@ -82,15 +89,18 @@ def _suites(args: argparse.Namespace) -> list[Case]:
 
 
 def _from_arguments(args: argparse.Namespace, device: torch.device) -> Case:
-    swept = {name: values for name in _SWEPT if (values := getattr(args, name))}
+    swept = {name: values for name in SETTINGS if (values := getattr(args, name, None))}
+    if args.cdf is None:
+        swept.setdefault("topk", (0.1, 0.25, 0.4, 0.6, 0.9))
     return Case(
         "sweep",
         args.qkv or tuple(args.shape or _SHAPES[device.type]),
-        sweep(**{"topk": (0.1, 0.25, 0.4, 0.6, 0.9), **swept}),
+        sweep(SpargeConfig() if args.defaults else BARE, **swept),
         dtype=args.dtype or ("fp32" if device.type == "cpu" else "fp16"),
         layout=args.layout or "bhsd",
         causal=args.causal,
         flex=True,
+        repeat=args.repeat or 1,
     )
 
 
@@ -109,10 +119,10 @@ def _table(rows: list[Row]) -> str:
     shape = f"b={first.batch} h={first.heads} s={first.tokens} d={first.head_dim} {first.dtype}"
     lines = [f"\n{first.suite}: {first.data}, {shape}{' causal' * first.causal}, {first.device}"]
     for row in rows:
-        plain = (None, "none", "vsa", 128)
-        modes = [f"{n}={getattr(row, n)}" for n in _SWEPT if getattr(row, n) not in plain]
+        plain = (None, "mean", False, "none", "vsa", 128)
+        modes = [f"{n}={getattr(row, n)}" for n in SETTINGS if getattr(row, n) not in plain]
         lines.append(
-            f"  {' '.join([row.method, row.backend, *modes]):46} density {row.density:5.3f}"
+            f"  {' '.join([row.method, row.backend, *modes]):58} density {row.density:5.3f}"
             f" {row.ms:9.3f} ms {row.speedup:6.2f}x {row.tflops:7.2f} TFLOP/s  L1 {row.error:.3f}"
         )
     return "\n".join(lines)

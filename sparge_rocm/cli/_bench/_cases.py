@@ -1,5 +1,6 @@
 """What is measured: inputs, and the configs to time on them."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from sparge_rocm.cli import _qkv
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
+BARE = SpargeConfig(predictor="mean", fill=False, attention_sink=False, keep_diagonal=False)
+"""With no forced blocks and no fill, the density is what `topk` says and is all of the work."""
+
 _BLOCK = 128
 
 
@@ -25,6 +29,7 @@ class Case:
     layout: str = "bhsd"
     causal: bool | None = None  # None: as the file says, or else not causal
     flex: bool = False
+    repeat: int = 1  # copies of the batch
     # This share of the key blocks scores far below the rest. A predictor would drop exactly those,
     # leaving PV-skip nothing to do, so such a case attends over a random pattern instead.
     weak: float | None = None
@@ -39,16 +44,10 @@ class Inputs(NamedTuple):
     name: str
 
 
-def sweep(**settings: Sequence[Any]) -> list[SpargeConfig]:
-    """Every combination, with no forced blocks: the density is then what `topk` says."""
+def sweep(base: SpargeConfig = BARE, **settings: Sequence[Any]) -> list[SpargeConfig]:
+    """`base` with every combination of the settings."""
     return [
-        SpargeConfig(
-            predictor="mean",
-            fill=False,
-            attention_sink=False,
-            keep_diagonal=False,
-            **dict(zip(settings, values, strict=True)),
-        )
+        dataclasses.replace(base, **dict(zip(settings, values, strict=True)))
         for values in itertools.product(*settings.values())
     ]
 
@@ -65,6 +64,8 @@ def make_inputs(case: Case, device: torch.device) -> Inputs:
             torch.randn(case.source, generator=generator, device=device, dtype=dtype) for _ in "qkv"
         )
         causal, scale, name = False, None, "noise"
+    if case.repeat > 1:
+        q, k, v = (x.repeat(case.repeat, 1, 1, 1) for x in (q, k, v))
     if case.weak is not None:
         weak = _weak_blocks(case.weak, k).repeat_interleave(_BLOCK)[: k.shape[2]]
         q[..., 0], k[..., 0] = 16, -24 * weak
@@ -104,6 +105,9 @@ SUITES = {
         Case("shapes", (1, 40, 75600, 128), sweep(topk=[0.3]), "bf16", "bshd"),  # Wan at 720p
         Case("shapes", (2, 30, 17776, 64), sweep(topk=[0.4])),  # CogVideoX
         Case("shapes", _MAIN, sweep(topk=[0.4], block_m=[64])),
+    ],
+    "probe": [
+        Case("probe", _MAIN, sweep(topk=[0.4], predictor=("mean", "probe"), fill=(False, True))),
     ],
     "pv-skip": [
         Case("pv-skip", _MAIN, sweep(pv_skip=_MODES, topk=(0.1, 0.4, 0.9)), weak=0.35),

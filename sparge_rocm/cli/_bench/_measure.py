@@ -14,9 +14,12 @@ import sparge_rocm
 from sparge_rocm import BlockPattern, SpargeConfig, reference
 from sparge_rocm._accuracy import relative_l1
 from sparge_rocm.cli._bench import _peers
-from sparge_rocm.cli._bench._cases import Case, Inputs, given_pattern, make_inputs
+from sparge_rocm.cli._bench._cases import BARE, Case, Inputs, given_pattern, make_inputs
 from sparge_rocm.cli._bench._peers import Method
 from sparge_rocm.cli._timing import alternate
+
+SETTINGS = ("topk", "cdf", "predictor", "fill", "quant", "pv_skip", "pipeline", "block_m")
+"""The fields of a config that can be swept."""
 
 # Relative L1 against float64 over the same blocks, beyond which a method is not timed.
 _EXACT_LIMIT, _APPROXIMATE_LIMIT = 0.01, 0.1
@@ -24,7 +27,7 @@ _EXACT_LIMIT, _APPROXIMATE_LIMIT = 0.01, 0.1
 # A kernel belongs to the first stage that has one of these in its name.
 _STAGES = {
     "ms_attend": ("attend", "attention"),
-    "ms_select": ("score_blocks", "choose_blocks", "list_tiles", "blockmap"),
+    "ms_select": ("score_blocks", "choose_blocks", "list_tiles", "blockmap", "probe"),
     "ms_pool": ("",),
 }
 
@@ -48,6 +51,9 @@ class Row:
     method: str = "dense"
     backend: str = ""
     topk: float | None = None
+    cdf: float | None = None
+    predictor: str | None = None
+    fill: bool | None = None
     quant: str | None = None
     pv_skip: str | None = None
     pipeline: str | None = None
@@ -99,9 +105,9 @@ def _methods(
     for config in case.configs:
         row, method, pattern = _ours(case, inputs, config, backend, common)
         yield row, method, pattern
-        plain = (config.quant, config.pv_skip, config.pipeline, config.block_m)
-        if case.flex and not inputs.causal and plain == ("none", "none", "vsa", 128):
-            same = {"topk": row.topk, "density": row.density}
+        plain = dataclasses.replace(config, topk=None) == BARE
+        if case.flex and not inputs.causal and plain:
+            same: dict[str, Any] = {"topk": row.topk, "density": row.density}
             peer = dataclasses.replace(common, method="flex", backend="inductor", **same)
             yield peer, _peers.flex(inputs, pattern), pattern
 
@@ -114,14 +120,15 @@ def _ours(
 
     q, k, v = map(laid_out, inputs[:3])
     options: dict[str, Any] = {"is_causal": inputs.causal, "scale": inputs.scale}
-    options |= {"config": config, "layout": case.layout, "backend": backend}
+    options |= {"layout": case.layout, "backend": backend}
+    if config != SpargeConfig():
+        options["config"] = config
     skippable = None
     if case.weak is None:
         pattern = sparge_rocm.predict(q, k, **options)
     else:
         pattern, skippable = given_pattern(inputs, case.weak, config)
         options["pattern"] = pattern
-    settings = ("topk", "quant", "pv_skip", "pipeline", "block_m")
     row = dataclasses.replace(
         common,
         method="sparge",
@@ -130,7 +137,7 @@ def _ours(
         skippable=skippable,
         workspace_share=sparge_rocm.workspace_size(q, k, v, **options)
         / (q.nbytes + k.nbytes + v.nbytes),
-        **{name: getattr(config, name) for name in settings},
+        **{name: getattr(config, name) for name in SETTINGS},
     )
     return row, lambda: laid_out(sparge_rocm.attn(q, k, v, **options)), pattern
 
@@ -156,18 +163,21 @@ def _describe(case: Case, inputs: Inputs) -> Row:
 
 
 def _check(row: Row, out: torch.Tensor, inputs: Inputs, pattern: BlockPattern | None) -> float:
-    """The error of the last head's last block of queries, against float64 over the same blocks."""
-    q, k, v, out = (x[-1:, -1:] for x in (*inputs[:3], out))
-    block_m, block_n = (128, 128) if pattern is None else pattern.block_size
-    first = (q.shape[2] - 1) // block_m * block_m
-    options: dict[str, Any] = {"topk": 1.0}
+    """The error against float64 over the same blocks, on the last KV head's queries.
+
+    Without fill, which depends on all of them, their last block is enough.
+    """
+    group = inputs.q.shape[1] // inputs.k.shape[1]
+    q, out, k, v = inputs.q[-1:, -group:], out[-1:, -group:], inputs.k[-1:, -1:], inputs.v[-1:, -1:]
+    block_size = (128, 128) if pattern is None else pattern.block_size
+    block = 0 if row.fill else (q.shape[2] - 1) // block_size[0]
+    first = block * block_size[0]
+    options: dict[str, Any] = {"window": (None, first) if inputs.causal else None}
+    options["config"] = SpargeConfig(topk=1.0, fill=bool(row.fill), block_m=block_size[0])
     if pattern is not None:
-        last_row = pattern.to_mask()[-1:, -1:, -1:]
-        options = {"pattern": BlockPattern.from_mask(last_row, (block_m, block_n))}
-    window = (None, first) if inputs.causal else None
-    expected, _ = reference.attn(
-        q[:, :, first:], k, v, scale=inputs.scale, window=window, **options
-    )
+        rows = pattern.to_mask()[-1:, -group:, block:]
+        options["chosen"] = BlockPattern.from_mask(rows, block_size)
+    expected, _ = reference.attn(q[:, :, first:], k, v, scale=inputs.scale, **options)
     error = relative_l1(out[:, :, first:], expected)
     limit = _EXACT_LIMIT if row.quant in (None, "none") else _APPROXIMATE_LIMIT
     if not error <= limit:

@@ -30,7 +30,7 @@ def best_sdpa(inputs: Inputs) -> tuple[str, Method]:
     keys, values = (x.repeat_interleave(group, 1) if group > 1 else x for x in inputs[1:3])
     whole = (inputs.q, keys, values)
     sample = [x[:, :, :_TRIAL_TOKENS] for x in whole]
-    sdpa = functools.partial(
+    sdpa: Callable[..., torch.Tensor] = functools.partial(
         torch.nn.functional.scaled_dot_product_attention,
         is_causal=inputs.causal,
         scale=inputs.scale,
@@ -76,4 +76,4 @@ def flex(inputs: Inputs, pattern: BlockPattern) -> Method:
 
 @functools.cache
 def _compiled_flex() -> Callable[..., torch.Tensor]:
-    return torch.compile(flex_attention, dynamic=False)  # type: ignore[return-value]
+    return torch.compile(flex_attention, dynamic=False)

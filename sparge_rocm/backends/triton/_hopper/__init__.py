@@ -13,7 +13,7 @@ import triton
 from sparge_rocm._call import Call
 from sparge_rocm.backends.triton._attend import weight_boost
 from sparge_rocm.backends.triton._device import Device
-from sparge_rocm.backends.triton._plan import Buffers, Plan, padded_dim
+from sparge_rocm.backends.triton._plan import ROW_BUFFERS, Buffers, Plan, padded_dim
 
 # Gluon is experimental, and its interface changes with each Triton release.
 _HAS_GLUON = triton.__version__.startswith("3.6.")
@@ -39,20 +39,23 @@ def serves(call: Call, device: Device) -> bool:
 
 def run(plan: Plan, buffers: Buffers, out: torch.Tensor, lse: torch.Tensor) -> None:
     call, options = plan.call, plan.call.options
-    q, k, v = plan.operands(buffers)
+
+    def source(pooled: bool) -> tuple[object, ...]:
+        k, v, k_scales = plan.source(buffers, pooled)
+        v_tile = (plan.dim, 128) if plan.fp8 else (128, plan.dim)
+        return _descriptor(k, 128, plan.dim), _descriptor(v, *v_tile), k_scales
+
     plan.device.launch(
         attend_rows,
         min(plan.rows, plan.device.processors),
-        _descriptor(q, 64, plan.dim),
-        _descriptor(k, 128, plan.dim),
-        _descriptor(v, plan.dim, 128) if plan.fp8 else _descriptor(v, 128, plan.dim),
+        _descriptor(buffers.get("q_int8", call.q), 64, plan.dim),
+        *source(pooled=False),
+        *(source(pooled=True) if plan.fills else (None, None, None)),
         _descriptor(out, 64, plan.dim),
-        lse,
-        buffers["tiles"],
-        buffers["counts"],
         buffers["next_row"],
+        lse,
         call.key_mask,
-        *map(buffers.get, ("q_scale", "k_scale", "v_scale", "q_bias")),
+        *map(buffers.get, ROW_BUFFERS),
         plan.per_head(options.pv_threshold) if plan.skips else None,
         options.scale,
         plan.rows,

@@ -20,20 +20,17 @@ from sparge_rocm.backends.triton._hopper._rings import Ring
 from sparge_rocm.backends.triton._pool import interleave_keys
 
 
-import os
-
-XPING = gl.constexpr(int(os.environ.get("XPING", 1)))
-XORDER = gl.constexpr(int(os.environ.get("XORDER", 0)))
-
-
 class Problem(NamedTuple):
     """The kernel's arguments of the same names."""
 
     lse: Any
     tiles: Any
     key_mask: Any
+    filled: Any
+    pooled_biases: Any
     q_scales: Any
     k_scales: Any
+    pooled_k_scales: Any
     v_scales: Any
     q_biases: Any
     pv_thresholds: Any
@@ -64,7 +61,7 @@ class Row(NamedTuple):
     scale: Any
     threshold: Any
     entries: Any
-    first_scale: Any  # index of the head's first K scale
+    flat_kv_head: Any
     received: Any  # tiles that came through the rings before this row
 
 
@@ -120,20 +117,12 @@ def _start_values(row: Row, values: Ring, i: gl.tensor, state: State) -> warpgro
 
 @gluon.jit
 def _finish_values(
-    row: Row,
-    values: Ring,
-    i: gl.tensor,
-    state: State,
-    token: warpgroup_mma_accumulator,
-    PENDING: gl.constexpr,
+    row: Row, values: Ring, i: gl.tensor, state: State, token: warpgroup_mma_accumulator
 ) -> gl.tensor:
-    """The output so far, once at most PENDING later multiplications are still running."""
-    acc = warpgroup_mma_wait(PENDING, deps=[token])
+    acc = warpgroup_mma_wait(0, deps=[token])
     _rings.release(values, row.received + i)
     if values.data.dtype.is_fp8():
-        acc = acc + state.acc * _by_row(state.decay, acc)[:, None]
-        if XORDER:
-            acc = _warpgroup.pin(acc)
+        acc += state.acc * _by_row(state.decay, acc)[:, None]
     return acc
 
 
@@ -154,7 +143,10 @@ def _tile_of(p: Problem, row: Row, i: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
         block, scale = gl.load(row.entries + i, i >= row.job.unmasked, 0), row.scale
     else:
         block = gl.load(row.entries + i)
-        scale = row.scale * gl.load(p.k_scales + row.first_scale + block)
+        scales = p.k_scales + row.flat_kv_head * gl.cdiv(p.seq_k, BLOCK)
+        if p.filled is not None and i >= row.job.kept:
+            scales = p.pooled_k_scales + row.flat_kv_head * gl.cdiv(p.seq_k, 32 * BLOCK)
+        scale = row.scale * gl.load(scales + block)
     return block, scale
 
 
@@ -162,21 +154,28 @@ def _tile_of(p: Problem, row: Row, i: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 def _mask(
     p: Problem, row: Row, i: gl.tensor, block: gl.tensor, scores: gl.tensor, scale: gl.tensor
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """The masked scores, their scale and each row's peak.
+    """The scores of a full, masked or pooled tile, their scale and each row's peak.
 
     Taking the peak ahead of the branch keeps it ahead of the wait for P @ V, which the assembler
     would otherwise move above it.
     """
     peak = _softmax.peak_of(scores)
     if i >= row.job.unmasked:
-        queries = row.first + gl.arange(0, HALF, gl.SliceLayout(1, scores.type.layout))
-        first, columns = block * BLOCK, gl.arange(0, BLOCK, gl.SliceLayout(0, scores.type.layout))
-        real = None
-        if p.key_mask is not None:
-            real = real_keys(first + columns, p.seq_k, p.key_mask, row.job.batch, p.mask_stride)
-        scores, scale = _softmax.hide(
-            scores, scale, queries, first, columns, real, p.seq_k, p.low, p.high
-        )
+        columns = gl.arange(0, BLOCK, gl.SliceLayout(0, scores.type.layout))
+        if p.filled is None or i < row.job.kept:
+            queries = row.first + gl.arange(0, HALF, gl.SliceLayout(1, scores.type.layout))
+            first = block * BLOCK
+            real = None
+            if p.key_mask is not None:
+                real = real_keys(first + columns, p.seq_k, p.key_mask, row.job.batch, p.mask_stride)
+            scores, scale = _softmax.hide(
+                scores, scale, queries, first, columns, real, p.seq_k, p.low, p.high
+            )
+        else:
+            words = gl.cdiv(p.seq_k, 32 * BLOCK)
+            word = gl.load(p.filled + row.job.row.to(gl.int64) * words + block)
+            biases = p.pooled_biases + (row.flat_kv_head * words + block) * BLOCK
+            scores, scale = _softmax.weigh(scores, scale, columns, word, biases, BLOCK)
         peak = _softmax.peak_of(scores)
     return scores, scale, peak
 
@@ -194,30 +193,24 @@ def _step(
 ) -> State:
     """Multiply for tile i's scores and, if that is owed, tile i - 1's values; then the softmax."""
     acc, decay, weights, top, total, _ = state
-    VALUES_FIRST: gl.constexpr = OWES and XORDER
-    VALUES_LAST: gl.constexpr = OWES and not VALUES_FIRST
     block, scale = _tile_of(p, row, i)
-    if XPING and M.voters < 2:
+    if M.voters < 2:  # a joint vote keeps the warpgroups together instead
         _warpgroup.wait_for_turn(M.half)
-    if VALUES_FIRST:
-        values_token = _start_values(row, values, i - 1, state)
     scores_token = _start_scores(row, keys, i)
-    if VALUES_LAST:
+    if OWES:
         values_token = _start_values(row, values, i - 1, state)
-    if XPING and M.voters < 2:
+    if M.voters < 2:
         _warpgroup.pass_turn(M.half)
-    if VALUES_FIRST:
-        acc = _finish_values(row, values, i - 1, state, values_token, 1)
-    scores = warpgroup_mma_wait(1 if VALUES_LAST else 0, deps=[scores_token])
+    scores = warpgroup_mma_wait(1 if OWES else 0, deps=[scores_token])
     _rings.release(keys, row.received + i)
     scores, scale, peak = _mask(p, row, i, block, scores, scale)
     needed = gl.to_tensor(True)
     if M.voters > 0:
         real = row.first + gl.arange(0, HALF, peak.type.layout) < p.seq_q
         votes = _softmax.needs_tile(peak, scale, top, row.threshold, real)
-        needed = _warpgroup.any_row(votes, M.half, M.voters)
-    if VALUES_LAST:
-        acc = _finish_values(row, values, i - 1, state, values_token, 0)
+        needed = _warpgroup.any_row(votes | (i >= row.job.kept), M.half, M.voters)
+    if OWES:
+        acc = _finish_values(row, values, i - 1, state, values_token)
     if M.voters == 0 or needed:
         tile, decay, top = _softmax.absorb(scores, peak, scale, top, M.boost)
         weights = _as_operand(tile, values, acc)
@@ -249,7 +242,7 @@ def _walk(
         last, acc, top, total = row.job.listed - 1, state.acc, state.top, state.total
         if M.voters == 0 or state.needed:
             token = _start_values(row, values, last, state)
-            acc = _finish_values(row, values, last, state, token, 0)
+            acc = _finish_values(row, values, last, state, token)
         else:
             _rings.pass_over(values, row.received + last)
     return acc, _by_row(top, acc), _by_row(gl.sum(total, 1), acc)
@@ -266,7 +259,7 @@ def consume(
     M: Mode,
 ) -> None:
     n, received = 0, 0
-    if XPING and M.half == 1 and M.voters < 2:
+    if M.half == 1 and M.voters < 2:
         _warpgroup.pass_turn(M.half)
     blocks_k = gl.cdiv(p.seq_k, BLOCK)
     job = get_job(jobs, n)
@@ -287,7 +280,7 @@ def consume(
             scale,
             0.0 if M.voters == 0 else of_head(p.pv_thresholds, job.head),
             p.tiles + job.row.to(gl.int64) * blocks_k,
-            kv_head * blocks_k,
+            kv_head,
             received,
         )
         acc, top, total = _walk(p, row, keys, values, M)

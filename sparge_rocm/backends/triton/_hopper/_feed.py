@@ -22,8 +22,9 @@ class Job(NamedTuple):
     batch: Any
     head: Any
     block: Any
-    unmasked: Any
-    listed: Any
+    unmasked: Any  # where the list's full tiles end,
+    kept: Any  # its masked ones,
+    listed: Any  # and its pooled ones
 
 
 _FIELDS = gl.constexpr(len(Job._fields))
@@ -64,6 +65,7 @@ def get_job(jobs: Jobs, n: gl.tensor) -> Job:
         _read(jobs, n, 3),
         _read(jobs, n, 4),
         _read(jobs, n, 5),
+        _read(jobs, n, 6),
     )
 
 
@@ -94,8 +96,12 @@ def schedule(
         batch, head, from_end = split_index(claim, heads, blocks_q)
         block = blocks_q - 1 - from_end
         row = claim - from_end + block
-        count = counts + 2 * row.to(gl.int64)
-        _post(jobs, n, Job(row, batch, head, block, gl.load(count), gl.load(count + 1)))
+        ends = counts + 3 * row.to(gl.int64)
+        _post(
+            jobs,
+            n,
+            Job(row, batch, head, block, gl.load(ends), gl.load(ends + 1), gl.load(ends + 2)),
+        )
         slot = _rings.slot_of(jobs.ring, n)
         filled = jobs.ring.filled.index(slot)
         mbarrier.expect(filled, 2 * q.block_type.nbytes)
@@ -107,7 +113,7 @@ def schedule(
         n += 1
         _rings.wait_for_room(jobs.ring, n)
         claim = gl.num_programs(0) + gl.atomic_add(next_row, 1, sem="relaxed")
-    _post(jobs, n, Job(-1, 0, 0, 0, 0, 0))
+    _post(jobs, n, Job(-1, 0, 0, 0, 0, 0, 0))
     mbarrier.arrive(jobs.ring.filled.index(_rings.slot_of(jobs.ring, n)))
 
 
@@ -118,6 +124,8 @@ def load(
     values: Ring,
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
+    pooled_k: tma.tensor_descriptor,
+    pooled_v: tma.tensor_descriptor,
     tiles: gl.tensor,
     seq_k: gl.tensor,
     group: gl.tensor,
@@ -132,9 +140,26 @@ def load(
         for i in range(job.listed + 1):
             block = gl.load(entries + i, i < job.listed, 0)
             if i < job.listed:
-                _rings.put_tile(keys, sent + i, k, job.batch, head, block)
+                _put(keys, sent, i, k, pooled_k, job, head, block)
             if i > 0:
-                _rings.put_tile(values, sent + i - 1, v, job.batch, head, previous)
+                _put(values, sent, i - 1, v, pooled_v, job, head, previous)
             previous = block
         n, sent = n + 1, sent + job.listed
         job = get_job(jobs, n)
+
+
+@gluon.jit
+def _put(
+    ring: Ring,
+    sent: gl.tensor,
+    i: gl.tensor,
+    tokens: tma.tensor_descriptor,
+    pooled: tma.tensor_descriptor,
+    job: Job,
+    head: gl.tensor,
+    block: gl.tensor,
+) -> None:
+    if pooled is None or i < job.kept:
+        _rings.put_tile(ring, sent + i, tokens, job.batch, head, block)
+    else:
+        _rings.put_tile(ring, sent + i, pooled, job.batch, head, block)

@@ -78,9 +78,3 @@ def from_words(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     return gl.inline_asm_elementwise(
         _move(1, PACK)[0], _move(1, PACK)[1], [words], DTYPE.value, True, PACK
     )
-
-
-@gluon.jit
-def pin(x: gl.tensor) -> gl.tensor:
-    """Compute x by here. LLVM would sink it to its use, keeping its inputs' registers busy."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], x.dtype, False, 1)
