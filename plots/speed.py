@@ -99,11 +99,13 @@ def stages(rows: list[Row]) -> Figure | None:
     named = {f"kept {float(r['density']):.2f}, {modes(r) or r['dtype']}": r for r in few}
     figure, axes = plt.subplots(figsize=(8, 1.6 + 0.32 * len(named)), layout="constrained")
     start = np.zeros(len(named))
-    for column, stage in STAGES.items():
-        times = np.array([float(row[column]) for row in named.values()])
+    profiled = np.array([[float(row[column]) for row in named.values()] for column in STAGES])
+    # The profiled run has its own clock speed, so it gives only the shares of the timed call.
+    timed_ms = np.array([float(row["ms"]) for row in named.values()])
+    for stage, times in zip(STAGES.values(), profiled / profiled.sum(0) * timed_ms, strict=True):
         axes.barh(list(named), times, left=start, label=stage)
         start += times
-    axes.set(xlabel="kernel time, ms", title=title(timed[0]))
+    axes.set(xlabel="ms: the call's time, split by its kernels' profile", title=title(timed[0]))
     axes.invert_yaxis()
     figure.legend(loc="outside lower center", ncols=len(STAGES))
     return figure

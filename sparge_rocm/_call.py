@@ -157,6 +157,14 @@ class Call:
         return self.options.right == 0
 
     @property
+    def tilt_scale(self) -> float:
+        """The scale of the mean query that weights fill's groups.
+
+        That mean spans the whole sequence, so a causal call must not use it: it takes plain means.
+        """
+        return 0.0 if self.causal else self.options.scale
+
+    @property
     def masked(self) -> bool:
         """Whether anything other than the end of the sequence can hide a key."""
         bounded = self.options.left != UNBOUNDED or self.options.right != UNBOUNDED

@@ -264,7 +264,7 @@ def _pool_groups(call: Call, k: torch.Tensor, v: torch.Tensor) -> list[torch.Ten
     """
     sample = call.q[:, :, evenly_spaced(TILT_ROWS, call.seq_q)].double()
     mean_q = sample.unflatten(1, (call.heads_k, -1)).mean((2, 3)).nan_to_num(0, 0, 0)
-    scores = (call.options.scale * k @ mean_q[..., None])[..., 0].where(_real_keys(call), -math.inf)
+    scores = (call.tilt_scale * k @ mean_q[..., None])[..., 0].where(_real_keys(call), -math.inf)
     weights = _in_blocks(scores, FILL_GROUP, -math.inf).softmax(-1).nan_to_num()
     means = [(_in_blocks(x.mT, FILL_GROUP) * weights[:, :, None]).sum(-1).mT for x in (k, v)]
     entropy = torch.special.entr(weights).sum(-1).where(weights.any(-1), -math.inf)

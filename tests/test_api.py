@@ -229,6 +229,6 @@ def test_a_short_call_compiles_to_sdpa_and_still_says_so(notices):
 def test_importing_loads_no_back_end():
     script = (
         "import sys, torch, sparge_rocm; sparge_rocm.attn(*[torch.ones(1, 1, 9, 8)] * 3, topk=0.5);"
-        "print([m for m in ('triton', 'sparge_rocm._C', 'sparge_rocm.emulator') if m in sys.modules])"
+        "print([*{'triton', 'sparge_rocm._C', 'sparge_rocm.emulator'} & {*sys.modules}])"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

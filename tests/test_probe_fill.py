@@ -275,3 +275,13 @@ def test_each_idea_lowers_the_error_on_real_activations():
     outs = [sparge_rocm.attn(q, k, v, is_causal=True, config=config) for config in configs]
     errors = [relative_l1(out, dense) for out in outs]
     assert errors[0] > errors[1] > errors[2]
+
+
+def test_a_causal_output_does_not_depend_on_later_blocks(runner):
+    inputs = runner.qkv(768)
+    config = SpargeConfig(topk=0.2, predictor="probe", fill=True, keep_diagonal=False)
+    before, _ = runner.attn(*inputs, is_causal=True, config=config)
+    for x in inputs:
+        x[:, :, 512:] += 3
+    after, _ = runner.attn(*inputs, is_causal=True, config=config)
+    assert torch.equal(before[:, :, :512], after[:, :, :512])

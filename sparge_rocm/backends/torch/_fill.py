@@ -24,7 +24,7 @@ def pool_groups(call: Call) -> Groups:
     mean_q = sample.unflatten(1, (call.heads_k, -1)).mean((2, 3)).nan_to_num(0, 0, 0)
     k, v = (_tokens.in_blocks(x, FILL_GROUP, call.key_mask).to(dtype) for x in (call.k, call.v))
     real = _tokens.real_tokens(call.k, FILL_GROUP, call.key_mask)[..., 0]
-    scores = (k.flatten(2, 3) @ (call.options.scale * mean_q)[..., None]).view(k.shape[:4])
+    scores = (k.flatten(2, 3) @ (call.tilt_scale * mean_q)[..., None]).view(k.shape[:4])
     weights = scores.where(real, -math.inf).softmax(-1).where(real, 0)
     k, v = ((weights[..., None, :] @ x)[..., 0, :].to(call.q.dtype).to(dtype) for x in (k, v))
     return Groups(k, v, torch.special.entr(weights).sum(-1).where(real.any(-1), -math.inf))

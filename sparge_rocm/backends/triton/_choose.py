@@ -263,7 +263,7 @@ def list_tiles(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """A row's kept full tiles, its kept masked ones, then its pooled ones. `keep=None` keeps all."""
+    """A row's kept full tiles, its kept masked ones, then pooled ones. `keep=None` keeps all."""
     index, blocks_k = tl.program_id(0).to(tl.int64), tl.cdiv(seq_k, BLOCK_N)
     batch, head, block = split_index(tl.program_id(0), heads, tl.cdiv(seq_q, BLOCK_M))
     reach = reach_of(batch, block, seq_q, seq_k, low, high, key_mask, mask_stride, BLOCK_M, BLOCK_N)

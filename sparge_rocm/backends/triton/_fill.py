@@ -1,4 +1,4 @@
-"""Pool K and V into the groups that stand in for dropped blocks. docs/algorithm.md has the maths."""
+"""Pool K and V into the groups that stand in for dropped blocks; see docs/algorithm.md."""
 
 import triton
 import triton.language as tl
@@ -19,7 +19,7 @@ def pool(plan: Plan, buffers: Buffers) -> None:
         kv_heads,
         Operand.of(call.q),
         buffers["tilt"],
-        call.options.scale,
+        call.tilt_scale,
         call.seq_q,
         call.heads_k,
         call.heads_q // call.heads_k,

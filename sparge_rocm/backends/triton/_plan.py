@@ -51,7 +51,7 @@ class Plan:
         self.tests_similarity = self.predicts and max(options.sim_threshold) >= 0
         self.int8 = attends and options.quant != "none"
         self.fp8 = attends and options.quant == "int8_fp8"
-        # K's mean shifts all of a row's scores alike, so only these two stages can tell it is there.
+        # K's mean shifts all of a row's scores alike, so only these two stages notice it.
         self.centres = options.smooth_k and (self.tests_similarity or self.int8)
         self.skips = options.pv_skip != "none" and min(options.pv_threshold) < PV_SKIP_OFF
 
