@@ -16,12 +16,17 @@ _CHOICES = {
     "masked": (False, True),
     "pv_skip": ("none", "warp", "block"),
     "quant": ("none", "int8", "int8_fp8"),
+    "fill": (False, True),
 }
+
+# Vector combining widens loads of neighbouring members, which then end up in scratch.
+# SLP pairs up the products that should each become one rounding instruction.
+PIPELINE_FLAGS = ("-mllvm", "-disable-vector-combine", "-fno-slp-vectorize")
 
 
 @dataclass(frozen=True)
 class AttentionSpec(KernelSpec):
-    """An unmasked instance still handles a ragged last tile. 8-bit instances are all masked."""
+    """An unmasked instance still handles a ragged last tile. 8-bit and fill ones are masked."""
 
     family: ClassVar[str] = "attention"
     header: ClassVar[str] = "kernels/attention.hpp"
@@ -34,6 +39,7 @@ class AttentionSpec(KernelSpec):
     masked: bool = False
     pv_skip: str = labelled("skip", "none")
     quant: str = "none"
+    fill: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -41,12 +47,12 @@ class AttentionSpec(KernelSpec):
                 raise ValueError(f"No attention kernel has {name}={value!r}: use one of {choices}")
         if self.quant != "none" and not self.masked:
             raise ValueError(f"quant={self.quant!r} has no unmasked kernel: use masked=True")
+        if self.fill and not self.masked:
+            raise ValueError("fill=True has no unmasked kernel: use masked=True")
 
     @property
     def flags(self) -> tuple[str, ...]:
-        # Vector combining widens loads of neighbouring members, which then end up in scratch.
-        # SLP pairs up the products that should each become one rounding instruction.
-        return ("-mllvm", "-disable-vector-combine", "-fno-slp-vectorize")
+        return PIPELINE_FLAGS
 
     @property
     def kernel_type(self) -> str:
@@ -59,6 +65,7 @@ class AttentionSpec(KernelSpec):
             f"/*Masked=*/{str(self.masked).lower()}",
             f"{space}::PvSkip::{self.pv_skip}",
             f"{space}::Quant::{self.quant}",
+            f"/*Fill=*/{str(self.fill).lower()}",
         )
         return f"{space}::Kernel<{space}::Config<\n    " + ",\n    ".join(choices) + ">>"
 
@@ -85,5 +92,5 @@ class StockDenseSpec(KernelSpec):
 def instances() -> Iterator[AttentionSpec]:
     for values in itertools.product(*_CHOICES.values()):
         fields = dict(zip(_CHOICES, values, strict=True))
-        if fields["masked"] or fields["quant"] == "none":
+        if fields["masked"] or (fields["quant"] == "none" and not fields["fill"]):
             yield AttentionSpec(*values)  # type: ignore[arg-type]

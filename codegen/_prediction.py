@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from typing import ClassVar
 
+from ._attention import PIPELINE_FLAGS
 from ._spec import KernelSpec, labelled
 
 DTYPES = ("fp16", "bf16")
@@ -74,6 +75,40 @@ class VScaleSpec(_PredictionSpec):
 
 
 @dataclass(frozen=True)
+class TiltSpec(_PredictionSpec):
+    family = "tilt"
+    header = "kernels/tilt.hpp"
+    template = "TiltKernel"
+
+    dtype: str
+    head_dim: int = labelled("d")
+
+
+@dataclass(frozen=True)
+class GroupsSpec(_PredictionSpec):
+    family = "groups"
+    header = "kernels/groups.hpp"
+    template = "GroupsKernel"
+
+    dtype: str
+    head_dim: int = labelled("d")
+
+
+@dataclass(frozen=True)
+class ProbeSpec(_PredictionSpec):
+    family = "probe"
+    header = "kernels/probe.hpp"
+    template = "ProbeKernel"
+
+    dtype: str
+    head_dim: int = labelled("d")
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return PIPELINE_FLAGS
+
+
+@dataclass(frozen=True)
 class BlockMapSpec(_PredictionSpec):
     family = "blockmap"
     header = "kernels/block_map.hpp"
@@ -90,7 +125,8 @@ def instances() -> Iterator[KernelSpec]:
         yield KMeanSpec(head_dim)
         yield VScaleSpec(head_dim)
     for dtype, head_dim in itertools.product(DTYPES, HEAD_DIMS):
-        yield VStatsSpec(dtype, head_dim)
+        for family in (VStatsSpec, TiltSpec, GroupsSpec, ProbeSpec):
+            yield family(dtype, head_dim)
         for int8 in (False, True):
             yield KStatsSpec(dtype, head_dim, int8)
             yield BlockMapSpec(dtype, head_dim, int8)

@@ -8,6 +8,14 @@ namespace sparge {
 
 constexpr int32_t kAttentionBlockN = 128;
 
+// Fill pools the keys in groups of this many.
+constexpr int32_t kGroupKeys = 32;
+
+constexpr int32_t count_groups(int32_t keys) { return (keys + kGroupKeys - 1) / kGroupKeys; }
+
+// The values of the map. A filled block is a dropped one whose groups stand in for it.
+enum TileKind : uint8_t { kDropped = 0, kFull = 1, kMasked = 2, kFilled = 3 };
+
 // A tile of 128 tokens is addressed with 32-bit byte offsets from a 64-bit base.
 constexpr int64_t kMaxTokenStride = (int64_t{1} << 23) - 1;
 
@@ -20,6 +28,14 @@ struct AttentionOperand {
     int64_t token_stride; // at most kMaxTokenStride
 };
 
+// The means of the groups make a second, shorter sequence of Ng keys, in the same form as K and V.
+struct PooledKeys {
+    AttentionOperand k, v;
+    const float* k_scale; // [B, Hk, tiles of groups]; 8-bit instances only
+    const float* biases;  // [B, Hk, Ng], in log2 units; -inf for a group with no real key
+    const uint8_t* map;   // [B, Hq, Nq, Nk] of TileKind
+};
+
 // The kernel's one argument, passed by value. Tables are contiguous; unused pointers are null.
 struct AttentionArgs {
     // 8-bit instances take int8 q and k here. With fp8 PV, v is [B, Hk, Nk, D, 128]: every tile
@@ -28,7 +44,7 @@ struct AttentionArgs {
     float* lse; // [B, Hq, Sq]
 
     // VSA: int32 [B, Hq, Nq, Nk], the full tiles and then the masked ones.
-    // Jenga: uint8 [B, Hq, Nq, Nk]; 0 dropped, 1 full, 2 masked.
+    // Jenga: uint8 [B, Hq, Nq, Nk] of TileKind.
     const void* tiles;
     const int32_t* counts; // VSA: [B, Hq, Nq, 2] = (full tiles, all tiles)
 
@@ -55,6 +71,8 @@ struct AttentionArgs {
     int32_t band_high;
     float scale;        // of q.k; positive
     float pv_threshold; // log2 units
+
+    PooledKeys pooled; // fill instances only
 };
 
 static_assert(sizeof(AttentionOperand) == 32);
@@ -63,7 +81,7 @@ static_assert(offsetof(AttentionArgs, key_mask) == 152);
 static_assert(offsetof(AttentionArgs, q_scale) == 184);
 static_assert(offsetof(AttentionArgs, batch) == 216);
 static_assert(offsetof(AttentionArgs, scale) == 248);
-static_assert(sizeof(AttentionArgs) == 256);
+static_assert(offsetof(AttentionArgs, pooled) == 256 && sizeof(AttentionArgs) == 344);
 
 // One wave of 64 lanes per 32 query rows. All LDS is static.
 constexpr int32_t attention_threads(int32_t block_m) { return 2 * block_m; }

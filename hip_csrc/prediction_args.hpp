@@ -1,6 +1,6 @@
 // Launch arguments of the prediction kernels. Plain C++: the host binding includes this too.
-// Every kernel takes one struct by value and runs one wave per workgroup on a grid of one
-// dimension. Tables are contiguous; unused pointers are null.
+// Every kernel takes one struct by value and runs on a grid of one dimension, all but the probe
+// with one wave per workgroup. Tables are contiguous; unused pointers are null.
 #pragma once
 
 #include <cstddef>
@@ -26,6 +26,8 @@ struct KeyBits {
 struct PerHead {
     const float* table;
     float value;
+
+    constexpr float of(int32_t head) const { return table ? table[head] : value; }
 };
 
 // One workgroup per batch item and K block.
@@ -76,6 +78,50 @@ struct VScaleArgs {
     int32_t blocks_k;
 };
 
+constexpr int32_t kTiltRows = 32; // evenly spaced queries of each head
+
+// One workgroup per batch item and KV head.
+struct TiltArgs {
+    AttentionOperand q;
+    float* tilt;         // [B, Hk, D]: the mean query, scaled to give scores in log2 units
+    int32_t group_heads; // query heads for each KV head
+    int32_t heads_k;
+    int32_t seq_q;
+    float scale;
+};
+
+// One workgroup per batch item, KV head and group of keys.
+struct GroupsArgs {
+    AttentionOperand k, v;
+    const KeyBits* key_bits;
+    const float* tilt;
+    const float* centre; // [B, Hk, D], the key of an empty group; null means zero
+    void* pooled_k;      // [B, Hk, Ng, D], in the dtype of k
+    void* pooled_v;
+    float* biases; // [B, Hk, Ng], in log2 units
+    int32_t heads_k;
+    int32_t seq_k;
+};
+
+constexpr int32_t kProbeRows = 4;     // evenly spaced queries of each Q block
+constexpr int32_t kProbedBlocks = 32; // Q blocks to a workgroup
+constexpr int32_t kProbeThreads = attention_threads(kProbeRows * kProbedBlocks);
+
+// For each probing query, the natural log-sum-exp of its scores in one tile.
+struct alignas(16) ProbeLse {
+    float of_row[kProbeRows];
+};
+
+// One workgroup per batch item, query head, run of Q blocks and share of their K blocks.
+struct ProbeArgs {
+    AttentionArgs call; // q, k, the sizes, the band and the scale
+    PerHead amount;     // a head that keeps everything is not probed
+    const KeyBits* key_bits;
+    ProbeLse* lse; // [B, Hq, Nq, Nk]; written wherever the band touches a tile
+    int32_t block_m;
+    uint32_t shares;
+};
+
 // A bool [B, Hq, Nq, Nk] view.
 struct KeepMap {
     const uint8_t* data;
@@ -96,6 +142,7 @@ struct SelectionRule {
     int32_t keep_diagonal;
     int32_t diagonal;        // query r's diagonal key is r + diagonal
     int32_t before_diagonal; // how many blocks to the left of the diagonal it forces too
+    int32_t round_up;        // a row that would keep nearly everything keeps everything
 };
 
 // One workgroup per batch item, query head and Q block.
@@ -104,6 +151,7 @@ struct BlockMapArgs {
     KeepMap keep; // if it has data, nothing is predicted
     SelectionRule rule;
     const KeyBits* key_bits;
+    const ProbeLse* probe_lse; // null means that blocks are scored by `pooled_k`
     const float* pooled_k;
     const float* k_similarity; // read by heads whose threshold is not negative
 
@@ -127,6 +175,7 @@ struct BlockMapArgs {
     int32_t band_low;
     int32_t band_high;
     float scale;
+    int32_t fills; // whether to mark the dropped blocks that the band does not cut as kFilled
 };
 
 static_assert(sizeof(KeyBits) == 16 && sizeof(PerHead) == 16);
@@ -135,8 +184,11 @@ static_assert(offsetof(KStatsArgs, heads_k) == 80 && sizeof(KStatsArgs) == 88);
 static_assert(offsetof(VStatsArgs, heads_k) == 64 && sizeof(VStatsArgs) == 72);
 static_assert(offsetof(VScaleArgs, blocks_k) == 16 && sizeof(VScaleArgs) == 24);
 static_assert(offsetof(KMeanArgs, heads_k) == 24 && sizeof(KMeanArgs) == 32);
-static_assert(offsetof(SelectionRule, dense_spans) == 40 && sizeof(SelectionRule) == 64);
-static_assert(offsetof(BlockMapArgs, rule) == 72 && offsetof(BlockMapArgs, scores) == 160);
-static_assert(offsetof(BlockMapArgs, heads_q) == 224 && sizeof(BlockMapArgs) == 256);
+static_assert(offsetof(SelectionRule, dense_spans) == 40 && sizeof(SelectionRule) == 72);
+static_assert(offsetof(BlockMapArgs, rule) == 72 && offsetof(BlockMapArgs, scores) == 176);
+static_assert(offsetof(BlockMapArgs, heads_q) == 240 && sizeof(BlockMapArgs) == 280);
+static_assert(offsetof(TiltArgs, group_heads) == 40 && sizeof(TiltArgs) == 56);
+static_assert(offsetof(GroupsArgs, heads_k) == 112 && sizeof(GroupsArgs) == 120);
+static_assert(offsetof(ProbeArgs, block_m) == 376 && sizeof(ProbeArgs) == 384);
 
 } // namespace sparge

@@ -25,6 +25,8 @@ class Problem:
     has_key_mask: bool
     selects: bool
     tests_similarity: bool
+    probes: bool
+    fills: bool
     centres_k: bool
     lists_tiles: bool
     int8_qk: bool
@@ -50,6 +52,7 @@ class Arguments:
     workspace: int
     stream: int
     scale: float
+    tilt_scale: float
     band_low: int
     band_high: int
     diagonal: int
@@ -57,6 +60,7 @@ class Arguments:
     by_mass: bool
     attention_sink: bool
     keep_diagonal: bool
+    round_up: bool
     amount: Threshold
     sim_threshold: Threshold
     pv_threshold: Threshold
@@ -72,5 +76,10 @@ class Launcher:
     def v_peaks(self, kernel: Kernel, /) -> None: ...
     def v_scale(self, kernel: Kernel, /) -> None: ...
     def v_quantise(self, kernel: Kernel, /) -> None: ...
+    def tilt(self, kernel: Kernel, /) -> None: ...
+    def groups(self, kernel: Kernel, /) -> None: ...
+    def group_k_quantise(self, kernel: Kernel, /) -> None: ...
+    def group_v_quantise(self, kernel: Kernel, /) -> None: ...
+    def probe(self, kernel: Kernel, /) -> None: ...
     def block_map(self, kernel: Kernel, /) -> None: ...
     def attention(self, kernel: Kernel, head_remap: int, heads: int) -> None: ...

@@ -2,6 +2,7 @@
 // nothing here allocates device memory or waits for the device.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "attention_args.hpp"
@@ -62,6 +63,70 @@ public:
         launch_waves(kernel, args, problem_.key_blocks());
     }
 
+    void tilt(const Kernel& kernel) const {
+        const TiltArgs args{call_.q.operand(), buffers_.tilt,  problem_.heads_q / problem_.heads_k,
+                            problem_.heads_k,  problem_.seq_q, call_.tilt_scale};
+        launch_waves(kernel, args, problem_.k_sequences());
+    }
+
+    void groups(const Kernel& kernel) const {
+        GroupsArgs args{};
+        args.k = call_.k.operand();
+        args.v = call_.v.operand();
+        args.key_bits = buffers_.key_bits;
+        args.tilt = buffers_.tilt;
+        args.centre = buffers_.k_centre;
+        args.pooled_k = buffers_.group_k;
+        args.pooled_v = buffers_.group_v;
+        args.biases = buffers_.group_biases;
+        args.heads_k = problem_.heads_k;
+        args.seq_k = problem_.seq_k;
+        launch_waves(kernel, args, problem_.k_sequences() * count_groups(problem_.seq_k));
+    }
+
+    // The groups are quantised like any keys and values, with the centre and V's scales of those.
+    void group_k_quantise(const Kernel& kernel) const {
+        const Problem pooled = problem_.over_groups();
+        KStatsArgs args{};
+        args.k = packed(buffers_.group_k, pooled.heads_k, pooled.seq_k);
+        args.centre = buffers_.k_centre;
+        args.k8 = buffers_.group_k8;
+        args.k_scale = buffers_.group_k_scale;
+        args.heads_k = pooled.heads_k;
+        args.seq_k = pooled.seq_k;
+        launch_waves(kernel, args, pooled.key_blocks());
+    }
+
+    void group_v_quantise(const Kernel& kernel) const {
+        const Problem pooled = problem_.over_groups();
+        VStatsArgs args{};
+        args.v = packed(buffers_.group_v, pooled.heads_k, pooled.seq_k);
+        args.v_scale = buffers_.v_scale;
+        args.v8 = buffers_.group_v8;
+        args.heads_k = pooled.heads_k;
+        args.seq_k = pooled.seq_k;
+        launch_waves(kernel, args, pooled.key_blocks());
+    }
+
+    void probe(const Kernel& kernel) const {
+        // Few workgroups hold all the probing queries, so the keys are shared out too: until an
+        // MI300X's 304 compute units have several workgroups each, or the shares get short.
+        constexpr int64_t kWanted = 2048, kShortestShare = 8;
+        const int64_t runs =
+            problem_.q_sequences() * count_blocks(problem_.blocks_q(), kProbedBlocks);
+        ProbeArgs args{};
+        describe_map(args.call);
+        args.call.q = call_.q.operand();
+        args.call.k = call_.k.operand();
+        args.amount = call_.amount.per_head();
+        args.key_bits = buffers_.key_bits;
+        args.lse = buffers_.probe_lse;
+        args.block_m = problem_.block_m;
+        args.shares =
+            std::max<int64_t>(std::min(kWanted / runs, problem_.blocks_k() / kShortestShare), 1);
+        kernel.launch(args, runs * args.shares, kProbeThreads, call_.stream);
+    }
+
     void block_map(const Kernel& kernel) const {
         BlockMapArgs args{};
         describe_map(args);
@@ -70,6 +135,7 @@ public:
         args.keep = {pointer<const uint8_t>(call_.keep.address), batch, head, row, column};
         args.rule = selection_rule();
         args.key_bits = buffers_.key_bits;
+        args.probe_lse = buffers_.probe_lse;
         args.pooled_k = buffers_.pooled_k;
         args.k_similarity = buffers_.k_similarity;
         args.scores = reinterpret_cast<float*>(buffers_.tiles);
@@ -78,6 +144,7 @@ public:
         args.k_centre = buffers_.k_centre;
         args.q8 = buffers_.q8;
         args.block_m = problem_.block_m;
+        args.fills = problem_.fills;
         launch_waves(kernel, args, problem_.map_rows());
     }
 
@@ -104,6 +171,7 @@ public:
         args.k_scale = buffers_.k_scale;
         args.v_scale = buffers_.v_scale;
         args.batch = problem_.batch;
+        args.pooled = pooled_keys();
         kernel.launch(args, attention_workgroups(args, problem_.block_m),
                       attention_threads(problem_.block_m), call_.stream);
     }
@@ -159,7 +227,20 @@ private:
         rule.keep_diagonal = call_.keep_diagonal;
         rule.diagonal = call_.diagonal;
         rule.before_diagonal = call_.causal ? 1 : 0;
+        rule.round_up = call_.round_up;
         return rule;
+    }
+
+    PooledKeys pooled_keys() const {
+        const Problem pooled = problem_.over_groups();
+        const auto operand = [&](void* data, int64_t tokens) {
+            return packed(data, pooled.heads_k, tokens);
+        };
+        return {pooled.int8_qk ? operand(buffers_.group_k8, pooled.seq_k)
+                               : operand(buffers_.group_k, pooled.seq_k),
+                pooled.fp8_v ? operand(buffers_.group_v8, pooled.blocks_k() * kBlockN)
+                             : operand(buffers_.group_v, pooled.seq_k),
+                buffers_.group_k_scale, buffers_.group_biases, buffers_.map};
     }
 
     AttentionOperand packed(void* data, int64_t heads, int64_t tokens) const {

@@ -22,6 +22,8 @@ struct Problem {
     bool has_key_mask = false;
     bool selects = false;          // some head scores its blocks
     bool tests_similarity = false; // some head also has a threshold that is not negative
+    bool probes = false;           // blocks are scored by the probe rather than by their means
+    bool fills = false;
     bool centres_k = false;
     bool lists_tiles = false; // VSA
     bool int8_qk = false;
@@ -33,6 +35,13 @@ struct Problem {
     int64_t k_sequences() const { return int64_t{batch} * heads_k; }
     int64_t map_rows() const { return q_sequences() * blocks_q(); }
     int64_t key_blocks() const { return k_sequences() * blocks_k(); }
+
+    // The same call with fill's pooled groups for keys.
+    Problem over_groups() const {
+        Problem result = *this;
+        result.seq_k = count_groups(seq_k);
+        return result;
+    }
 };
 
 // A tensor of up to four dimensions. An absent one has address 0.
@@ -61,6 +70,7 @@ struct Arguments {
     Address stream = 0;
 
     float scale = 0.0f;
+    float tilt_scale = 0.0f; // 0 pools the groups by plain means
     int32_t band_low = 0;
     int32_t band_high = 0;
     int32_t diagonal = 0;
@@ -69,6 +79,7 @@ struct Arguments {
     bool by_mass = false;
     bool attention_sink = false;
     bool keep_diagonal = false;
+    bool round_up = false;
     Threshold amount, sim_threshold, pv_threshold;
     Address dense_tokens = 0;
     int32_t dense_spans = 0;

@@ -27,6 +27,14 @@ struct Workspace {
     float* v_peaks = nullptr;
     float* v_scale = nullptr;
     uint8_t* v8 = nullptr;
+    ProbeLse* probe_lse = nullptr;
+    float* tilt = nullptr;
+    uint16_t* group_k = nullptr;
+    uint16_t* group_v = nullptr;
+    float* group_biases = nullptr;
+    int8_t* group_k8 = nullptr;
+    float* group_k_scale = nullptr;
+    uint8_t* group_v8 = nullptr;
 
     int64_t bytes = 0;
 
@@ -52,7 +60,8 @@ struct Workspace {
         const int64_t head_channels = problem.k_sequences() * problem.head_dim;
 
         place(key_bits, "key_bits", problem.has_key_mask, problem.batch * problem.blocks_k());
-        place(pooled_k, "pooled_k", problem.selects || problem.centres_k, block_channels);
+        place(pooled_k, "pooled_k", (problem.selects && !problem.probes) || problem.centres_k,
+              block_channels);
         place(k_centre, "k_centre", problem.centres_k, head_channels);
         place(k_similarity, "k_similarity", problem.tests_similarity, problem.key_blocks());
         place(map, "map", true, cells);
@@ -66,6 +75,19 @@ struct Workspace {
         place(v_peaks, "v_peaks", problem.fp8_v, block_channels);
         place(v_scale, "v_scale", problem.fp8_v, head_channels);
         place(v8, "v8", problem.fp8_v, block_channels * kBlockN);
+        place(probe_lse, "probe_lse", problem.probes, cells);
+
+        const Problem pooled = problem.over_groups();
+        const int64_t groups = pooled.k_sequences() * pooled.seq_k;
+        const bool fills = problem.fills;
+        place(tilt, "tilt", fills, head_channels);
+        place(group_k, "group_k", fills, groups * problem.head_dim);
+        place(group_v, "group_v", fills, groups * problem.head_dim);
+        place(group_biases, "group_biases", fills, groups);
+        place(group_k8, "group_k8", fills && problem.int8_qk, groups * problem.head_dim);
+        place(group_k_scale, "group_k_scale", fills && problem.int8_qk, pooled.key_blocks());
+        place(group_v8, "group_v8", fills && problem.fp8_v,
+              pooled.key_blocks() * problem.head_dim * kBlockN);
     }
 };
 

@@ -22,22 +22,33 @@ public:
                          args.band_low, args.band_high,
                          RealKeys(args.key_bits, place.batch, args.seq_k)};
 
-        const float threshold = place.of_head(args.rule.sim_threshold);
-        bool selects = !args.keep.data && place.of_head(args.rule.amount) < 1.0f &&
+        const float threshold = args.rule.sim_threshold.of(place.head);
+        bool selects = !args.keep.data && args.rule.amount.of(place.head) < 1.0f &&
                        !meets_dense_tokens(args.rule, args.seq_q, row.first_query, row.last_query);
-        if (selects || kQuantises) {
+        if ((selects && (!args.probe_lse || threshold >= 0.0f)) || kQuantises) {
             const auto q = pool_queries(args, place, row, selects && threshold >= 0.0f);
             selects = selects && q.similarity > threshold;
-            if (selects) {
+            if (selects && !args.probe_lse) {
                 score_by_means<Slice>(q.mean, args.pooled_k + place.key_offset * kHeadDim,
                                       row.reach(), args.scores + place.map_offset);
             }
         }
 
-        const index_t full = selects ? select(args, place, row) : take_given(args, place, row);
+        TileCounts counts;
+        if (selects) {
+            if (args.probe_lse) {
+                score_by_probe(args.probe_lse + place.map_offset, row.reach(),
+                               args.scores + place.map_offset);
+            }
+            counts = select(args, place, row);
+        }
+        if (!selects ||
+            (args.rule.round_up && counts.visible - counts.kept <= 2 + counts.visible / 8)) {
+            counts = take_given(args, place, row);
+        }
         if (args.counts) {
             publish_to_wave(); // the list overwrites the scores of other lanes
-            write_list(args.map + place.map_offset, row.reach(), full,
+            write_list(args.map + place.map_offset, row.reach(), counts.full,
                        args.tiles + place.map_offset, args.counts + 2 * int64_t{blockIdx.x});
         }
     }
@@ -66,10 +77,6 @@ private:
             k_sequence = sequence / (uint32_t(args.heads_q) / args.heads_k);
             map_offset = blockIdx.x * blocks_k;
             key_offset = k_sequence * blocks_k;
-        }
-
-        CK_TILE_DEVICE float of_head(const PerHead& values) const {
-            return values.table ? values.table[head] : values.value;
         }
     };
 
@@ -109,22 +116,22 @@ private:
         Slice::store_rows(args.q_scale + token, rows, scales);
     }
 
-    // This and `select` write the row of the map and return its number of full tiles. Without a
-    // given map, the row is dense.
-    CK_TILE_DEVICE static index_t take_given(const Args& args, const Place& place,
-                                             const MapRow& row) {
+    // This and `select` write the row of the map. Without a given map, the row is dense.
+    CK_TILE_DEVICE static TileCounts take_given(const Args& args, const Place& place,
+                                                const MapRow& row) {
         const KeepMap& keep = args.keep;
         const int64_t offset = place.batch * keep.batch_stride + place.head * keep.head_stride +
                                place.block * keep.row_stride;
-        return write_map(row, args.map + place.map_offset, [&](index_t block) {
+        return write_map(row, args.map + place.map_offset, args.fills, [&](index_t block) {
             return row.reach().contains(block) &&
                    (!keep.data || keep.data[offset + block * keep.column_stride] != 0);
         });
     }
 
-    CK_TILE_DEVICE static index_t select(const Args& args, const Place& place, const MapRow& row) {
+    CK_TILE_DEVICE static TileCounts select(const Args& args, const Place& place,
+                                            const MapRow& row) {
         const SelectionRule& rule = args.rule;
-        const float threshold = place.of_head(rule.sim_threshold);
+        const float threshold = rule.sim_threshold.of(place.head);
         const auto is_similar = [&](index_t block) {
             return threshold < 0.0f || args.k_similarity[place.key_offset + block] > threshold;
         };
@@ -134,10 +141,10 @@ private:
             visible += count_votes(ballot(seen));
             return seen && is_similar(block);
         });
-        const float amount = place.of_head(rule.amount);
-        Cutoff cutoff = rule.by_mass ? selector.by_mass(amount, args.scale)
+        const float amount = rule.amount.of(place.head);
+        Cutoff cutoff = rule.by_mass ? selector.by_mass(amount, args.probe_lse ? 1.0f : args.scale)
                                      : selector.top(floorf(amount * visible));
-        return write_map(row, args.map + place.map_offset, [&](index_t block) {
+        return write_map(row, args.map + place.map_offset, args.fills, [&](index_t block) {
             const bool selected = cutoff.admits(selector.score(block));
             return row.reach().contains(block) &&
                    (selected || !is_similar(block) || is_forced(rule, row, block));

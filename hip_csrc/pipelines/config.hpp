@@ -22,7 +22,7 @@ constexpr int kPerLane = kPanel / 2;
 constexpr int kKeyPanels = kTileKeys / kPanel;
 
 template <class Element_, int HeadDim, int BlockM, Traversal Order, bool Masked, PvSkip Skip,
-          Quant Quantised>
+          Quant Quantised, bool Fill>
 struct Config {
     static constexpr int kHeadDim = HeadDim;
     static constexpr int kBlockM = BlockM;
@@ -31,6 +31,7 @@ struct Config {
     static constexpr PvSkip kPvSkip = Skip;
     static constexpr bool kInt8 = Quantised != Quant::none;
     static constexpr bool kFp8 = Quantised == Quant::int8_fp8;
+    static constexpr bool kFill = Fill;
 
     static constexpr int kWaves = attention_threads(BlockM) / kWaveSize;
     static constexpr int kChannelPanels = HeadDim / kPanel;
@@ -50,6 +51,14 @@ struct RealKeys {
         return (panel < 2 ? low : high) >> panel % 2 * kPanel;
     }
 };
+
+// The lane's number, for code that runs seldom. The compiler cannot work out ahead of a loop what
+// depends on it, and so does not set registers aside for that.
+CK_TILE_DEVICE uint32_t fresh_lane() {
+    uint32_t thread = threadIdx.x;
+    asm volatile("" : "+v"(thread));
+    return thread % kWaveSize;
+}
 
 // Which half of its row a lane holds.
 CK_TILE_DEVICE int lane_half() { return threadIdx.x % kWaveSize / kPanel; }

@@ -7,17 +7,20 @@ namespace sparge::attention {
 
 // While stage s is multiplied, stage s + 1 lands and stage s + 2 is requested. The stages past a
 // tile's last are the first of the next tile, wherever that lies, so a jump adds no wait.
-template <class C>
+template <class C, class Values_ = ValueStream<C>>
 class Feed {
 public:
     using Keys = KeyStream<C>;
-    using Values = ValueStream<C>;
+    using Values = Values_;
 
     static constexpr int kStages = Keys::kStages + Values::kStages;
 
-    // Requests the first two stages of tile `block`.
-    CK_TILE_DEVICE Feed(const AttentionArgs& args, int batch, int kv_head, int block)
-        : keys_({args.k, batch, kv_head, args.seq_k}), values_(value_tiles(args, batch, kv_head)) {
+    // Requests the first two stages of tile `block`, of a sequence of `length` keys. A feed that
+    // starts `midway` through a kernel takes no registers before it starts.
+    CK_TILE_DEVICE Feed(const AttentionOperand& k, const AttentionOperand& v, int length, int batch,
+                        int kv_head, int block, bool midway = false)
+        : keys_({k, batch, kv_head, length}, midway),
+          values_(value_tiles(v, length, batch, kv_head), midway) {
         request<0>(block, ring_.slot(0));
         request<1>(block, ring_.slot(1));
     }
@@ -56,15 +59,14 @@ private:
         }
     }
 
-    static CK_TILE_DEVICE typename Values::Tiles value_tiles(const AttentionArgs& args, int batch,
-                                                             int kv_head) {
+    static CK_TILE_DEVICE typename Values::Tiles value_tiles(const AttentionOperand& v, int length,
+                                                             int batch, int kv_head) {
         if constexpr (C::kFp8) { // whole tiles, with a row for each channel
-            const AttentionOperand v{args.v.data, args.v.batch_stride, args.v.head_stride,
-                                     kTileKeys};
-            return {v, batch, kv_head,
-                    ck::integer_divide_ceil(args.seq_k, kTileKeys) * C::kHeadDim};
+            const AttentionOperand transposed{v.data, v.batch_stride, v.head_stride, kTileKeys};
+            return {transposed, batch, kv_head,
+                    ck::integer_divide_ceil(length, kTileKeys) * C::kHeadDim};
         } else {
-            return {args.v, batch, kv_head, args.seq_k};
+            return {v, batch, kv_head, length};
         }
     }
 

@@ -23,6 +23,12 @@ public:
         return {__builtin_amdgcn_ballot_w64(low != 0), __builtin_amdgcn_ballot_w64(high != 0)};
     }
 
+    // From here on only `RealKeys` hides anything.
+    CK_TILE_DEVICE void lift_band() {
+        first_ = 0;
+        end_ = seq_k_;
+    }
+
     // Hidden scores are replaced rather than added to, since a hidden key may hold anything.
     template <class Scores>
     CK_TILE_DEVICE void apply(Scores (&scores)[kKeyPanels], int block, RealKeys real) const {

@@ -76,6 +76,19 @@ public:
         return result.get_thread_buffer()[0];
     }
 
+    // The lse of a single tile. The weights and the output go unused, and so cost nothing.
+    static CK_TILE_DEVICE float log_sum_exp(const Panel (&scores)[kKeyPanels]) {
+        OnlineSoftmax softmax;
+        Panel output[C::kChannelPanels] = {};
+        softmax.admit(row_max(scores), output);
+#pragma unroll
+        for (const Panel& panel : scores) {
+            Weights weights;
+            softmax.weigh(panel, weights);
+        }
+        return softmax.finish(output);
+    }
+
     CK_TILE_DEVICE float running_max() const { return max_; }
 
     // Moves the sum and the output to the scale of a tile whose largest score is `tile_max`.

@@ -1,11 +1,13 @@
-// Attention of one Q block over its kept tiles. As in CK's qr_async pipeline, Q stays in registers
-// and K goes straight to LDS ahead of its use.
+// Attention of one Q block over its kept tiles, and then over the pooled ones. As in CK's qr_async
+// pipeline, Q stays in registers and K goes straight to LDS ahead of its use.
 #pragma once
 
 #include "ck_tile/ops/epilogue/default_2d_epilogue.hpp"
 #include "pipelines/feed.hpp"
+#include "pipelines/fill.hpp"
 #include "pipelines/mask.hpp"
 #include "pipelines/placement.hpp"
+#include "pipelines/product.hpp"
 #include "pipelines/pv_skip.hpp"
 #include "pipelines/softmax.hpp"
 #include "pipelines/walk.hpp"
@@ -14,7 +16,6 @@ namespace sparge::attention {
 
 template <class C>
 class SparsePipeline {
-    using QkGemm = PanelGemm<typename C::QkElement, C::kWaves>;
     using PvGemm = PanelGemm<typename C::PvElement, C::kWaves>;
     using Keys = typename Feed<C>::Keys;
     using Values = typename Feed<C>::Values;
@@ -26,32 +27,62 @@ public:
         : args_(args), blocks_q_(ck::integer_divide_ceil(args.seq_q, C::kBlockM)),
           blocks_k_(ck::integer_divide_ceil(args.seq_k, kTileKeys)),
           at_(Placement::of(args, blocks_q_)), row_(at_.q_block * C::kBlockM + lane_row()),
-          walk_(args, query_head() * blocks_q_ + at_.q_block, blocks_k_), block_(walk_.next()),
-          feed_(args, at_.batch, at_.kv_head, block_), mask_(args, at_.batch, row_),
-          vote_(args, at_.head, row_) {}
+          walk_(args, map_row(), blocks_k_), block_(walk_.next()),
+          feed_(args.k, args.v, args.seq_k, at_.batch, at_.kv_head, block_),
+          mask_(args, at_.batch, row_), vote_(args, at_.head, row_) {}
 
     CK_TILE_DEVICE void run() {
         load_queries();
         // Were Q still in flight, the compiler would wait for it inside the loop, on every tile.
         feed_.drain();
-        while (block_ >= 0) {
-            const bool masked = walk_.masked();
-            real_keys_ = masked ? mask_.real_keys(block_) : RealKeys{};
-            next_block_ = walk_.next();
-            Scores scores;
-            score(scores);
-            if (masked) {
-                mask_.apply(scores, block_, real_keys_);
+        FillWalk fill(args_, key_head(), map_row(), blocks_k_);
+        // A second copy of the loop, for the pooled tiles, would not fit in the registers.
+#pragma nounroll
+        do {
+            while (block_ >= 0) {
+                const bool pooled = C::kFill && fill.started();
+                const bool masked = pooled || walk_.masked();
+                GroupBiases biases;
+                if (pooled) {
+                    biases = fill.biases();
+                    real_keys_ = biases.shown();
+                    next_block_ = fill.next();
+                } else {
+                    real_keys_ = masked ? mask_.real_keys(block_) : RealKeys{};
+                    next_block_ = walk_.next();
+                }
+                Scores scores;
+                score(scores, pooled);
+                if (masked) {
+                    if (pooled) {
+                        biases.add_to(scores);
+                    }
+                    mask_.apply(scores, block_, real_keys_);
+                }
+                absorb(scores, pooled);
+                feed_.next_tile();
+                block_ = next_block_;
             }
-            absorb(scores);
-            feed_.next_tile();
-            block_ = next_block_;
-        }
-        feed_.drain();
+            feed_.drain();
+        } while (C::kFill && start_filling(fill));
         store();
     }
 
 private:
+    // Turns from the kept tiles to the pooled ones. False if none is left to visit.
+    CK_TILE_DEVICE bool start_filling(FillWalk& fill) {
+        block_ = fill.next();
+        if (block_ < 0) {
+            return false;
+        }
+        mask_.lift_band();
+        stage_barrier<0>(); // the new feed takes over slots that other waves may still be reading
+        feed_ = Feed<C>(args_.pooled.k, args_.pooled.v, count_groups(args_.seq_k), at_.batch,
+                        at_.kv_head, block_, /*midway=*/true);
+        return true;
+    }
+
+    CK_TILE_DEVICE int64_t map_row() const { return query_head() * blocks_q_ + at_.q_block; }
     CK_TILE_DEVICE int64_t query_head() const {
         return int64_t{at_.batch} * args_.heads_q + at_.head;
     }
@@ -70,7 +101,8 @@ private:
     CK_TILE_DEVICE void load_queries() {
 #pragma unroll
         for (int i = 0; i < C::kChannelPanels; ++i) {
-            block_window<typename C::QkElement, typename QkGemm::A>(args_.q, i).load(queries_[i]);
+            block_window<typename C::QkElement, typename QkGemm<C>::A>(args_.q, i)
+                .load(queries_[i]);
         }
         scale_ = args_.scale * float(M_LOG2E);
         if constexpr (C::kInt8) {
@@ -84,21 +116,19 @@ private:
     }
 
     // The tile's scores in log2 units.
-    CK_TILE_DEVICE void score(Scores& scores) {
+    CK_TILE_DEVICE void score(Scores& scores, bool pooled) {
         float scale = scale_;
         if constexpr (C::kInt8) {
-            scale *= load_uniform(args_.k_scale + key_head() * blocks_k_ + block_);
-        }
-        typename QkGemm::C products[kKeyPanels] = {};
-        ck::static_for<0, Keys::kStages, 1>{}([&](auto stage) {
-            LdsByte* const keys = acquire<stage>();
-#pragma unroll
-            for (int i = 0; i < Keys::kStagePanels; ++i) {
-                const PanelIndex at = Keys::panel(stage, i);
-                QkGemm::accumulate(products[at.keys], queries_[at.channels], keys, i);
+            if (C::kFill && pooled) {
+                const int tiles = ck::integer_divide_ceil(count_groups(args_.seq_k), kTileKeys);
+                scale *= load_uniform(args_.pooled.k_scale + key_head() * tiles + block_);
+            } else {
+                scale *= load_uniform(args_.k_scale + key_head() * blocks_k_ + block_);
             }
-            QkGemm::template read_ahead<Keys::kStagePanels>();
-        });
+        }
+        typename QkGemm<C>::C products[kKeyPanels] = {};
+        ck::static_for<0, Keys::kStages, 1>{}(
+            [&](auto stage) { multiply_keys<C, stage>(products, queries_, acquire<stage>()); });
 #pragma unroll
         for (int i = 0; i < kKeyPanels; ++i) {
             scores[i] = ck::cast_tile<float>(products[i]);
@@ -108,9 +138,10 @@ private:
 
     // Adds the tile to the softmax and the output. A wave that skips it still takes part in every
     // stage, because the others need its share of V and its arrival at the barriers.
-    CK_TILE_DEVICE void absorb(Scores& scores) {
+    CK_TILE_DEVICE void absorb(Scores& scores, bool pooled) {
         const float tile_max = softmax_.row_max(scores);
-        vote_.cast(tile_max - softmax_.running_max());
+        // A pooled tile is never skipped.
+        vote_.cast(C::kFill && pooled ? INFINITY : tile_max - softmax_.running_max());
 
         bool needed;
         typename PvGemm::A weights[kKeyPanels];
@@ -183,11 +214,11 @@ private:
     RealKeys real_keys_;
     int next_block_;
     Feed<C> feed_;
-    const RowMask<C::kMasked> mask_;
+    RowMask<C::kMasked> mask_;
     SkipVote<C> vote_;
     OnlineSoftmax<C> softmax_;
     float scale_; // from a product to a score
-    typename QkGemm::A queries_[C::kChannelPanels];
+    typename QkGemm<C>::A queries_[C::kChannelPanels];
     Panel output_[C::kChannelPanels] = {};
 };
 

@@ -60,9 +60,9 @@ class DirectStream : public Stream<T, Height, Width, Waves, RowsAreKeys> {
 public:
     static constexpr int kDirectLoads = kWaveLines;
 
-    CK_TILE_DEVICE explicit DirectStream(const typename Base::Tiles& tiles)
+    CK_TILE_DEVICE DirectStream(const typename Base::Tiles& tiles, bool midway)
         : Base(tiles.starting_early(kHeadroom)), first_line_(ck::get_warp_id() * kWaveLines) {
-        const int in_line = threadIdx.x % kWaveSize * 4;
+        const int in_line = (midway ? fresh_lane() : threadIdx.x % kWaveSize) * 4;
         const int in_row = in_line % Stage<Waves>::kRowBytes;
 #pragma unroll
         for (int i = 0; i < kWaveLines; ++i) {
@@ -132,7 +132,7 @@ class TransposingStream : public Stream<T, kTileKeys, HeadDim, Waves, true> {
 public:
     static constexpr int kDirectLoads = 0;
 
-    CK_TILE_DEVICE explicit TransposingStream(const typename Base::Tiles& tiles)
+    CK_TILE_DEVICE TransposingStream(const typename Base::Tiles& tiles, bool /*midway*/)
         : Base(tiles), panel_(ck::get_warp_id()) {}
 
     CK_TILE_DEVICE void request(int block, int stage, LdsByte*) {
@@ -180,6 +180,15 @@ private:
 
     int panel_;
     Held held_;
+};
+
+// Takes V's place in a kernel that only scores.
+struct NoStream {
+    using Tiles = Blocks<char, kTileKeys, 1>;
+    static constexpr int kStages = 0;
+    static constexpr int kDirectLoads = 0;
+
+    CK_TILE_DEVICE NoStream(const Tiles&, bool /*midway*/) {}
 };
 
 template <class C>

@@ -33,8 +33,6 @@ private:
 // Jenga: scans a row of the map, 64 entries at a time, once for each kind of tile. Dropped blocks
 // cost nothing but their share of that load, and no length is too long.
 class MapWalk {
-    static constexpr int kFull = 1, kMasked = 2;
-
 public:
     CK_TILE_DEVICE MapWalk(const AttentionArgs& args, int64_t map_row, int blocks_k)
         : map_(static_cast<const uint8_t*>(args.tiles) + map_row * blocks_k), length_(blocks_k),

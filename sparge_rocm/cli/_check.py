@@ -83,11 +83,12 @@ def trials_for(specs: Sequence[KernelSpec]) -> list[Trial]:
 def _trial_of(spec: AttentionSpec) -> Trial:
     """What the instance leaves open is drawn at random, but the same way in every run."""
     draw = random.Random(spec.name)
+    needs_mask = spec.quant == "none" and not spec.fill  # or the call runs an unmasked instance
 
     def chance(probability: float) -> bool:
         return draw.random() < probability
 
-    return Trial(
+    trial = Trial(
         dtype=_DTYPES[spec.dtype],
         head_dim=spec.head_dim,
         block_m=spec.block_m,
@@ -95,12 +96,15 @@ def _trial_of(spec: AttentionSpec) -> Trial:
         pv_skip=spec.pv_skip,
         quant=spec.quant,
         remaps=spec.pv_skip != "none" and chance(0.3),
-        windowed=spec.masked and (spec.quant == "none" or chance(0.7)),
+        windowed=spec.masked and (needs_mask or chance(0.7)),
         padded=spec.masked and chance(0.5),
         rule="pattern" if chance(0.2) else "cdf" if chance(0.5) else "topk",
         tests_similarity=chance(0.5),
         smooth_k=chance(0.8),
+        predictor="probe" if chance(0.7 if spec.fill else 0.3) else "mean",
+        fill=spec.fill,
     )
+    return dataclasses.replace(trial, round_up=trial.rule == "cdf" and chance(0.4))
 
 
 _Target = tuple[str, str, Callable[[Trial], Outcome]]  # architecture, description, runner

@@ -78,12 +78,17 @@ def _run_stock(gpu: Emulator, spec: StockDenseSpec, repeats: int) -> None:
 def _run_sparse(spec: AttentionSpec, repeats: int) -> None:
     kept = torch.tensor(_KEPT * repeats)
     dtype = next(dtype for dtype, name in DTYPE_NAMES.items() if name == spec.dtype)
-    choices = {name: getattr(spec, name) for name in ("block_m", "pipeline", "pv_skip", "quant")}
+    names = ("block_m", "pipeline", "pv_skip", "quant", "fill")
+    choices = {name: getattr(spec, name) for name in names}
+    # A pattern is never filled in. Instead, padding drops the blocks, and leaves nothing to fill.
+    if spec.fill:
+        choices |= {"topk": 0.0, "predictor": "mean", "dense_tokens": [(0, None)]}
+    pattern = BlockPattern.from_mask(kept[None, None, None], (spec.block_m, TILE))
     attn(
         *_operands(spec.block_m, len(kept), spec.head_dim, dtype),
-        pattern=BlockPattern.from_mask(kept[None, None, None], (spec.block_m, TILE)),
+        pattern=None if spec.fill else pattern,
         config=SpargeConfig(pv_threshold=_NEVER_FIRES, **choices),
-        # Key padding that hides nothing selects the masked instance and leaves the tiles full.
-        attn_mask=torch.ones(1, 1, 1, len(kept) * TILE, dtype=torch.bool) if spec.masked else None,
+        # Key padding selects the masked instance, and leaves the kept tiles full.
+        attn_mask=kept.repeat_interleave(TILE)[None, None, None] if spec.masked else None,
         backend="ck",
     )

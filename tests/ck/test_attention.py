@@ -1,4 +1,4 @@
-"""The attention kernels' machine code against the reference, on given patterns."""
+"""The attention kernels' machine code against the reference."""
 
 import dataclasses
 import itertools
@@ -30,6 +30,13 @@ COVERING = [
     AttentionSpec("vsa", "fp16", 64, 128, True, "warp", "int8_fp8"),
     AttentionSpec("vsa", "bf16", 64, 64, True, "block", "int8_fp8"),
 ]
+FILLING = [
+    AttentionSpec("jenga", "bf16", 128, 128, True, "block", "none", fill=True),
+    AttentionSpec("vsa", "fp16", 64, 64, True, "none", "none", fill=True),
+    AttentionSpec("vsa", "fp16", 64, 128, True, "warp", "none", fill=True),
+    AttentionSpec("vsa", "fp16", 64, 128, True, "none", "int8", fill=True),
+    AttentionSpec("vsa", "fp16", 64, 128, True, "none", "int8_fp8", fill=True),
+]
 PLAIN = COVERING[0]
 MASKED = AttentionSpec(head_dim=64, masked=True)
 JENGA = COVERING[3]
@@ -40,8 +47,8 @@ def each(specs):
 
 
 def config_of(spec, **fields):
-    choices = {name: getattr(spec, name) for name in ("block_m", "pipeline", "pv_skip", "quant")}
-    return SpargeConfig(**choices, **fields)
+    names = ("block_m", "pipeline", "pv_skip", "quant", "fill")
+    return SpargeConfig(**{name: getattr(spec, name) for name in names}, **fields)
 
 
 def inputs(spec, *lengths, **options):
@@ -70,7 +77,7 @@ def check(spec, q, k, v, **arguments):
     return launch
 
 
-@each(COVERING)
+@each(COVERING + FILLING)
 def test_no_scratch_and_two_waves_per_simd(spec):
     kernel = CodeObject.parse(build(spec)).kernel()
     assert kernel.scratch_bytes == 0
@@ -82,7 +89,7 @@ def test_the_covering_set_has_every_pair_of_choices():
         fields = (dataclasses.asdict(spec).items() for spec in specs)
         return {pair for items in fields for pair in itertools.combinations(items, 2)}
 
-    assert pairs(instances()) - pairs(COVERING) == set()
+    assert pairs(instances()) - pairs(COVERING + FILLING) == set()
 
 
 @each([*COVERING, MASKED])
@@ -99,6 +106,16 @@ def test_ragged_lengths_with_empty_and_full_rows(spec):
         k[:, :, ~real] = v[:, :, ~real] = math.nan
         masks = {"attn_mask": real[None, None, None], "window": (300, 70), "align": "bottom_right"}
     check(spec, q, k, v, pattern=pattern_of(spec, kept), **masks)
+
+
+@each(FILLING)
+def test_fill_over_two_pooled_tiles_with_a_ragged_end(spec):
+    q, k, v = inputs(spec, spec.block_m + 37, 4096 + 3 * 128 + 45, heads=(2, 1))
+    real = torch.ones(k.shape[2], dtype=torch.bool)
+    real[[3, 64, 4100]] = real[390:500] = False
+    k[:, :, ~real] = v[:, :, ~real] = math.nan
+    config = config_of(spec, topk=0.0, predictor="probe")
+    check(spec, q, k, v, attn_mask=real[None, None, None], window=(0, None), config=config)
 
 
 @pytest.mark.parametrize(("seq_q", "seq_k"), [(1, 1), (1, 257), (33, 31), (65, 128), (63, 97)])
@@ -152,7 +169,7 @@ def test_scores_that_are_all_nan_are_not_skipped():
     assert out.isnan().all()
 
 
-@pytest.mark.parametrize("fields", [{"head_dim": 96}, {"quant": "int8", "masked": False}], ids=str)
+@pytest.mark.parametrize("fields", [{"head_dim": 96}, {"quant": "int8"}, {"fill": True}], ids=str)
 def test_an_instance_that_does_not_exist_is_refused(fields):
     with pytest.raises(ValueError, match=next(iter(fields))):
         AttentionSpec(**fields)

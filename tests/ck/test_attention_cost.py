@@ -26,8 +26,9 @@ def test_the_count_of_mfmas_is_that_of_two_products():
         (AttentionSpec(pipeline="jenga"), STOCK, 1.15),
         (AttentionSpec(pv_skip="warp"), PLAIN, 1.05),
         (AttentionSpec(pv_skip="block"), PLAIN, 1.08),
+        (AttentionSpec(masked=True, fill=True), STOCK, 1.10),
     ],
-    ids=["vsa", "jenga", "warp skip", "block skip"],
+    ids=["vsa", "jenga", "warp skip", "block skip", "fill"],
 )
 def test_lean_with_the_same_mfmas_and_prefetch(spec, baseline, limit):
     cost, stock = measure(spec), measure(STOCK)

@@ -22,7 +22,9 @@ from sparge_rocm.codegen import _build, _prediction
 from sparge_rocm.codegen._errors import ToolchainError
 from sparge_rocm.emulator import emulate
 
-CAUSAL = {"is_causal": True, "topk": 0.5}
+MEAN = SpargeConfig(topk=0.5, predictor="mean", fill=False)
+PROBE = SpargeConfig(predictor="probe", fill=True, min_tokens=0)
+CAUSAL = {"is_causal": True, "config": MEAN}
 
 
 def strided(strides, offset=0, shape=(1, 2, 3, 64)):
@@ -100,8 +102,9 @@ def test_the_extension_reports_what_the_runtime_refuses():
 def test_the_workspace_holds_pooled_keys_and_the_block_table_only():
     q = strided((0, 0, 0, 1), shape=(1, 8, 2**20, 128))
     blocks = 2**20 // 128
-    size = ck.workspace_bytes(parse(q, q, q, topk=0.1).call)
-    assert size == 8 * blocks * (128 * 4 + blocks * 5 + 8)
+    mean, probe = (ck.workspace_bytes(parse(q, q, q, config=x).call) for x in (MEAN, PROBE))
+    assert mean == 8 * blocks * (128 * 4 + blocks * 5 + 8)
+    assert probe == 8 * (blocks * (4 * (2 * 128 * 2 + 4) + blocks * 21 + 8) + 128 * 4)
 
 
 def test_threads_share_one_build_of_each_kernel(monkeypatch):
@@ -115,7 +118,7 @@ def test_threads_share_one_build_of_each_kernel(monkeypatch):
     q, k, _ = random_qkv(128, 512)
     with emulate(), ThreadPoolExecutor(4) as pool:
         device = ck._device.device_of(q.device)
-        specs = Plan.of(parse(q, k, None, topk=0.5).call).specs
+        specs = Plan.of(parse(q, k, None, config=MEAN).call).specs
         loaded = list(pool.map(device.kernels, [specs] * 4))
     assert built == specs
     assert all(kernels == loaded[0] for kernels in loaded)
@@ -143,6 +146,10 @@ def test_heads_that_never_skip_run_the_plain_instance():
         {"cdf": (0.5, 1.0), "sim_threshold": (-1.0, 0.3), "pipeline": "jenga", "block_m": 64},
         {"topk": 0.2, "pv_skip": "block", "pv_threshold": (math.inf, 3.0), "quant": "int8"},
         {"topk": 0.2, "pv_skip": "warp", "pv_threshold": math.inf},
+        {"predictor": "probe", "fill": True, "min_tokens": 0},
+        {"topk": 1.0, "predictor": "probe", "fill": True},
+        {"topk": 0.2, "predictor": "probe", "fill": False, "sim_threshold": 0.1},
+        {"cdf": 0.5, "predictor": "mean", "fill": True, "quant": "int8_fp8"},
     ],
 )
 def test_the_self_check_runs_exactly_the_calls_instances(settings, attends):
@@ -152,17 +159,19 @@ def test_the_self_check_runs_exactly_the_calls_instances(settings, attends):
         assert set(Trial.like(call).specs()) == set(Plan.of(call).specs)
 
 
-def test_auto_checks_an_instance_once():
+@pytest.mark.parametrize("config", [MEAN, PROBE], ids=["mean", "probe and fill"])
+def test_auto_checks_an_instance_once(config):
     q, k, v = random_qkv(130)
+    arguments = {"is_causal": True, "config": config}
     random_state = torch.get_rng_state()
     with emulate() as gpu:
-        assert sparge_rocm.backend_for(q, k, v, **CAUSAL) == "ck"
+        assert sparge_rocm.backend_for(q, k, v, **arguments) == "ck"
         checked = [launch.kernel for launch in gpu.launches]
-        result = sparge_rocm.attn(q, k, v, return_lse=True, **CAUSAL)
+        result = sparge_rocm.attn(q, k, v, return_lse=True, **arguments)
     assert [launch.kernel for launch in gpu.launches] == 2 * checked
     assert gpu.findings == []
     assert torch.equal(torch.get_rng_state(), random_state)
-    assert_attends(result, q, k, v, **CAUSAL)
+    assert_attends(result, q, k, v, **arguments)
 
 
 def with_a_wrong_constant(code_object):

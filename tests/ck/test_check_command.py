@@ -1,8 +1,12 @@
 """`sparge-rocm doctor --check`."""
 
+import dataclasses
+
 import pytest
 import torch
 
+from sparge_rocm import _C
+from sparge_rocm.backends.ck._trial import Trial
 from sparge_rocm.cli import _check
 from sparge_rocm.codegen import _build, _catalog
 from sparge_rocm.codegen._attention import AttentionSpec
@@ -12,9 +16,9 @@ from sparge_rocm.emulator._device import Controls, emulate_with
 SPEC = AttentionSpec(head_dim=64, masked=True)
 
 
-def check(tmp_path):
+def check(tmp_path, spec=SPEC):
     report = tmp_path / "report.txt"
-    status = _check.check_kernels(report, emulate="gfx942", specs=[SPEC], preamble="A machine")
+    status = _check.check_kernels(report, emulate="gfx942", specs=[spec], preamble="A machine")
     return status, report.read_text()
 
 
@@ -31,11 +35,13 @@ def test_a_prediction_instance_alone_gets_a_trial():
     assert spec in trial.specs()
 
 
-def test_reports_a_sound_instance(tmp_path):
-    status, report = check(tmp_path)
+@pytest.mark.parametrize("fill", [False, True])
+def test_reports_a_sound_instance(fill, tmp_path):
+    spec = dataclasses.replace(SPEC, fill=fill)
+    status, report = check(tmp_path, spec)
     assert status == 0
     assert report.startswith("A machine\n")
-    assert SPEC.name in report
+    assert spec.name in report
     assert report.endswith("in the gfx942 emulator: 0 of 2 trials failed\n")
 
 
@@ -59,6 +65,14 @@ def test_reports_a_damaged_instance(mnemonic, replacement, fault, tmp_path, monk
     assert status == 1
     assert fault in report
     assert "1 of 1 trials failed" in report
+
+
+@pytest.mark.parametrize("stage", ["tilt", "groups", "probe"])
+def test_a_trial_notices_each_stage_of_probe_and_fill(stage, monkeypatch):
+    monkeypatch.setattr(_C.Launcher, stage, lambda launcher, kernel: None)
+    trial = Trial(torch.float16, 64, rule="cdf", predictor="probe", round_up=True, fill=True)
+    with emulate_with(Controls()):
+        assert trial.run(torch.device("cpu")).fault
 
 
 def test_reports_a_failed_build(tmp_path, monkeypatch):

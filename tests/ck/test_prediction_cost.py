@@ -14,11 +14,15 @@ STOCK_INSTRUCTIONS_PER_TILE = 3072  # CK's dense fp16 kernel at d = 128, as `cod
 
 
 @pytest.mark.parametrize(
-    "config",
-    [SpargeConfig(topk=0.4), SpargeConfig(cdf=0.98, sim_threshold=0.0)],
-    ids=["topk", "cdf"],
+    ("config", "share"),
+    [
+        (SpargeConfig(topk=0.4, predictor="mean", fill=False), 0.03),
+        (SpargeConfig(cdf=0.98, sim_threshold=0.0, predictor="mean", fill=False), 0.03),
+        (SpargeConfig(predictor="probe", fill=True, min_tokens=0), 0.05),
+    ],
+    ids=["topk", "cdf", "probe and fill"],
 )
-def test_prediction_executes_under_3_percent_of_dense_attention(config):
+def test_prediction_executes_a_small_share_of_dense_attention(config, share):
     """Every workgroup of one head is counted."""
     q, k, v = random_qkv(TOKENS, dim=128)
     controls = Controls(
@@ -29,12 +33,13 @@ def test_prediction_executes_under_3_percent_of_dense_attention(config):
     assert gpu.findings == []
     executed = sum(launch.instructions.total() for launch in gpu.launches)
     dense = STOCK_INSTRUCTIONS_PER_TILE * (TOKENS // 128) ** 2
-    assert 0 < executed < 0.03 * dense
+    assert 0 < executed < share * dense
 
 
 @pytest.mark.parametrize("filters", [("dtype=fp16", "head_dim=64"), ("dtype=bf16", "head_dim=128")])
-def test_prediction_uses_no_scratch_and_no_lds(filters):
+def test_prediction_uses_no_scratch_and_only_the_probe_uses_lds(filters):
     specs = list(set(_catalog.select(filters)).intersection(_prediction.instances()))
     kernels = [CodeObject.parse(code).kernel() for code in _build.build_all(specs)]
     assert kernels
-    assert [kernel.name for kernel in kernels if kernel.scratch_bytes or kernel.lds_bytes] == []
+    assert [kernel.name for kernel in kernels if kernel.scratch_bytes] == []
+    assert [kernel.name.split("_")[1] for kernel in kernels if kernel.lds_bytes] == ["probe"]

@@ -1,5 +1,7 @@
 """The prediction kernels' machine code against the reference."""
 
+import dataclasses
+
 import pytest
 import torch
 from support import assert_selects, key_padding, random_pattern, random_qkv
@@ -12,7 +14,8 @@ from sparge_rocm.backends.ck import _launch
 from sparge_rocm.emulator import emulate
 from sparge_rocm.emulator._device import Controls, emulate_with
 
-UNFORCED = {"attention_sink": False, "keep_diagonal": False}
+MEAN = {"predictor": "mean", "fill": False}
+UNFORCED = {"attention_sink": False, "keep_diagonal": False, **MEAN}
 
 
 def predict(q, k, **arguments):
@@ -28,7 +31,7 @@ def buffers_after(q, k, v, controls=None, **arguments):
     call = parse(q, k, v, backend="ck", **arguments).call
     workspace = torch.full([ck.workspace_bytes(call)], 255, dtype=torch.uint8)
     with emulate_with(controls or Controls()) as gpu, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sparge_rocm.backends.ck._plan._head_groups", lambda call: [])
+        patch.setattr("sparge_rocm.backends.ck._plan._head_groups", lambda *arguments: [])
         _launch.run(call, workspace)
     assert gpu.findings == []
     return _launch.buffers(call, workspace)
@@ -43,10 +46,11 @@ MASKS = {
 CONFIGS = {
     "topk": SpargeConfig(topk=0.4, **UNFORCED),
     "cdf": SpargeConfig(cdf=0.7, block_m=64, **UNFORCED),
-    "per head": SpargeConfig(cdf=(0.0, 0.5, 0.9, 1.0), sim_threshold=(0.2, -1.0, 0.1, 0.3)),
-    "unsmoothed": SpargeConfig(topk=0.3, sim_threshold=0.15, smooth_k=False, block_m=64),
-    "spans": SpargeConfig(topk=0.0, dense_tokens=[(127, 129), (-3, None), (500, 400)]),
+    "per head": SpargeConfig(cdf=(0.0, 0.5, 0.9, 1.0), sim_threshold=(0.2, -1.0, 0.1, 0.3), **MEAN),
+    "unsmoothed": SpargeConfig(topk=0.3, sim_threshold=0.15, smooth_k=False, block_m=64, **MEAN),
+    "spans": SpargeConfig(topk=0.0, dense_tokens=[(127, 129), (-3, None), (500, 400)], **MEAN),
 }
+CONFIGS["probe"] = dataclasses.replace(CONFIGS["per head"], predictor="probe", block_m=64)
 
 
 @pytest.mark.parametrize("config", CONFIGS)
@@ -58,7 +62,7 @@ def test_selects_the_references_blocks(mask, config):
     assert_selects(predict(q, k, **arguments), q, k, **arguments)
 
 
-@pytest.mark.parametrize("config", ["topk", "per head"])
+@pytest.mark.parametrize("config", ["topk", "per head", "probe"])
 def test_padded_keys_affect_nothing(config):
     q, k, _ = random_qkv(520, 900, batch=3, heads=(4, 2))
     mask = key_padding(k, (0, 900), (250, 700), (0, 0))
@@ -101,11 +105,12 @@ def test_scores_that_underflow_or_are_not_numbers_still_rank():
     assert kept[0, 1].sum() == 5
 
 
-def test_offsets_past_32_bits():
+@pytest.mark.parametrize("predictor", ["mean", "probe"])
+def test_offsets_past_32_bits(predictor):
     """Only the touched pages of the buffer are ever backed by memory."""
     q, k, _ = random_qkv(130, 1100)
     far = torch.empty_strided(k.shape, (0, 0, 2**21, 1), dtype=k.dtype).copy_(k)
-    config = SpargeConfig(topk=0.4, **UNFORCED)
+    config = dataclasses.replace(CONFIGS["topk"], predictor=predictor)
     assert_selects(predict(q, far, config=config), q, k, config=config)
 
 
@@ -135,7 +140,11 @@ def test_lists_hold_full_tiles_and_then_masked_ones(given):
     mask = key_padding(k, (0, k.shape[2]))
     mask[..., 1000:1300] = mask[..., 8400] = False
     arguments = {"attn_mask": mask, "window": (8300, 0), "align": "bottom_right"}
-    arguments |= {"pattern": random_pattern(q, k, 0.8)} if given else {"topk": 0.8}
+    arguments |= (
+        {"pattern": random_pattern(q, k, 0.8)}
+        if given
+        else {"config": SpargeConfig(topk=0.8, **MEAN)}
+    )
     buffers = buffers_after(q, k, v, **arguments)
 
     offsets = torch.arange(k.shape[2]) - torch.arange(k.shape[2] - 200, k.shape[2])[:, None]
@@ -160,7 +169,7 @@ def test_8_bit_operands(dtype, dim):
     q[:, :, 7], v[..., 5] = 0, 0
     real = mask.flatten()
     k[:, :, ~real], v[:, :, ~real] = torch.nan, 1e4
-    config = SpargeConfig(topk=0.5, quant="int8_fp8")
+    config = SpargeConfig(topk=0.5, quant="int8_fp8", **MEAN)
     buffers = buffers_after(q, k, v, attn_mask=mask, config=config)
 
     q8, k8 = (buffers[name].view(torch.int8).view(-1, dim).double() for name in ("q8", "k8"))

@@ -11,7 +11,8 @@ from sparge_rocm.emulator import emulate
 
 def test_picks_the_references_blocks_and_matches_its_output():
     q, k, v = real_qkv(1024)
-    rule = {"is_causal": True, "config": SpargeConfig(cdf=0.6, sim_threshold=0.1)}
+    config = SpargeConfig(cdf=0.6, sim_threshold=0.1, predictor="mean", fill=False)
+    rule = {"is_causal": True, "config": config}
     with emulate() as gpu:
         pattern = sparge_rocm.predict(q, k, backend="ck", **rule)
         result = sparge_rocm.attn(q, k, v, backend="ck", return_lse=True, **rule)
@@ -19,6 +20,25 @@ def test_picks_the_references_blocks_and_matches_its_output():
     assert pattern.density < 0.9
     assert_selects(pattern, q, k, **rule)
     assert_attends(result, q, k, v, is_causal=True, pattern=pattern)
+
+
+def test_probe_and_fill_under_the_default_rule_stay_on_ck():
+    q, k, v = real_qkv(1024)
+    q = q[:, :, -256:]
+    masks = {"is_causal": True, "align": "bottom_right"}
+    rule = {"config": SpargeConfig(predictor="probe", fill=True, min_tokens=0), **masks}
+    with emulate() as gpu:
+        pattern = sparge_rocm.predict(q, k, backend="ck", **rule)
+        sparge_rocm.warmup(q[:, :, :1], k[:, :, :1], v[:, :, :1], **rule)
+        gpu.launches.clear()
+        result = sparge_rocm.attn(q, k, v, return_lse=True, **rule)
+    families = [launch.kernel.split("_")[1] for launch in gpu.launches]
+    assert families == ["tilt", "groups", "probe", "blockmap", "attention"]
+    assert gpu.findings == []
+    assert pattern.density < 0.9
+    assert_selects(pattern, q, k, **rule)
+    assert_attends(result, q, k, v, chosen=pattern, **rule)
+    assert relative_l1(result[0], reference.attn(q, k, v, topk=1.0, **masks)[0]) <= 0.05
 
 
 @pytest.mark.parametrize(("quant", "bound"), [("int8", 0.02), ("int8_fp8", 0.05)])

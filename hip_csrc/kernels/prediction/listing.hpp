@@ -5,10 +5,14 @@
 
 namespace sparge::prediction {
 
-// Writes a whole row of the Jenga map and returns how many of its tiles are full. The whole wave
-// calls chosen(block), in ascending order, for the row's reach and up to 63 blocks beyond it.
+struct TileCounts {
+    index_t visible = 0, kept = 0, full = 0;
+};
+
+// Writes a whole row of the map. The whole wave calls chosen(block), in ascending order, for the
+// row's reach and up to 63 blocks beyond it.
 template <typename Chosen>
-CK_TILE_DEVICE index_t write_map(const MapRow& row, uint8_t* map, Chosen chosen) {
+CK_TILE_DEVICE TileCounts write_map(const MapRow& row, uint8_t* map, bool fills, Chosen chosen) {
     const BlockRange reach = row.reach();
     const BlockRange all{0, count_blocks(row.keys.seq_k, kBlockN)};
     all.for_each([&](index_t block) {
@@ -16,15 +20,18 @@ CK_TILE_DEVICE index_t write_map(const MapRow& row, uint8_t* map, Chosen chosen)
             map[block] = kDropped;
         }
     });
-    index_t full = 0;
+    TileCounts counts;
     reach.for_each([&](index_t block) {
-        const TileKind kind = chosen(block) ? row.kind(block) : kDropped;
-        full += count_votes(ballot(kind == kFull));
+        const TileKind kind = row.kind(block);
+        const bool visible = kind != kDropped, kept = chosen(block) && visible;
+        counts.visible += count_votes(ballot(visible));
+        counts.kept += count_votes(ballot(kept));
+        counts.full += count_votes(ballot(kept && kind == kFull));
         if (reach.contains(block)) {
-            map[block] = kind;
+            map[block] = kept ? kind : fills && visible && row.covers(block) ? kFilled : kDropped;
         }
     });
-    return full;
+    return counts;
 }
 
 // Compacts a row of the map into the VSA list: its `full` full tiles, then the masked ones.

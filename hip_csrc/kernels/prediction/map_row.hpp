@@ -6,14 +6,17 @@
 
 namespace sparge::prediction {
 
-// The values of the Jenga map.
-enum TileKind : uint8_t { kDropped = 0, kFull = 1, kMasked = 2 };
-
 // Blocks begin .. end - 1.
 struct BlockRange {
     index_t begin, end;
 
     CK_TILE_DEVICE bool contains(index_t block) const { return begin <= block && block < end; }
+
+    // One of `count` nearly equal parts.
+    CK_TILE_DEVICE BlockRange share(index_t part, index_t count) const {
+        const index_t size = count_blocks(max(end - begin, 0), count);
+        return {begin + part * size, min(begin + (part + 1) * size, end)};
+    }
 
     // Calls visit(block) with 64 adjacent blocks at a time, one to a lane. The wave stays together
     // so that it can vote, so the last call may pass blocks beyond the end.
@@ -40,6 +43,13 @@ struct MapRow {
                 block_of_key(min(last_query + band_high, keys.seq_k - 1)) + 1};
     }
 
+    // Whether the band lets every query see the whole block, up to the end of the sequence.
+    CK_TILE_DEVICE bool covers(index_t block) const {
+        const index_t first_key = block * kBlockN;
+        return min(first_key + kBlockN, keys.seq_k) - 1 - first_query <= band_high &&
+               first_key - last_query >= band_low;
+    }
+
     // kDropped if no query sees a key of the block, which may be any number.
     CK_TILE_DEVICE TileKind kind(index_t block) const {
         if (!reach().contains(block)) {
@@ -49,9 +59,7 @@ struct MapRow {
         const TokenSet real = keys.of_block(block);
         const TokenSet in_band = TokenSet::first(last_query + band_high + 1 - first_key) &
                                  ~TokenSet::first(first_query + band_low - first_key);
-        const bool inside = first_key + kBlockN - 1 - first_query <= band_high &&
-                            first_key - last_query >= band_low;
-        return inside && real.all() ? kFull : (real & in_band).any() ? kMasked : kDropped;
+        return covers(block) && real.all() ? kFull : (real & in_band).any() ? kMasked : kDropped;
     }
 };
 

@@ -20,9 +20,8 @@ struct TokenBlock {
 
     CK_TILE_DEVICE TokenBlock(const AttentionOperand& tensor, int64_t batch, int64_t head,
                               int64_t first_token, index_t rows_, TokenSet real_)
-        : data(static_cast<const T*>(tensor.data) + batch * tensor.batch_stride +
-               head * tensor.head_stride + first_token * tensor.token_stride),
-          stride(tensor.token_stride), rows(rows_), real(real_) {}
+        : data(token_of<T>(tensor, batch, head, first_token)), stride(tensor.token_stride),
+          rows(rows_), real(real_) {}
 
     // The slice from row `start` on, less the centre, with zeros for tokens that are not real.
     CK_TILE_DEVICE Values load(index_t start) const {

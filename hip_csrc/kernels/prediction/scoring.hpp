@@ -1,12 +1,12 @@
-// SpargeAttn's mean predictor: a tile scores the product of its pooled Q and its pooled K.
+// The two predictors. Each writes scores[block] for the blocks of `range`.
 #pragma once
 
 #include "kernels/prediction/map_row.hpp"
 
 namespace sparge::prediction {
 
-// Writes scores[block] for the blocks of `range`, without the softmax scale. Whether K was centred
-// does not matter, as that moves all scores of a row by the same amount.
+// SpargeAttn's: the product of pooled Q and pooled K, without the softmax scale. Whether K was
+// centred does not matter, as that moves all scores of a row by the same amount.
 template <typename Slice>
 CK_TILE_DEVICE void score_by_means(const typename Slice::PerChannel& pooled_q,
                                    const float* pooled_k, BlockRange range, float* scores) {
@@ -17,6 +17,41 @@ CK_TILE_DEVICE void score_by_means(const typename Slice::PerChannel& pooled_q,
         Slice::store_rows(scores + start, blocks, Slice::dot_rows(keys, pooled_q));
     }
     publish_to_wave();
+}
+
+// The log of the softmax mass that the probing queries give to a block.
+CK_TILE_DEVICE void score_by_probe(const ProbeLse* lse, BlockRange range, float* scores) {
+    constexpr float kMassFloor = 0x1p-64f; // fainter blocks tie, whatever exp does near underflow
+    const auto for_each_row = [](auto visit) { static_for<0, kProbeRows, 1>{}(visit); };
+    const auto for_each_tile = [&](auto visit) {
+        range.for_each([&](index_t block) {
+            if (range.contains(block)) {
+                visit(block, ProbeLse{lse[block]});
+            }
+        });
+    };
+
+    float tops[kProbeRows], sums[kProbeRows] = {};
+    const auto weight = [&](const ProbeLse& tile, index_t row) {
+        return __builtin_amdgcn_exp2f((tile.of_row[row] - tops[row]) * log2e_v<float>);
+    };
+    for_each_row([&](auto row) { tops[row] = -kInfinity; });
+    for_each_tile([&](index_t, const ProbeLse& tile) {
+        for_each_row([&](auto row) { tops[row] = fmaxf(tops[row], tile.of_row[row]); });
+    });
+    for_each_row([&](auto row) { tops[row] = wave_reduce(tops[row], Max{}); });
+    for_each_tile([&](index_t, const ProbeLse& tile) {
+        for_each_row([&](auto row) { sums[row] += weight(tile, row); });
+    });
+    for_each_row([&](auto row) { sums[row] = wave_reduce(sums[row], Sum{}); });
+    for_each_tile([&](index_t block, const ProbeLse& tile) {
+        float mass = 0.0f;
+        for_each_row([&](auto row) {
+            // The sum is NaN for a query that sees no key, or a key that is NaN.
+            mass += sums[row] > 0.0f ? weight(tile, row) * __builtin_amdgcn_rcpf(sums[row]) : 0.0f;
+        });
+        scores[block] = __builtin_amdgcn_logf(fmaxf(mass, kMassFloor)) * float(M_LN2);
+    });
 }
 
 } // namespace sparge::prediction

@@ -55,6 +55,13 @@ CK_TILE_DEVICE float wave_reduce(float value, Combine combine) {
 // Orders the wave's accesses to global memory, so that a lane can take over another lane's data.
 CK_TILE_DEVICE void publish_to_wave() { __syncthreads(); }
 
+template <typename T>
+CK_TILE_DEVICE const T* token_of(const AttentionOperand& tensor, int64_t batch, int64_t head,
+                                 int64_t token) {
+    return static_cast<const T*>(tensor.data) + batch * tensor.batch_stride +
+           head * tensor.head_stride + token * tensor.token_stride;
+}
+
 template <typename Tensor>
 CK_TILE_DEVICE Tensor filled(float value) {
     Tensor tensor;
@@ -129,7 +136,8 @@ struct WaveTile {
         return load_tile(vector_window<kHeadDim, 0>(source, kHeadDim));
     }
 
-    CK_TILE_DEVICE static void store_channels(float* target, const PerChannel& values) {
+    template <typename T, typename Channels>
+    CK_TILE_DEVICE static void store_channels(T* target, const Channels& values) {
         auto window = vector_window<kHeadDim, 0>(target, kHeadDim);
         if (lane() < kChannelLanes) { // the other lanes hold copies
             store_tile(window, values);

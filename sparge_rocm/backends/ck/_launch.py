@@ -12,6 +12,8 @@ from sparge_rocm.backends.ck._device import device_of, simulator_of
 from sparge_rocm.backends.ck._plan import Plan, problem_of
 from sparge_rocm.backends.ck._support import strides_of
 
+_DROPPED, _FILLED = 0, 3  # of TileKind in hip_csrc/attention_args.hpp
+
 
 class _Inputs:
     """Turns what the kernels read into addresses, and remembers the tensors."""
@@ -74,19 +76,21 @@ def buffers(call: Call, workspace: torch.Tensor) -> dict[str, torch.Tensor]:
 def kept_blocks(call: Call, workspace: torch.Tensor) -> torch.Tensor:
     """After `run`: a new bool [B, Hq, Nq, Nk] tensor."""
     start, stop = problem_of(call).workspace_layout()["map"]
-    return workspace[start:stop].view(call.map_shape) != 0
+    kinds = workspace[start:stop].view(call.map_shape)
+    return (kinds != _DROPPED) & (kinds != _FILLED)
 
 
 def _arguments(call: Call, inputs: _Inputs) -> _C.Arguments:
     options, arguments = call.options, _C.Arguments()
     arguments.q, arguments.k, arguments.v = map(inputs.view, (call.q, call.k, call.v))
     arguments.key_mask, arguments.keep = map(inputs.view, (call.key_mask, call.keep))
-    arguments.scale = options.scale
+    arguments.scale, arguments.tilt_scale = options.scale, call.tilt_scale
     arguments.band_low, arguments.band_high, arguments.diagonal = call.band
     arguments.causal = call.causal
     arguments.by_mass = options.by_mass
     arguments.attention_sink = options.attention_sink
     arguments.keep_diagonal = options.keep_diagonal
+    arguments.round_up = options.round_up
     arguments.amount = inputs.threshold(options.amount)
     arguments.sim_threshold = inputs.threshold(options.sim_threshold)
     arguments.pv_threshold = inputs.threshold(options.pv_threshold)

@@ -33,7 +33,7 @@ class Plan(NamedTuple):
     @classmethod
     def of(cls, call: Call) -> "Plan":
         problem = problem_of(call)
-        groups = [] if call.v is None else _head_groups(call)
+        groups = [] if call.v is None else _head_groups(call, problem.fills)
         return cls(problem, list(_stages(problem, DTYPE_NAMES[call.q.dtype])), groups)
 
     @property
@@ -49,7 +49,9 @@ def problem_of(call: Call) -> _C.Problem:
     problem.selects = call.keep is None and min(options.amount) < 1
     # The kernel tests the sign in fp32, where a negative threshold may have rounded to -0.
     problem.tests_similarity = problem.selects and max(options.sim_threshold) > -1e-37
+    problem.probes = problem.selects and options.predictor == "probe"
     attends = call.v is not None
+    problem.fills = attends and options.fill and (problem.selects or call.keep is not None)
     problem.lists_tiles = attends and options.pipeline == "vsa"
     problem.int8_qk = attends and options.quant != "none"
     problem.fp8_v = attends and options.quant == "int8_fp8"
@@ -61,22 +63,31 @@ def problem_of(call: Call) -> _C.Problem:
 def _stages(problem: _C.Problem, dtype: str) -> Iterator[Stage]:
     launcher, head_dim = _C.Launcher, problem.head_dim
     k_stats = _prediction.KStatsSpec(dtype, head_dim, problem.int8_qk)
+    v_stats = _prediction.VStatsSpec(dtype, head_dim)
     if problem.has_key_mask:
         yield Stage(launcher.key_bits, _prediction.KeyBitsSpec())
     if problem.centres_k:
         yield Stage(launcher.k_pool, k_stats)
         yield Stage(launcher.k_mean, _prediction.KMeanSpec(head_dim))
-    if problem.selects or problem.int8_qk:
+    if (problem.selects and not problem.probes) or problem.tests_similarity or problem.int8_qk:
         yield Stage(launcher.k_stats, k_stats)
     if problem.fp8_v:
-        v_stats = _prediction.VStatsSpec(dtype, head_dim)
         yield Stage(launcher.v_peaks, v_stats)
         yield Stage(launcher.v_scale, _prediction.VScaleSpec(head_dim))
         yield Stage(launcher.v_quantise, v_stats)
+    if problem.fills:
+        yield Stage(launcher.tilt, _prediction.TiltSpec(dtype, head_dim))
+        yield Stage(launcher.groups, _prediction.GroupsSpec(dtype, head_dim))
+        if problem.int8_qk:
+            yield Stage(launcher.group_k_quantise, k_stats)
+        if problem.fp8_v:
+            yield Stage(launcher.group_v_quantise, v_stats)
+    if problem.probes:
+        yield Stage(launcher.probe, _prediction.ProbeSpec(dtype, head_dim))
     yield Stage(launcher.block_map, _prediction.BlockMapSpec(dtype, head_dim, problem.int8_qk))
 
 
-def _head_groups(call: Call) -> list[HeadGroup]:
+def _head_groups(call: Call, fills: bool) -> list[HeadGroup]:
     """Heads that never skip run the plain instance, which does not pay for the vote."""
     options = call.options
 
@@ -86,9 +97,10 @@ def _head_groups(call: Call) -> list[HeadGroup]:
             dtype=DTYPE_NAMES[call.q.dtype],
             head_dim=call.head_dim,
             block_m=options.block_m,
-            masked=call.masked or options.quant != "none",
+            masked=call.masked or options.quant != "none" or fills,
             pv_skip=pv_skip,
             quant=options.quant,
+            fill=fills,
         )
 
     heads: dict[str, list[int]] = {}

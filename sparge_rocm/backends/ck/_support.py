@@ -41,8 +41,6 @@ def _limits_exceeded(call: Call) -> Iterator[str]:
         yield f"q has head size {call.head_dim}; use {' or '.join(map(str, HEAD_DIMS))}"
     if call.v is not None and call.v.shape[3] != call.head_dim:
         yield f"v has head size {call.v.shape[3]}; it must equal q's, {call.head_dim}"
-    if options.predictor == "probe" or options.fill:
-        yield "it has neither predictor='probe' nor fill=True; use predictor='mean' and fill=False"
     if options.block_n != _C.BLOCK_N:
         yield f"block_n={options.block_n}; use block_n={_C.BLOCK_N}"
     if not _MIN_SCALE <= options.scale <= _MAX_SCALE:

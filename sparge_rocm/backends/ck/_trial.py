@@ -1,14 +1,14 @@
 """Run CK instances on a made-up input and compare them with the reference."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from sparge_rocm import reference
 from sparge_rocm._accuracy import relative_l1
-from sparge_rocm._call import PV_SKIP_OFF, Call, count_blocks
+from sparge_rocm._call import PV_SKIP_OFF, Call, count_blocks, rounds_up
 from sparge_rocm._config import SpargeConfig
 from sparge_rocm._pattern import BlockPattern
 from sparge_rocm._request import parse
@@ -48,6 +48,9 @@ class Trial:
     windowed: bool = False
     padded: bool = False
     rule: str = "topk"  # or "cdf", or "pattern" for a given one
+    predictor: str = "mean"
+    round_up: bool = False
+    fill: bool = False
     tests_similarity: bool = False
     smooth_k: bool = True
     attends: bool = True
@@ -70,6 +73,9 @@ class Trial:
             windowed=call.masked,
             padded=problem.has_key_mask,
             rule=("cdf" if options.by_mass else "topk") if problem.selects else "pattern",
+            predictor="probe" if problem.probes else "mean",
+            round_up=problem.selects and options.round_up,
+            fill=problem.fills,
             tests_similarity=problem.tests_similarity,
             smooth_k=options.smooth_k,
             attends=call.v is not None,
@@ -89,12 +95,29 @@ class Trial:
         _launch.run(call, workspace, (out, lse) if self.attends else None)
 
         kept = _launch.kept_blocks(call, workspace).cpu()
-        if wrong := _count_wrong_blocks(kept, arguments):
+        if wrong := self._count_wrong_blocks(kept, arguments):
             return Outcome(math.inf, f"{wrong} of the map's {kept.numel()} blocks are wrong")
         if not self.attends:
             return Outcome(0.0, None)
-        pattern = BlockPattern.from_mask(kept, (self.block_m, call.options.block_n))
-        return self._compare(out.cpu(), lse.cpu(), {**arguments, "pattern": pattern})
+        chosen = BlockPattern.from_mask(kept, (self.block_m, call.options.block_n))
+        return self._compare(out.cpu(), lse.cpu(), {**arguments, "pattern": None, "chosen": chosen})
+
+    @property
+    def _drops_many(self) -> bool:
+        """Short rows would all be rounded up, or leave nothing to fill in."""
+        return self.round_up or self.fill
+
+    def _count_wrong_blocks(self, kept: torch.Tensor, arguments: dict[str, Any]) -> int:
+        def expected(**changes: Any) -> torch.Tensor:
+            without_v = {name: value for name, value in arguments.items() if name != "v"}
+            return reference.predict(**without_v | changes).to_mask()
+
+        surely, possibly = expected(margin=-_NEAR_TIE), expected(margin=_NEAR_TIE)
+        if self.round_up:
+            visible = expected(topk=1.0)
+            for mask in (surely, possibly):
+                mask |= visible & rounds_up(mask.sum(-1), visible.sum(-1))[..., None]
+        return int(((surely & ~kept) | (kept & ~possibly)).sum())
 
     def _compare(self, out: torch.Tensor, lse: torch.Tensor, arguments: dict[str, Any]) -> Outcome:
         expected, expected_lse = reference.attn(**arguments)
@@ -117,7 +140,9 @@ class Trial:
             name: value.to(device) if isinstance(value, torch.Tensor | BlockPattern) else value
             for name, value in arguments.items()
         }
-        return parse(**{**moved, "v": moved["v"] if self.attends else None}).call
+        call = parse(**{**moved, "v": moved["v"] if self.attends else None}).call
+        # No config rounds up at a threshold low enough to drop blocks here, or fills a pattern in.
+        return replace(call, options=call.options._replace(round_up=self.round_up, fill=self.fill))
 
     def _arguments(self) -> dict[str, Any]:
         """Those of `attn`, on the CPU."""
@@ -126,7 +151,8 @@ class Trial:
             q, k, v = self._tensors(generator)
             arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "config": self._config(q, k)}
             if self.windowed:
-                arguments.update(is_causal=True, align="bottom_right", window=(500, None))
+                left = 1200 if self._drops_many else 500
+                arguments.update(is_causal=True, align="bottom_right", window=(left, None))
             if self.padded:
                 mask = torch.ones(k.shape[2], dtype=torch.bool)
                 mask[_PADDED_KEYS], k[:, :, _PADDED_KEYS] = False, math.nan
@@ -142,6 +168,10 @@ class Trial:
         """GQA, with a ragged last block on both sides."""
         large = self.size == "large"
         copies, seq_q, seq_k = (2, 900, 1460) if large else (1, self.block_m + 40, 690)
+        if large and self.fill:
+            seq_q, seq_k = 270, 4300  # two pooled tiles
+        elif self._drops_many:
+            seq_k = 1460
 
         def noise(heads: int, tokens: int) -> torch.Tensor:
             shape = (copies, copies * heads, tokens, self.head_dim)
@@ -164,12 +194,11 @@ class Trial:
     def _config(self, q: torch.Tensor, k: torch.Tensor) -> SpargeConfig:
         threshold = _PV_THRESHOLD[self.quant]
         thresholds = [threshold, math.inf if self.remaps else threshold]
-        choices: dict[str, Any] = {
-            name: getattr(self, name)
-            for name in ("block_m", "pipeline", "pv_skip", "quant", "smooth_k")
-        }
+        masses = [0.3, 0.85] if self.round_up else [0.5, 0.5]
+        names = ("block_m", "pipeline", "pv_skip", "quant", "smooth_k", "predictor", "fill")
+        choices: dict[str, Any] = {name: getattr(self, name) for name in names}
         return SpargeConfig(
-            cdf=0.5 if self.rule == "cdf" else None,
+            cdf=masses * (q.shape[1] // 2) if self.rule == "cdf" else None,
             topk=None if self.rule == "cdf" else 0.35,
             sim_threshold=0.18 if self.tests_similarity else None,
             attention_sink=False,
@@ -178,12 +207,3 @@ class Trial:
             pv_threshold=thresholds * (q.shape[1] // 2),
             **choices,
         )
-
-
-def _count_wrong_blocks(kept: torch.Tensor, arguments: dict[str, Any]) -> int:
-    without_v = {name: value for name, value in arguments.items() if name != "v"}
-    surely, possibly = (
-        reference.predict(**without_v, margin=margin).to_mask()
-        for margin in (-_NEAR_TIE, _NEAR_TIE)
-    )
-    return int(((surely & ~kept) | (kept & ~possibly)).sum())

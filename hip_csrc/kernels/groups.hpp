@@ -1,0 +1,84 @@
+// One key and one value that stand in for a group: its means under the typical query's softmax.
+// With the entropy of that softmax added to its score, the stand-in is exact for that query.
+#pragma once
+
+#include "kernels/prediction/pooling.hpp"
+
+namespace sparge::prediction {
+
+template <typename T, index_t kHeadDim>
+class GroupsKernel : public WaveKernel<GroupsArgs> {
+    using Slice = WaveTile<kHeadDim, kGroupKeys * kHeadDim / (8 * kWaveSize)>;
+    using Block = TokenBlock<T, Slice>;
+    using PerRow = typename Slice::PerRow;
+    using PerChannel = typename Slice::PerChannel;
+    static_assert(Slice::kRows == kGroupKeys);
+
+public:
+    CK_TILE_DEVICE static void run(const Args& args) {
+        const uint32_t groups = count_groups(args.seq_k);
+        const uint32_t sequence = blockIdx.x / groups;
+        const uint32_t batch = sequence / args.heads_k;
+        const uint32_t first_key = blockIdx.x % groups * kGroupKeys;
+        const uint32_t real = RealKeys(args.key_bits, batch, args.seq_k)
+                                  .of_block(first_key / kBlockN)
+                                  .from(first_key % kBlockN);
+        const auto load = [&](const AttentionOperand& tensor) {
+            return Block(tensor, batch, sequence % args.heads_k, first_key, args.seq_k - first_key,
+                         {real, 0})
+                .load(0);
+        };
+        const int64_t head_offset = int64_t{sequence} * kHeadDim;
+        const int64_t offset = int64_t{blockIdx.x} * kHeadDim;
+
+        const auto keys = load(args.k);
+        PerRow weights = Slice::dot_rows(keys, Slice::load_channels(args.tilt + head_offset));
+        const float entropy = softmax(weights, real);
+        if (lane() == 0) {
+            args.biases[blockIdx.x] = entropy;
+        }
+        // An empty group is never attended, but far from the centre it would coarsen int8's scale.
+        store(static_cast<T*>(args.pooled_k) + offset,
+              real == 0 && args.centre ? Slice::load_channels(args.centre + head_offset)
+                                       : weighted_sum(keys, weights));
+        store(static_cast<T*>(args.pooled_v) + offset, weighted_sum(load(args.v), weights));
+    }
+
+private:
+    // Turns the real keys' scores into weights, and returns their entropy: -inf if there is none.
+    CK_TILE_DEVICE static float softmax(PerRow& scores, uint32_t real) {
+        const auto is_real = [&](auto row) { return real >> Slice::row_number(row) & 1; };
+        float top = -kInfinity, sum = 0.0f, moment = 0.0f;
+        sweep_tile(scores, [&](auto row) { top = is_real(row) ? fmaxf(top, scores[row]) : top; });
+        top = wave_reduce(top, Max{});
+        sweep_tile(scores, [&](auto row) {
+            const float score = is_real(row) ? scores[row] - top : -__FLT_MAX__;
+            scores(row) = __builtin_amdgcn_exp2f(score);
+            sum += scores[row];
+            moment += scores[row] * score;
+        });
+        // Each key was counted by kChannelLanes lanes.
+        sum = wave_reduce(sum, Sum{}) / Slice::kChannelLanes;
+        moment = wave_reduce(moment, Sum{}) / Slice::kChannelLanes;
+        const float inverse = real == 0 ? 0.0f : __builtin_amdgcn_rcpf(sum);
+        tile_elementwise_inout([&](float& weight) { weight *= inverse; }, scores);
+        return __builtin_amdgcn_logf(sum) - moment * inverse;
+    }
+
+    CK_TILE_DEVICE static PerChannel weighted_sum(const typename Block::Values& values,
+                                                  const PerRow& weights) {
+        auto sum = filled<PerChannel>(0.0f);
+        Slice::sweep([&](auto element, auto row, auto channel) {
+            sum(channel) += weights[row] * values[element];
+        });
+        block_tile_reduce_xor_sync(sum, Sum{});
+        return sum;
+    }
+
+    CK_TILE_DEVICE static void store(T* target, const PerChannel& values) {
+        Slice::store_channels(
+            target, tile_elementwise_in([](float x) { return type_convert<T>(x); }, values));
+    }
+};
+
+} // namespace sparge::prediction

@@ -1,0 +1,108 @@
+// The true softmax mass that a few queries of each block give to each block of keys. It is the
+// attention pipeline without V, on queries gathered from many blocks.
+#pragma once
+
+#include "kernels/prediction/map_row.hpp"
+#include "pipelines/feed.hpp"
+#include "pipelines/mask.hpp"
+#include "pipelines/product.hpp"
+#include "pipelines/softmax.hpp"
+
+namespace sparge::prediction {
+
+template <typename T, index_t kHeadDim>
+class ProbeKernel {
+    using C = attention::Config<T, kHeadDim, kProbeRows * kProbedBlocks, attention::Traversal::vsa,
+                                /*Masked=*/true, attention::PvSkip::none, attention::Quant::none,
+                                /*Fill=*/false>;
+    using Softmax = attention::OnlineSoftmax<C>;
+    using Queries = typename attention::QkGemm<C>::A[C::kChannelPanels];
+
+public:
+    using Args = ProbeArgs;
+    static constexpr index_t kThreads = kProbeThreads;
+    static constexpr index_t kMinWavesPerSimd = 2;
+
+    CK_TILE_DEVICE static void run(const Args& args) {
+        const AttentionArgs& call = args.call;
+        const Place place(args);
+        const MapRow rows{place.first_block * args.block_m,
+                          min((place.first_block + kProbedBlocks) * args.block_m, call.seq_q) - 1,
+                          call.band_low, call.band_high,
+                          RealKeys(args.key_bits, place.batch, call.seq_k)};
+        const BlockRange range = rows.reach().share(place.share, args.shares);
+        if (range.begin >= range.end || args.amount.of(place.head) >= 1.0f) {
+            return;
+        }
+
+        const index_t q_block = place.first_block + attention::lane_row() / kProbeRows;
+        const index_t probe = attention::lane_row() % kProbeRows;
+        const index_t query =
+            min(q_block * args.block_m + (2 * probe + 1) * args.block_m / (2 * kProbeRows),
+                call.seq_q - 1);
+        const int64_t map_row = place.q_sequence * place.blocks_q + q_block;
+        ProbeLse* const lse = args.lse + map_row * count_blocks(call.seq_k, kBlockN);
+        const bool stores = q_block < place.blocks_q && attention::lane_half() == 0;
+        const attention::RowMask<C::kMasked> mask(call, place.batch, query);
+
+        attention::Feed<C, attention::NoStream> feed(call.k, call.v, call.seq_k, place.batch,
+                                                     place.kv_head, range.begin);
+        Queries queries;
+        gather(queries, call.q, place, query);
+        feed.drain();
+        for (index_t block = range.begin; block < range.end; ++block) {
+            const index_t next_block = block + 1 < range.end ? block + 1 : -1;
+            typename Softmax::Panel scores[attention::kKeyPanels] = {};
+            static_for<0, attention::KeyStream<C>::kStages, 1>{}([&](auto stage) {
+                attention::multiply_keys<C, stage>(
+                    scores, queries, feed.template acquire<stage>(block, {}, next_block));
+            });
+            attention::multiply(scores, call.scale * log2e_v<float>);
+            if (const TokenSet real = rows.keys.of_block(block);
+                !(real.all() && rows.covers(block))) {
+                mask.apply(scores, block, {real.low, real.high});
+            }
+            const float total = Softmax::log_sum_exp(scores);
+            if (stores) {
+                lse[block].of_row[probe] = total;
+            }
+            feed.next_tile();
+        }
+        feed.drain();
+    }
+
+private:
+    struct Place {
+        index_t blocks_q, share, first_block;
+        int64_t q_sequence; // the index in a [B, Hq] table
+        index_t batch, head, kv_head;
+
+        CK_TILE_DEVICE explicit Place(const Args& args) {
+            const uint32_t heads = args.call.heads_q;
+            blocks_q = count_blocks(args.call.seq_q, args.block_m);
+            const uint32_t runs = count_blocks(blocks_q, kProbedBlocks);
+            const uint32_t sequence = blockIdx.x / args.shares / runs;
+            share = blockIdx.x % args.shares;
+            first_block = blockIdx.x / args.shares % runs * kProbedBlocks;
+            q_sequence = sequence;
+            batch = sequence / heads;
+            head = sequence % heads;
+            kv_head = head / (heads / args.call.heads_k);
+        }
+    };
+
+    // The rows are not evenly strided where the last block is ragged, so no tile window fits them.
+    CK_TILE_DEVICE static void gather(Queries& queries, const AttentionOperand& q,
+                                      const Place& place, index_t query) {
+        const T* own = token_of<T>(q, place.batch, place.head, query) +
+                       attention::lane_half() * attention::kPerLane;
+#pragma unroll
+        for (index_t i = 0; i < C::kChannelPanels; ++i) {
+            __builtin_memcpy(&queries[i].get_thread_buffer()[0],
+                             __builtin_assume_aligned(own + i * attention::kPanel, 4),
+                             attention::kPerLane * sizeof(T));
+        }
+    }
+};
+
+} // namespace sparge::prediction

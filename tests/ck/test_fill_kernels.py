@@ -1,0 +1,94 @@
+"""What is particular to CK in the probe and in fill. tests/test_probe_fill.py has the rest."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+from support import assert_attends, assert_selects, key_padding, random_qkv
+
+import sparge_rocm
+from sparge_rocm import SpargeConfig, reference
+from sparge_rocm._request import parse
+from sparge_rocm.backends import ck
+from sparge_rocm.emulator import emulate
+
+
+def config(**fields):
+    return SpargeConfig(predictor="probe", fill=True, **fields)
+
+
+def mfmas(gpu, family):
+    launches = (launch for launch in gpu.launches if family in launch.kernel)
+    counts = (item for launch in launches for item in launch.instructions.items())
+    return sum(count for mnemonic, count in counts if mnemonic.startswith("v_mfma"))
+
+
+@pytest.mark.parametrize("masks", [{}, {"window": (1500, 100)}], ids=str)
+def test_the_probe_shares_out_queries_and_keys(masks):
+    q, k, _ = random_qkv(33 * 64 + 9, 17 * 128 + 3, dim=128, dtype=torch.bfloat16)
+    arguments = {"config": config(cdf=0.7, block_m=64), **masks}
+    with emulate() as gpu:
+        pattern = sparge_rocm.predict(q, k, backend="ck", **arguments)
+    assert gpu.findings == []
+    assert gpu.launches[0].grid == (2 * 2, 1, 1)
+    assert_selects(pattern, q, k, **arguments)
+
+
+def test_a_head_that_keeps_everything_is_neither_probed_nor_filled():
+    q, k, v = random_qkv(128, 5 * 128, heads=(2, 1))
+    with emulate() as gpu:
+        sparge_rocm.attn(q, k, v, config=config(topk=(1.0, 0.0)), backend="ck")
+        kept = sparge_rocm.predict(q, k, config=config(topk=(1.0, 0.0)), backend="torch").to_mask()
+    per_product = 128 * 128 * 64 // (32 * 32 * 8)
+    assert mfmas(gpu, "probe") == 5 * per_product
+    assert mfmas(gpu, "attention") == (kept.sum() + 1) * 2 * per_product
+
+
+def test_only_pooled_tiles_with_a_filled_block_are_visited():
+    """With a given map, in which the row keeps nothing and so is made of fill alone."""
+    q, k, v = random_qkv(20, 3 * 4096 + 40)
+    mask = key_padding(k, (4096 + 77, k.shape[2]))
+    mask[..., 2 * 4096 : 3 * 4096] = False
+    arguments = {"attn_mask": mask, "config": config(topk=0.5)}
+    nothing = torch.zeros(1, 1, 1, 97, dtype=torch.bool)
+    call = dataclasses.replace(parse(q, k, v, **arguments).call, keep=nothing)
+    workspace = torch.full([ck.workspace_bytes(call)], 255, dtype=torch.uint8)
+    result = torch.empty_like(q), torch.empty(1, 1, 20)
+    with emulate() as gpu:
+        ck.attend(call, workspace, *result)
+    assert gpu.findings == []
+    assert mfmas(gpu, "attention") == 2 * (2 * 128 * 128 * 64 // (32 * 32 * 8))
+    assert_attends(result, q, k, v, chosen=sparge_rocm.BlockPattern.from_mask(nothing), **arguments)
+
+
+def test_groups_that_no_query_sees_may_hold_anything():
+    q, k, v = random_qkv(512, 1000)
+    arguments = {"is_causal": True, "config": config(topk=0.0, keep_diagonal=False)}
+    with emulate() as gpu:
+        expected = sparge_rocm.attn(q, k, v, backend="ck", **arguments)
+        k[:, :, 512:] = v[:, :, 512:] = math.nan
+        assert torch.equal(sparge_rocm.attn(q, k, v, backend="ck", **arguments), expected)
+    assert gpu.findings == []
+
+
+def test_an_empty_group_does_not_coarsen_the_int8_scale_of_the_others():
+    q, k, v = random_qkv(64, 1024)
+    k[..., 0] += 500
+    q[..., 0] = 0
+    arguments = {"attn_mask": key_padding(k, (0, 900)), "config": config(topk=0.0, quant="int8")}
+    with emulate():
+        _, lse = sparge_rocm.attn(q, k, v, backend="ck", return_lse=True, **arguments)
+    torch.testing.assert_close(
+        lse.double(), reference.attn(q, k, v, **arguments)[1], atol=0.03, rtol=0
+    )
+
+
+def test_fill_reads_keys_with_other_strides_than_the_groups():
+    q, k, v = (x.transpose(1, 2).contiguous() for x in random_qkv(70, 900, batch=2, heads=(3, 3)))
+    k, v = torch.stack([k, v], 2).unbind(2)
+    arguments = {"layout": "bshd", "config": config(topk=0.0)}
+    with emulate() as gpu:
+        result = sparge_rocm.attn(q, k, v, backend="ck", return_lse=True, **arguments)
+    assert gpu.findings == []
+    assert_attends(result, q, k, v, **arguments)
