@@ -95,9 +95,9 @@ def attn(  # type: ignore[misc]  # the overloads only tie the result to return_l
     # Autograd cannot record an op that writes to one of its arguments.
     records = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     if workspace is None or records:
-        out, lse = torch.ops.sparge_rocm.attn(*tensors, bshd, *request.options)
+        out, lse = torch.ops.sparge_rocm.attn.default(*tensors, bshd, *request.options)
     else:
-        out, lse = torch.ops.sparge_rocm.attn_with_workspace(
+        out, lse = torch.ops.sparge_rocm.attn_with_workspace.default(
             workspace, *tensors, bshd, *request.options
         )
     return (out, lse) if return_lse else out

@@ -8,7 +8,6 @@ from typing import Literal
 from sparge_rocm import _checks
 from sparge_rocm._checks import Threshold
 
-DEFAULT_CDF = 0.97
 BLOCK_SIZES = (64, 128)
 
 Span = tuple[int | None, int | None]
@@ -36,8 +35,8 @@ class SpargeConfig:
     Attributes:
         topk: Keep max(1, floor(topk * visible blocks)) in each row. 1 keeps all.
         cdf: Keep the fewest blocks whose predicted mass reaches this. 1 keeps all. With neither
-            `topk` nor `cdf`, the rule is cdf=0.97, and under "probe" a row that would keep nearly
-            everything keeps everything.
+            `topk` nor `cdf`, the rule is cdf=0.97 (0.99 if causal), and under "probe" a row that
+            would keep nearly everything keeps everything.
         predictor: "probe" scores a block by the true softmax mass that four of its queries give
             it; "mean" by the product of its mean Q and mean K, as SpargeAttn does.
         fill: Let each dropped block that no mask cuts join the softmax as one pooled key and
@@ -60,8 +59,8 @@ class SpargeConfig:
 
     topk: Threshold | None = None
     cdf: Threshold | None = None
-    predictor: Literal["mean", "probe"] = "mean"
-    fill: bool = False
+    predictor: Literal["mean", "probe"] = "probe"
+    fill: bool = True
     sim_threshold: Threshold | None = None
     smooth_k: bool = True
     attention_sink: bool = True
@@ -89,6 +88,11 @@ class SpargeConfig:
         tokens = self.min_tokens
         if tokens is not None and not (_checks.is_integer(tokens) and tokens >= 0):
             raise ValueError(f"min_tokens={tokens!r} must be None or an integer of at least 0")
+
+
+def default_cdf(causal: bool) -> float:
+    """Higher under a causal mask, where fill is weaker and a few distant keys can matter."""
+    return 0.99 if causal else 0.97
 
 
 def check_threshold(name: str, value: object) -> float | tuple[float, ...]:

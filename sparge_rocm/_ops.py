@@ -35,6 +35,8 @@ def is_empty(call: Call) -> bool:
 
 def packed(call: Call) -> Call:
     """The call with every last dimension contiguous. Only tensors that need it are copied."""
+    if all(x is None or x.stride(-1) == 1 for x in (call.q, call.k, call.v, call.key_mask)):
+        return call
 
     def pack(x: torch.Tensor) -> torch.Tensor:
         return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
@@ -44,7 +46,8 @@ def packed(call: Call) -> Call:
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if elsewhere else contextlib.nullcontext()
 
 
 def workspace_bytes(backend: Backend, call: Call) -> int:
@@ -61,7 +64,8 @@ def _workspace(backend: Backend, call: Call, given: torch.Tensor | None) -> torc
             f"workspace has {given.numel()} bytes but this call needs {needed}; "
             "size it with sparge_rocm.workspace_size"
         )
-    return given[-given.data_ptr() % ALIGNMENT :]
+    slack = -given.data_ptr() % ALIGNMENT
+    return given[slack:] if slack else given
 
 
 def _predict_outputs(

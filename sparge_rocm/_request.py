@@ -8,7 +8,7 @@ import torch
 from sparge_rocm import _checks
 from sparge_rocm._call import UNBOUNDED, Call, Options
 from sparge_rocm._checks import Threshold
-from sparge_rocm._config import DEFAULT_CDF, SpargeConfig, check_threshold, require_one_rule
+from sparge_rocm._config import SpargeConfig, check_threshold, default_cdf, require_one_rule
 from sparge_rocm._pattern import BlockPattern
 
 Window = tuple[int | None, int | None]
@@ -93,7 +93,7 @@ def parse(
         fill=config.fill and pattern is None,
         round_up=amount is None and config.predictor == "probe" and pattern is None,
         by_mass=rule == "cdf",
-        amount=_per_head(rule, DEFAULT_CDF if amount is None else amount, heads),
+        amount=_per_head(rule, default_cdf(right == 0) if amount is None else amount, heads),
         sim_threshold=_per_head("sim_threshold", similarity, heads),
         smooth_k=config.smooth_k,
         attention_sink=config.attention_sink,

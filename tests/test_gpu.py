@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_attends, random_pattern, relative_l1
+from support import assert_attends, assert_selects, random_pattern, relative_l1
 
 import sparge_rocm
 from sparge_rocm import BlockPattern, SpargeConfig, reference
@@ -40,9 +40,12 @@ def test_many_rows_of_unequal_length(gpu_runner, mode):
     gpu_runner.check(q, k * 3, v, is_causal=True, pattern=pattern, config=config)
 
 
-def test_a_million_tokens(gpu_runner):
+@pytest.mark.parametrize("predictor", ["mean", "probe"])
+def test_a_million_tokens(gpu_runner, predictor):
     q, k, v = noise(1, 1, 2**20 + 77, 64)
-    config = SpargeConfig(topk=0.01, attention_sink=False, keep_diagonal=False)
+    config = SpargeConfig(
+        topk=0.01, predictor=predictor, fill=False, attention_sink=False, keep_diagonal=False
+    )
     pattern = gpu_runner.predict(q, k, config=config)
     assert (pattern.to_mask().sum(-1) == 81).all()
     assert_last_block(gpu_runner.attn(q, k, v, config=config), q, k, v, pattern)
@@ -51,7 +54,7 @@ def test_a_million_tokens(gpu_runner):
 def test_packed_qkv_of_more_than_four_gibibytes(gpu_runner):
     packed = torch.randn(2, 75600, 3, 40, 128, device="cuda", dtype=torch.bfloat16)
     q, k, v = (x.transpose(1, 2) for x in packed.unbind(2))
-    result = gpu_runner.attn(q, k, v, topk=0.02)
+    result = gpu_runner.attn(q, k, v, config=SpargeConfig(topk=0.02, fill=False))
     assert_last_block(result, q, k, v, gpu_runner.predict(q, k, topk=0.02))
 
 
@@ -132,3 +135,11 @@ def test_a_repeated_kind_of_call_reads_its_own_tensors_and_keeps_none(gpu_runner
     assert not torch.equal(first[0], repeated[0])
     del repeated, fresh
     assert torch.cuda.memory_allocated() == before
+
+
+def test_probe_and_fill_over_several_probe_batches_and_pooled_tiles(gpu_runner):
+    q, k, v = gpu_runner.qkv(9000, 70000, heads=(24, 3))
+    pattern = gpu_runner.predict(q, k, topk=0.1)
+    assert_selects(pattern, q, k, topk=0.1)
+    q, k, v = q[:, :2, :300], k[:, :1], v[:, :1]
+    gpu_runner.check(q, k, v, topk=0.1, is_causal=True, align="bottom_right")

@@ -1,4 +1,6 @@
-"""Block selection, on every back end."""
+"""Block selection with the mean predictor, on every back end."""
+
+import functools
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ from support import assert_selects, key_padding
 
 from sparge_rocm import SpargeConfig
 
+mean_config = functools.partial(SpargeConfig, predictor="mean", fill=False)
 UNFORCED = {"attention_sink": False, "keep_diagonal": False}
 
 
@@ -19,7 +22,7 @@ def with_block_masses(runner, masses):
 
 
 def kept_columns(runner, masses, **settings):
-    config = SpargeConfig(**UNFORCED | settings)
+    config = mean_config(**UNFORCED | settings)
     pattern = runner.predict(*with_block_masses(runner, masses), scale=1.0, config=config)
     return pattern.to_mask().flatten().nonzero().flatten().tolist()
 
@@ -49,7 +52,7 @@ def test_ties_go_to_the_lower_index(runner, rule):
 def test_blocks_whose_mass_underflows_are_still_ranked_and_cdf_1_keeps_them(runner):
     q, k = with_block_masses(runner, [1e-3, 1.0, 1e-2, 1e-4])
     masks = [
-        runner.predict(q, k, scale=100.0, config=SpargeConfig(**UNFORCED, **rule)).to_mask()
+        runner.predict(q, k, scale=100.0, config=mean_config(**UNFORCED, **rule)).to_mask()
         for rule in ({"topk": 0.5}, {"cdf": 1.0})
     ]
     assert [mask.flatten().tolist() for mask in masks] == [[0, 1, 1, 0], [1, 1, 1, 1]]
@@ -57,7 +60,7 @@ def test_blocks_whose_mass_underflows_are_still_ranked_and_cdf_1_keeps_them(runn
 
 def test_topk_counts_visible_blocks_and_density_does_too(runner):
     q, k, _ = runner.qkv(8 * 128)
-    pattern = runner.predict(q, k, is_causal=True, config=SpargeConfig(topk=0.5, **UNFORCED))
+    pattern = runner.predict(q, k, is_causal=True, config=mean_config(topk=0.5, **UNFORCED))
     assert pattern.to_mask().sum(-1).flatten().tolist() == [1, 1, 1, 2, 2, 3, 3, 4]
     assert pattern.density == 17 / 36
 
@@ -77,7 +80,7 @@ def test_topk_counts_visible_blocks_and_density_does_too(runner):
 def test_settings_match_the_reference(runner, settings, masked):
     q, k, _ = runner.qkv(530, 1200, batch=2, heads=(4, 2))
     k += 0.5
-    options = {"config": SpargeConfig(**settings)}
+    options = {"config": mean_config(**settings)}
     if masked:
         mask = key_padding(k, (0, 1000), (300, 1200))
         mask[0, ..., 500:700] = False
@@ -99,11 +102,12 @@ def test_a_block_is_invisible_when_the_band_meets_only_its_padding(runner):
 @pytest.mark.parametrize("rule", [{"topk": 0.3}, {"cdf": 0.7}], ids=str)
 def test_a_row_of_many_blocks(runner, rule):
     q, k, _ = runner.qkv(100, 128 * 300 + 5)
-    assert_selects(runner.predict(q, k, **rule), q, k, **rule)
+    config = mean_config(**rule)
+    assert_selects(runner.predict(q, k, config=config), q, k, config=config)
 
 
 def test_a_zero_block_is_not_self_similar(runner):
     q, k, _ = runner.qkv(256, 512)
     q[:, :, :128] = 0
-    config = SpargeConfig(topk=0, sim_threshold=0.0, **UNFORCED)
+    config = mean_config(topk=0, sim_threshold=0.0, **UNFORCED)
     assert runner.predict(q, k, config=config).to_mask().sum(-1).flatten().tolist() == [4, 1]

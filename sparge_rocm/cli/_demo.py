@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 
 import sparge_rocm
 from sparge_rocm._accuracy import relative_l1
-from sparge_rocm._config import DEFAULT_CDF
+from sparge_rocm._config import default_cdf
 from sparge_rocm.cli import _block_map, _capture, _qkv, _timing
 from sparge_rocm.cli._arguments import positive_integer
 from sparge_rocm.cli._capture import Activations
@@ -78,9 +79,9 @@ def run(args: argparse.Namespace) -> int:
     _show("input", title)
     _show("shapes", f"q {list(q.shape)}, k {list(k.shape)}, {'' if causal else 'not '}causal")
     _show("back end", f"{backend}, {str(dtype).removeprefix('torch.')} on {_device_name(device)}")
-    _show("density", f"{pattern.density:.1%} of the visible blocks, at {_rule(args)}")
+    _show("density", f"{pattern.density:.1%} of the visible blocks, at {_rule(args, causal)}")
     _compare_with_sdpa(q, k, v, options)
-    _draw(kept, visible, f"{title}, {_rule(args)}", args.picture)
+    _draw(kept, visible, f"{title}, {_rule(args, causal)}", args.picture)
     return _emulate(saved, options) if args.emulate else 0
 
 
@@ -114,9 +115,21 @@ def _compare_with_sdpa(
     dense = functools.partial(F.scaled_dot_product_attention, q, keys, values, **shared)
 
     _show("error", f"{relative_l1(sparse(), dense()):.4f} relative L1 against SDPA")
-    ours, theirs = _timing.alternate({"sparse": sparse, "dense": dense}, q.device).values()
-    times = f"{ours:.2f} ms with prediction, against SDPA's {theirs:.2f} ms"
-    _show("speed-up", f"{theirs / ours:.2f}x: {times}")
+    _show("speed-up", _race(sparse, dense, q.device))
+    if q.is_cuda and sparge_rocm.backend_for(q, k, v, **options) != "torch":
+        # A GPU finishes one small layer faster than Python launches its kernels.
+        _show("as graphs", _race(_captured(sparse), _captured(dense), q.device))
+
+
+def _race(sparse: Callable[[], object], dense: Callable[[], object], device: torch.device) -> str:
+    ours, theirs = _timing.alternate({"sparse": sparse, "dense": dense}, device).values()
+    return f"{theirs / ours:.2f}x: {ours:.2f} ms with prediction, against SDPA's {theirs:.2f} ms"
+
+
+def _captured(work: Callable[[], object]) -> Callable[[], None]:
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        work()
+    return graph.replay
 
 
 def _draw(kept: torch.Tensor, visible: torch.Tensor, title: str, path: Path) -> None:
@@ -147,9 +160,9 @@ def _emulate(saved: Activations, options: dict[str, Any]) -> int:
     kept = pattern.to_mask()
     agreed = (kept & reference.predict(q, k, **options).to_mask()).sum()
     _show("blocks", f"{kept.sum()} kept, of which the float64 reference keeps {agreed}")
-    expected, _ = reference.attn(q, k, v, pattern=pattern, **options)
+    expected, _ = reference.attn(q, k, v, chosen=pattern, **options)
     error = float((out - expected).abs().max())
-    allowed = reference.tolerance(q, k, v, pattern=pattern, **options)
+    allowed = reference.tolerance(q, k, v, chosen=pattern, **options)
     _show("error", f"{error:.2e} at most against the reference; {allowed:.2e} is allowed")
     for finding in [*map(str, gpu.findings)] or ["none"]:
         _show("findings", finding)
@@ -166,10 +179,10 @@ def _device_name(device: str) -> str:
     return f"the CPU (threads: {torch.get_num_threads()})"
 
 
-def _rule(args: argparse.Namespace) -> str:
+def _rule(args: argparse.Namespace, causal: bool) -> str:
     if args.topk is not None:
         return f"topk={args.topk:g}"
-    return f"cdf={DEFAULT_CDF if args.cdf is None else args.cdf:g}"
+    return f"cdf={default_cdf(causal) if args.cdf is None else args.cdf:g}"
 
 
 def _show(label: str, text: str) -> None:

@@ -44,7 +44,7 @@ class Runner:
             assert gpu.findings == []
         elif self.place == "portable":
             with (
-                mock.patch("sparge_rocm.backends.triton._hopper.serves", return_value=False),
+                mock.patch("sparge_rocm.backends.triton._hopper.serves", lambda *_: False),
                 mock.patch("sparge_rocm.backends.triton._replay._recordings", _PORTABLE_RECORDINGS),
             ):
                 yield
