@@ -1,6 +1,6 @@
 """Two small public models and their sample inputs, run with any attention function."""
 
-import argparse
+import importlib
 import inspect
 import itertools
 from collections.abc import Callable
@@ -61,14 +61,12 @@ def dino_features(picture: str, attention: Attention) -> torch.Tensor:
 
 
 def _token_ids(text: str) -> torch.Tensor:
-    """Texts that ship with Python: two parts of its language reference, and a module's source."""
+    """The start of Python's language reference ("manual"), or of a standard module's source."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
-    if text == "source code":
-        return torch.tensor(
-            [tokenizer(inspect.getsource(argparse), verbose=False).input_ids[:TOKENS]]
-        )
-    part = {"manual, start": 1, "manual, middle": 5}[text]
-    return _tokenize(tokenizer, part * TOKENS)[:, -TOKENS:]
+    if text == "manual":
+        return _tokenize(tokenizer, TOKENS)
+    source = inspect.getsource(importlib.import_module(text))
+    return torch.tensor([tokenizer(source, verbose=False).input_ids[:TOKENS]])
 
 
 def _load(kind: Any, name: str, attention: Attention) -> Any:
