@@ -55,7 +55,7 @@ def similarity(exact: torch.Tensor, sparse: torch.Tensor) -> Iterator[Row]:
 
 MODELS = (
     Model("SmolLM2", ("difflib",), (7, 17, 27), smollm_losses, perplexity),
-    Model("DINOv2", ("coffee", "chelsea"), (3, 7, 11), dino_features, similarity),
+    Model("DINOv2", ("rocket", "coffee", "chelsea"), (3, 7, 11), dino_features, similarity),
 )
 
 

@@ -61,9 +61,9 @@ def attn(  # type: ignore[misc]  # the overloads only tie the result to return_l
     Returns:
         A contiguous tensor in q's dtype and layout. A row that sees no key is 0, with lse = -inf.
     """
-    plain = attn_mask is topk is cdf is config is pattern is window is workspace is None
+    extras = (attn_mask, topk, cdf, config, pattern, window, workspace)
     settings = (dropout_p, enable_gqa, align, backend, return_lse)
-    if plain and settings == (0, True, "top_left", "auto", False):
+    if all(x is None for x in extras) and settings == (0, True, "top_left", "auto", False):
         out = _dense.shortcut(q, k, v, is_causal, scale, layout)
         if out is not None:
             return out

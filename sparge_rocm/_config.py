@@ -35,7 +35,7 @@ class SpargeConfig:
     Attributes:
         topk: Keep max(1, floor(topk * visible blocks)) in each row. 1 keeps all.
         cdf: Keep the fewest blocks whose predicted mass reaches this. 1 keeps all. With neither
-            `topk` nor `cdf`, the rule is cdf=0.97 (0.99 if causal), and under "probe" a row that
+            `topk` nor `cdf`, the rule is cdf=0.94 (0.99 if causal), and under "probe" a row that
             would keep nearly everything keeps everything.
         predictor: "probe" scores a block by the true softmax mass that four of its queries give
             it; "mean" by the product of its mean Q and mean K, as SpargeAttn does.
@@ -92,7 +92,7 @@ class SpargeConfig:
 
 def default_cdf(causal: bool) -> float:
     """Higher under a causal mask, where fill is weaker and a few distant keys can matter."""
-    return 0.99 if causal else 0.97
+    return 0.99 if causal else 0.94
 
 
 def check_threshold(name: str, value: object) -> float | tuple[float, ...]:

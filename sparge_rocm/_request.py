@@ -20,7 +20,7 @@ _DEFAULT_CONFIG = SpargeConfig()
 _INT32_MAX = 2**31 - 1
 
 # The length below which the default config runs dense. docs/benchmarks.md has the measurements.
-_BREAK_EVEN_CPU = 2048
+_BREAK_EVEN_CPU = 4096
 _BREAK_EVEN_GPU = 8192
 
 

@@ -13,7 +13,7 @@ import sparge_rocm
 from sparge_rocm._accuracy import relative_l1
 from sparge_rocm._config import default_cdf
 from sparge_rocm.cli import _block_map, _capture, _qkv, _timing
-from sparge_rocm.cli._arguments import positive_integer
+from sparge_rocm.cli._arguments import positive_integer, require_directory
 from sparge_rocm.cli._capture import Activations
 
 _DEFAULT_TOKENS = 8192
@@ -53,6 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where to draw the block map (default: %(default)s)",
     )
     parser.add_argument(
+        "--save", type=Path, metavar="FILE", help="also save the tensors, for a later --qkv"
+    )
+    parser.add_argument(
         "--emulate",
         action="store_true",
         help="also run a slice through the gfx942 CK kernels in the emulator",
@@ -61,11 +64,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = sparge_rocm.SpargeConfig(topk=args.topk, cdf=args.cdf, min_tokens=0)
-    if not args.picture.parent.is_dir():
-        raise ValueError(f"--picture {args.picture}: there is no directory {args.picture.parent}")
+    require_directory("--picture", args.picture)
+    if args.save:
+        require_directory("--save", args.save)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     title, saved = _from_file(args) if args.qkv else _from_model(args, device)
     causal = saved["causal"] if args.causal is None else args.causal
+    if args.save:
+        torch.save({**saved, "causal": causal}, args.save)
     options: dict[str, Any] = {"is_causal": causal, "scale": saved["scale"], "config": config}
     # Most CPUs have no fast 16-bit product, which would make SDPA an unfairly slow peer.
     dtype = torch.float32 if device == "cpu" else _half_dtype(saved["q"])

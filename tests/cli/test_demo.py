@@ -34,11 +34,12 @@ def test_it_reports_the_density_and_error_that_the_reference_gives(cli):
 
 
 def test_it_runs_a_model_and_emulates_a_slice(cli):
-    outcome = cli("demo", "--layer", 1, "--tokens", 260, "--emulate")
+    outcome = cli("demo", "--layer", 1, "--tokens", 260, "--emulate", "--save", "saved.pt")
     assert outcome.status == 0, outcome.out
     assert "q [1, 9, 260, 64], k [1, 3, 260, 64], causal" in outcome.field("shapes")
     assert "sparge_attention_vsa_fp16_d64_m128_masked" in outcome.out
     assert outcome.field("findings") == "none"
+    assert _qkv.load(Path("saved.pt"))["k"].shape == (1, 3, 260, 64)
 
 
 def test_captured_tensors_give_the_models_own_attention_output():

@@ -28,6 +28,8 @@ def refusal(call: Call) -> str | None:
         return f"v's head size is {call.v.shape[3]}; it must equal q's, {call.head_dim}"
     if options.quant == "int8_fp8" and device.fp8 is None:
         return f"quant='int8_fp8' needs fp8, which {device.name} lacks; use quant='int8'"
+    if not 1e-20 <= options.scale <= 1e20:
+        return f"scale has magnitude {options.scale:g}; it takes 0, or 1e-20 to 1e20"
     for name, x in (("q", call.q), ("k", call.k), ("v", call.v)):
         if x is not None and x.shape[2] > 1 and x.stride(2) > MAX_TOKEN_STRIDE:
             return f"{name}'s tokens are {x.stride(2)} elements apart; pass a contiguous copy"

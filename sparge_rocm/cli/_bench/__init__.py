@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from sparge_rocm import SpargeConfig
 from sparge_rocm._request import BACKENDS
-from sparge_rocm.cli._arguments import positive_integer
+from sparge_rocm.cli._arguments import positive_integer, require_directory
 from sparge_rocm.cli._bench._cases import BARE, DTYPES, SUITES, Case, sweep
 from sparge_rocm.cli._bench._measure import SETTINGS, Row, measure
 
@@ -66,8 +66,7 @@ def run(args: argparse.Namespace) -> int:
     cases = _suites(args) if args.suite else [_from_arguments(args, device)]
     if args.no_flex or device.type == "cpu":
         cases = [dataclasses.replace(case, flex=False) for case in cases]
-    if not args.out.parent.is_dir():
-        raise ValueError(f"--out {args.out}: there is no directory {args.out.parent}")
+    require_directory("--out", args.out)
     rows: list[Row] = []
     for case in tqdm(cases, desc="Measuring", unit="case", leave=False):
         measured = measure(case, device, args.backend, args.rounds)
