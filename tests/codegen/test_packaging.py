@@ -82,6 +82,7 @@ def test_an_isolated_prebuild_is_given_all_that_codegen_imports():
 
 def bootstrap(directory, monkeypatch):
     """What the Makefile's set-up would have pip install, for a project with these requirements."""
+    monkeypatch.chdir(directory)  # away from the checkout's own egg-info
     venv.create(directory, symlinks=True)
     (directory / "bin/pip").touch()
     (site,) = directory.glob("lib/*/site-packages")

@@ -20,7 +20,7 @@ def test_the_triton_back_end_runs_clean(inputs):
     assert gpu.findings == []
     assert any(name.startswith("v_mfma") for name in gpu.launches[-1].instructions)
     assert_selects(pattern, *inputs[:2], topk=0.4)
-    assert_attends(result, *inputs, pattern=pattern)
+    assert_attends(result, *inputs, chosen=pattern, topk=0.4)
 
 
 def test_its_barriers_are_needed(inputs):
