@@ -46,8 +46,7 @@ def packed(call: Call) -> Call:
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:
-    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
-    return torch.cuda.device(device) if elsewhere else contextlib.nullcontext()
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def workspace_bytes(backend: Backend, call: Call) -> int:

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -121,21 +120,11 @@ def _compare_with_sdpa(
     dense = functools.partial(F.scaled_dot_product_attention, q, keys, values, **shared)
 
     _show("error", f"{relative_l1(sparse(), dense()):.4f} relative L1 against SDPA")
-    _show("speed-up", _race(sparse, dense, q.device))
-    if q.is_cuda and sparge_rocm.backend_for(q, k, v, **options) != "torch":
-        # A GPU finishes one small layer faster than Python launches its kernels.
-        _show("as graphs", _race(_captured(sparse), _captured(dense), q.device))
-
-
-def _race(sparse: Callable[[], object], dense: Callable[[], object], device: torch.device) -> str:
-    ours, theirs = _timing.alternate({"sparse": sparse, "dense": dense}, device).values()
-    return f"{theirs / ours:.2f}x: {ours:.2f} ms with prediction, against SDPA's {theirs:.2f} ms"
-
-
-def _captured(work: Callable[[], object]) -> Callable[[], None]:
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        work()
-    return graph.replay
+    ours, theirs = _timing.alternate({"sparse": sparse, "dense": dense}, q.device).values()
+    times = f"{ours:.2f} ms with prediction, against SDPA's {theirs:.2f} ms"
+    _show("speed-up", f"{theirs / ours:.2f}x: {times}")
+    if q.is_cuda and theirs < 1:
+        _show("note", "a layer this small is bound by launching; try `sparge-rocm bench`")
 
 
 def _draw(kept: torch.Tensor, visible: torch.Tensor, title: str, path: Path) -> None:

@@ -5,7 +5,6 @@ tokens longer than the kernels run. Calls of one kind differ only in their tenso
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,13 +16,11 @@ from sparge_rocm.backends.triton._device import Device
 from sparge_rocm.backends.triton._plan import Operand
 
 _MAX_KINDS = 256
-_MAX_PLACEMENTS = 16
 
 Tensors = Sequence[torch.Tensor | None]
 """A call's inputs and outputs, each a distinct object, and last its workspace."""
 
-_Addresses = tuple[int, ...]
-_Binder = Callable[[_Addresses], object]
+_Binder = Callable[[list[int]], object]
 
 
 class _Address(NamedTuple):
@@ -43,34 +40,24 @@ class _Descriptor(NamedTuple):
 
 
 class _Launch(NamedTuple):
-    kernel: Any  # compiled and loaded
-    programs: int
+    run: Callable[..., None]
     arguments: list[object]
     binders: dict[int, _Binder]  # by position; they make an argument from the tensors' addresses
 
-    def bind(self, addresses: _Addresses) -> tuple[object, ...]:
-        """What follows the stream in a call of the kernel's launcher, with no launch hooks."""
-        arguments = self.arguments.copy()
-        for position, bind in self.binders.items():
-            arguments[position] = bind(addresses)
-        return self.kernel.function, self.kernel.packed_metadata, None, None, None, *arguments
 
-
-class Recording:
-    def __init__(self, device_index: int, workspace_bytes: int, launches: list[_Launch]) -> None:
-        self.workspace_bytes, self._device_index = workspace_bytes, device_index
-
-        @functools.lru_cache(_MAX_PLACEMENTS)  # a model's steps tend to reuse their addresses
-        def bind(addresses: _Addresses) -> list[tuple[Any, int, tuple[object, ...]]]:
-            return [(x.kernel.run, x.programs, x.bind(addresses)) for x in launches]
-
-        self._bind = bind
+class Recording(NamedTuple):
+    device_index: int
+    workspace_bytes: int
+    launches: list[_Launch]
 
     def replay(self, tensors: Tensors) -> None:
-        addresses = tuple([0 if x is None else x.data_ptr() for x in tensors])
-        stream = triton.runtime.driver.active.get_current_stream(self._device_index)
-        for run, programs, arguments in self._bind(addresses):
-            run(programs, 1, 1, stream, *arguments)
+        addresses = [0 if x is None else x.data_ptr() for x in tensors]
+        stream = triton.runtime.driver.active.get_current_stream(self.device_index)
+        for launch in self.launches:
+            arguments = launch.arguments.copy()
+            for position, bind in launch.binders.items():
+                arguments[position] = bind(addresses)
+            launch.run(*arguments, stream=stream)
 
 
 _recordings: dict[Hashable, Recording] = {}
@@ -102,7 +89,7 @@ class Recorder(Device):
         values = [*arguments, *(options[name] for name in kernel.arg_names[len(arguments) :])]
         binders = {i: bind for i, x in enumerate(values) if (bind := self._binder(x))}
         constants = [None if i in binders else x for i, x in enumerate(values)]
-        self._launches.append(_Launch(compiled, programs, constants, binders))
+        self._launches.append(_Launch(compiled[programs, 1, 1], constants, binders))
 
     def save(self, call: Call, workspace_bytes: int) -> None:
         if len(_recordings) >= _MAX_KINDS:
@@ -120,7 +107,7 @@ class Recorder(Device):
         locate, shape, strides = self._locate(value.base), value.shape, value.strides
         return lambda addresses: _Descriptor(_Address(locate(addresses)), shape, strides)
 
-    def _locate(self, x: torch.Tensor) -> Callable[[_Addresses], int]:
+    def _locate(self, x: torch.Tensor) -> Callable[[list[int]], int]:
         for index, known in enumerate(self._tensors):
             if x is known:
                 return lambda addresses: addresses[index]
