@@ -96,7 +96,8 @@ def stages(rows: list[Row]) -> Figure | None:
         return None
     timed = grouped(timed, title)[title(timed[0])]
     few = [row for row in timed if row["topk"] in ("0.1", "0.4")] or timed
-    named = {f"kept {float(r['density']):.2f}, {modes(r) or r['dtype']}": r for r in few}
+    by_name = grouped(few, lambda r: f"kept {float(r['density']):.2f}, {modes(r) or r['dtype']}")
+    named = {name: same[0] for name, same in by_name.items()}
     figure, axes = plt.subplots(figsize=(8, 1.6 + 0.32 * len(named)), layout="constrained")
     start = np.zeros(len(named))
     profiled = np.array([[float(row[column]) for row in named.values()] for column in STAGES])
