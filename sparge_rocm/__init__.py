@@ -12,25 +12,47 @@ if TYPE_CHECKING:
     from sparge_rocm._calibrate import calibrate
     from sparge_rocm._config import SpargeConfig
     from sparge_rocm._config_file import load_configs, save_configs
+    from sparge_rocm._index import index_attn
+    from sparge_rocm._merge import merge_attn
+    from sparge_rocm._mla import sparse_mla
     from sparge_rocm._pattern import BlockPattern
+    from sparge_rocm._qsa import qsa_attn, qsa_select
+    from sparge_rocm._ranges import RangePlan, range_attn
     from sparge_rocm._token_order import TokenOrder
 
 __all__ = [
     "BlockPattern",
+    "RangePlan",
     "SpargeConfig",
     "TokenOrder",
     "attn",
     "backend_for",
     "calibrate",
+    "index_attn",
     "load_configs",
+    "merge_attn",
     "predict",
+    "qsa_attn",
+    "qsa_select",
+    "range_attn",
     "save_configs",
+    "sparse_mla",
     "warmup",
     "workspace_size",
 ]
 
-_HOMES = ("_api", "_calibrate", "_config_file", "_token_order")
-_SUBPACKAGES = ("codegen", "emulator", "reference")
+_HOMES = (
+    "_api",
+    "_calibrate",
+    "_config_file",
+    "_index",
+    "_merge",
+    "_mla",
+    "_qsa",
+    "_ranges",
+    "_token_order",
+)
+_SUBPACKAGES = ("codegen", "compat", "distributed", "emulator", "integrations", "reference")
 
 
 def __getattr__(name: str) -> Any:

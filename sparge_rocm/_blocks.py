@@ -36,6 +36,11 @@ def classify(call: Call, rows: slice = slice(None)) -> tuple[torch.Tensor, torch
     return visible, uncut(call, rows) & (real_keys(first_k[None], last_k[None]) == block_n)
 
 
+def classify_all(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+    visible, full = zip(*(classify(call, rows) for rows in row_chunks(call)), strict=True)
+    return torch.cat(visible, 2), torch.cat(full, 2)
+
+
 def uncut(call: Call, rows: slice) -> torch.Tensor:
     """bool [rows, Nk]: the tiles that lie wholly inside the band."""
     first_q, last_q = block_bounds(call.seq_q, call.options.block_m, call.q.device)
@@ -53,12 +58,12 @@ def true_first(mask: torch.Tensor) -> torch.Tensor:
     return torch.argsort(~mask, dim=-1, stable=True)
 
 
-def lists_to_mask(columns: torch.Tensor, counts: torch.Tensor, width: int) -> torch.Tensor:
-    """bool [..., width] from the first `counts[...]` entries of a row. The rest may be junk."""
+def count_listed(columns: torch.Tensor, counts: torch.Tensor, width: int) -> torch.Tensor:
+    """int32 [..., width]: how often each column is among the first `counts[...]` of a row."""
     live = torch.arange(columns.shape[-1], device=columns.device) < counts[..., None]
-    mask = torch.zeros(*columns.shape[:-1], width + 1, dtype=torch.bool, device=columns.device)
-    mask.scatter_(-1, torch.where(live, columns, width).long(), True)
-    return mask[..., :width].contiguous()
+    columns = torch.where(live, columns, width).long()  # the rest may be junk
+    table = columns.new_zeros(*columns.shape[:-1], width + 1, dtype=torch.int32)
+    return table.scatter_add_(-1, columns, live.int().expand_as(columns))[..., :width]
 
 
 def row_chunks(call: Call) -> list[slice]:

@@ -75,9 +75,20 @@ def fit(
     base = _with(replace(config, min_tokens=0), {rule: 0.5})
     if base.pv_skip != "none":
         base = replace(base, pv_threshold=math.inf)
-    samples = read_samples(tensors, base, arguments)
-    found, errors = _verify(samples, base, _search(samples, base, rule, max_l1), max_l1)
+    found, errors = fit_samples(read_samples(tensors, base, arguments), base, rule, max_l1)
     return Calibration(replace(found, min_tokens=config.min_tokens), errors)
+
+
+def fit_samples(
+    samples: Sequence[Sample], base: SpargeConfig, rule: str, max_l1: float
+) -> Calibration:
+    return _verify(samples, base, _search(samples, base, rule, max_l1), max_l1)
+
+
+def fit_pv_thresholds(sample: Sample, amounts: list[float], max_l1: float) -> list[float]:
+    """For a selection that is already fixed."""
+    limit = torch.full((sample.heads,), _AIM * max_l1, dtype=torch.float64, device="cpu")
+    return _values("pv_threshold", _search_pv([sample], amounts, limit))
 
 
 def check_budget(max_l1: float) -> float:
@@ -102,11 +113,14 @@ def _search(samples: Sequence[Sample], base: SpargeConfig, rule: str, max_l1: fl
     )
     if not skips:
         return {rule: amounts}
-    kept = [(x, x.select(_values(rule, amounts))) for x in samples]
-    thresholds = _bisect(
+    return {rule: amounts, "pv_threshold": _search_pv(samples, _values(rule, amounts), aim)}
+
+
+def _search_pv(samples: Sequence[Sample], amounts: list[float], aim: torch.Tensor) -> torch.Tensor:
+    kept = [(x, x.select(amounts)) for x in samples]
+    return _bisect(
         "pv_threshold", lambda values: _worst(x.errors_over(keep, values) for x, keep in kept), aim
     )
-    return {rule: amounts, "pv_threshold": thresholds}
 
 
 def _quantisation_errors(

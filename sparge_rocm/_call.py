@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from sparge_rocm._tiles import Lists
+
 UNBOUNDED = -1
 """A side of the window that has no limit."""
 
@@ -38,6 +40,10 @@ class Options(NamedTuple):
     left: int  # window; a causal mask is right == 0
     right: int
     bottom_right: bool
+    # A part of a larger call, whose band must meet it. Its backward pass gets that call's out and
+    # lse, and its diagonal lies `shift` keys further right.
+    is_part: bool
+    shift: int
     predictor: str
     fill: bool  # applies to `Call.keep` too, but the API turns it off for a user's pattern
     round_up: bool  # a row that would keep nearly everything keeps everything
@@ -54,6 +60,56 @@ class Options(NamedTuple):
     pv_skip: str
     pv_threshold: list[float]
     quant: str
+    softcap: float  # 0 is off; only with `Call.rows`
+    deterministic: bool  # of the backward pass
+
+    @property
+    def skips(self) -> bool:
+        return self.pv_skip != "none" and min(self.pv_threshold) < PV_SKIP_OFF
+
+    @property
+    def keeps_all(self) -> bool:
+        return min(self.amount) >= 1
+
+    @property
+    def approximations(self) -> dict[str, str]:
+        """The settings that leave a call without a backward pass, each with its exact value."""
+        causes = {
+            "fill=True": "fill=False" if self.fill and not self.keeps_all else None,
+            f"pv_skip={self.pv_skip!r}": "pv_skip='none'" if self.skips else None,
+            f"quant={self.quant!r}": "quant='none'" if self.quant != "none" else None,
+        }
+        return {cause: remedy for cause, remedy in causes.items() if remedy}
+
+
+EXACT = Options(
+    backend="auto",
+    scale=1.0,
+    left=UNBOUNDED,
+    right=UNBOUNDED,
+    bottom_right=False,
+    is_part=False,
+    shift=0,
+    predictor="mean",
+    fill=False,
+    round_up=False,
+    by_mass=False,
+    amount=[1.0],
+    sim_threshold=[-1.0],
+    smooth_k=False,
+    attention_sink=False,
+    keep_diagonal=False,
+    dense_tokens=[],
+    block_m=128,
+    block_n=128,
+    pipeline="vsa",
+    pv_skip="none",
+    pv_threshold=[PV_SKIP_OFF],
+    quant="none",
+    softcap=0.0,
+    deterministic=False,
+)
+"""Nothing is dropped, masked or approximated."""
 
 
 class Band(NamedTuple):
@@ -64,9 +120,11 @@ class Band(NamedTuple):
     diagonal: int
 
     @classmethod
-    def of(cls, seq_q: int, seq_k: int, left: int, right: int, bottom_right: bool) -> "Band":
+    def of(
+        cls, seq_q: int, seq_k: int, left: int, right: int, bottom_right: bool, shift: int = 0
+    ) -> "Band":
         """Both limits are clamped to [-seq_q, seq_k], and low <= high."""
-        diagonal = seq_k - seq_q if bottom_right else 0
+        diagonal = shift + (seq_k - seq_q if bottom_right else 0)
         low = -seq_q if left == UNBOUNDED else max(diagonal - left, -seq_q)
         high = seq_k if right == UNBOUNDED else min(diagonal + right, seq_k)
         return cls(low, high, diagonal)
@@ -91,7 +149,7 @@ def rounds_up(kept: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Call:
-    """No dimension is empty, and every tensor's last dimension is contiguous."""
+    """A back end gets none that is empty, and every tensor's last dimension contiguous."""
 
     q: torch.Tensor  # [B, Hq, Sq, D], any strides
     k: torch.Tensor  # [B, Hk, Sk, D]
@@ -100,16 +158,21 @@ class Call:
     keep: torch.Tensor | None  # bool [B, Hq, Nq, Nk], strides may be 0; None means "predict it"
     options: Options
     bshd: bool = False  # the output's layout in memory
+    rows: Lists | None = None  # in place of `keep`, and with the masks already taken into account
 
     @functools.cached_property
     def kind(self) -> Hashable:
         """Equal for calls that differ only in addresses of the same alignment."""
         tensors = [
             None if x is None else (x.shape, x.stride(), x.data_ptr() % 16)
-            for x in (self.q, self.k, self.v, self.key_mask, self.keep)
+            for x in (self.q, self.k, self.v, self.key_mask, self.keep, *(self.rows or ()))
         ]
         options = [tuple(x) if isinstance(x, list) else x for x in self.options]
         return self.q.device, self.q.dtype, self.bshd, *tensors, *options
+
+    @property
+    def is_empty(self) -> bool:
+        return self.q.numel() == 0 or self.k.numel() == 0
 
     @property
     def batch(self) -> int:
@@ -150,7 +213,9 @@ class Call:
     @property
     def band(self) -> Band:
         options = self.options
-        return Band.of(self.seq_q, self.seq_k, options.left, options.right, options.bottom_right)
+        return Band.of(
+            self.seq_q, self.seq_k, options.left, options.right, options.bottom_right, options.shift
+        )
 
     @property
     def causal(self) -> bool:
@@ -169,3 +234,21 @@ class Call:
         """Whether anything other than the end of the sequence can hide a key."""
         bounded = self.options.left != UNBOUNDED or self.options.right != UNBOUNDED
         return bounded or self.key_mask is not None
+
+
+class Backward(NamedTuple):
+    """The backward pass of a call with `rows`. Every last dimension is contiguous."""
+
+    call: Call
+    columns: Lists
+    out: torch.Tensor  # [B, Hq, Sq, Dv]
+    lse: torch.Tensor  # contiguous fp32 [B, Hq, Sq]
+    d_out: torch.Tensor  # like out, with any strides
+    d_lse: torch.Tensor  # like lse
+    dq: torch.Tensor  # these three are to be written, all of each
+    dk: torch.Tensor
+    dv: torch.Tensor
+
+    @property
+    def deterministic(self) -> bool:
+        return self.call.options.deterministic or torch.are_deterministic_algorithms_enabled()

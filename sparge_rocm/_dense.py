@@ -1,4 +1,4 @@
-"""Calls that go to PyTorch's dense attention."""
+"""Which calls run dense, and how they go to PyTorch's attention."""
 
 import math
 
@@ -6,25 +6,44 @@ import torch
 
 from sparge_rocm import _blocks, _notice
 from sparge_rocm._call import UNBOUNDED
-from sparge_rocm._request import Request, break_even
+from sparge_rocm._request import Request, break_even, keeping_all
 
 _SHORT = "calls shorter than min_tokens run dense; pass topk=, cdf= or min_tokens=0 to skip blocks"
+_HALF = (torch.float16, torch.bfloat16)
+_MAX_HEAD_SIZE = 256
 
 
-def applies(request: Request, dropout_p: float, return_lse: bool) -> bool:
-    """Whether SDPA serves the request. Raises if only SDPA could, and it cannot."""
-    if request.general_mask is None and dropout_p == 0:
-        if not request.too_short:
-            return False
+def route(request: Request, return_lse: bool) -> Request:
+    """The request as it will be served. One that runs dense says so once.
+
+    Where SDPA has no lse or would need Sq x Sk memory, a back end runs it with every block kept.
+    """
+    options = request.options
+    if cause := only_sdpa_serves(request):
+        _refuse_conflicts(request, cause, return_lse)
+        by_sdpa = True
+    elif cause := _lacks_a_kernel(request):
+        by_sdpa = not return_lse and _sdpa_is_lean(request)
+    elif request.too_short:
         _notice.once(_SHORT)
-        # Our kernels serve the rest with every block kept, and never build an Sq x Sk mask.
-        return request.options.backend == "auto" and not return_lse and _is_plain(request)
-
-    if request.general_mask is None:
-        cause, remedy = "dropout_p > 0", "dropout_p=0"
+        plain = options.backend == "auto" and not return_lse and _is_plain(request)
+        return request._replace(by_sdpa=plain)
     else:
-        cause, remedy = "attn_mask other than key padding", "a bool [B, 1, 1, Sk] attn_mask"
+        return request
+    _notice.once(f"calls with {cause} run dense")
+    return request._replace(options=keeping_all(options), by_sdpa=by_sdpa)
+
+
+def only_sdpa_serves(request: Request) -> str | None:
+    """What no back end takes, if anything."""
+    if request.general_mask is not None:
+        return "attn_mask other than key padding"
+    return "dropout_p > 0" if request.dropout_p else None
+
+
+def _refuse_conflicts(request: Request, cause: str, return_lse: bool) -> None:
     backend = request.options.backend
+    remedy = "dropout_p=0" if request.general_mask is None else "a bool [B, 1, 1, Sk] attn_mask"
     for conflict, argument in (
         (backend not in ("auto", "torch"), f"backend={backend!r}"),
         (request.keep is not None, "pattern="),
@@ -35,8 +54,26 @@ def applies(request: Request, dropout_p: float, return_lse: bool) -> bool:
                 f"{cause} runs on dense SDPA, which cannot honour {argument}; "
                 f"leave that out, or use {remedy}"
             )
-    _notice.once(f"calls with {cause} run dense")
-    return True
+
+
+def _lacks_a_kernel(request: Request) -> str | None:
+    """A pattern or a named back end is an instruction, which the torch back end can carry out."""
+    q = request.q
+    if request.options.backend != "auto" or request.keep is not None:
+        return None
+    if q.shape[3] > _MAX_HEAD_SIZE:
+        return f"a head size above {_MAX_HEAD_SIZE}"
+    return f"{q.dtype} on a GPU" if q.is_cuda and q.dtype not in _HALF else None
+
+
+def _sdpa_is_lean(request: Request) -> bool:
+    """Whether SDPA has a fused kernel for the request, and its mask is at most a row of keys."""
+    q, v = request.q, request.v
+    assert v is not None
+    fused = q.shape[3] == v.shape[3] and (
+        q.is_cpu or (q.dtype != torch.float64 and q.shape[3] % 8 == 0)
+    )
+    return fused and (_is_plain(request) or not _has_band(request))
 
 
 def shortcut(
@@ -64,34 +101,58 @@ def shortcut(
         fits = batch == batch_k and k.shape == v.shape and dim and heads_q % heads_k == 0
         if not (fits and 0 < min(seq_q, seq_k) < break_even(q)):
             return None
-        out = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, is_causal=is_causal, scale=scale, enable_gqa=heads_q != heads_k
-        )
+        out = _sdpa(q, k, v, None, 0.0, is_causal, scale)
     except (ArithmeticError, IndexError, RuntimeError, ValueError):
         return None
     _notice.once(_SHORT)
     return (out.transpose(1, 2) if layout == "bshd" else out).contiguous()
 
 
-def attend(request: Request, dropout_p: float) -> torch.Tensor:
-    q, k, v = request.q, request.k, request.v
+def attend(request: Request) -> torch.Tensor:
+    q, k, v, options = request.q, request.k, request.v, request.options
     assert v is not None
-    plain = _is_plain(request)
-    mask = None if plain else _mask(request)
-    out = torch.nn.functional.scaled_dot_product_attention(
-        q,
-        k,
-        v,
-        mask,
-        dropout_p,
-        is_causal=plain and request.options.right == 0,
-        scale=request.options.scale,
-        enable_gqa=bool(q.shape[1] != k.shape[1]),
-    )
-    if mask is None:
-        return out
-    seen = mask if mask.dtype == torch.bool else mask != -math.inf
-    return out.masked_fill(~seen.any(-1, keepdim=True), 0)  # SDPA's kernels differ on empty rows
+    if _is_plain(request):
+        return _sdpa(q, k, v, None, request.dropout_p, options.right == 0, options.scale)
+    if request.key_mask is not None:  # SDPA multiplies what it hides by 0, and padding may be NaN
+        k, v = (x.where(request.key_mask[:, None, :, None], 0) for x in (k, v))
+    mask = _mask(request)
+    additive = mask.dtype != torch.bool
+    # SDPA's kernels differ on rows that see nothing, so none is shown one.
+    empty = ~(mask != -math.inf if additive else mask).any(-1, keepdim=True)
+    mask = mask.masked_fill(empty, 0 if additive else True)
+    if additive and q.is_cuda and q.dtype != mask.dtype:
+        # SDPA accepts an fp32 mask beside 16-bit operands, but its cuDNN kernel misreads it.
+        wide = torch.promote_types(q.dtype, mask.dtype)
+        q, k, v, mask = (x.to(wide) for x in (q, k, v, mask))
+    out = _sdpa(q, k, v, mask, request.dropout_p, False, options.scale)
+    return out.to(request.q.dtype).masked_fill(empty, 0)
+
+
+def _sdpa(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> torch.Tensor:
+    grouped = False  # set by a branch, since under torch.compile a comparison is symbolic
+    if q.shape[1] != k.shape[1]:
+        flash = mask is None and q.dtype in _HALF and q.shape[3] <= _MAX_HEAD_SIZE
+        if flash or not q.is_cuda:
+            grouped = True
+        else:  # the one other fused kernel that every GPU has takes no groups
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    # `redirect_sdpa`, a torch function mode, would catch the function. The op takes longer to call.
+    function = torch.nn.functional.scaled_dot_product_attention
+    if torch.compiler.is_compiling() or torch.overrides.has_torch_function_unary(q):
+        function = torch.ops.aten.scaled_dot_product_attention.default
+    return function(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
+
+
+def _has_band(request: Request) -> bool:
+    return request.options.left != UNBOUNDED or request.options.right != UNBOUNDED
 
 
 def _is_plain(request: Request) -> bool:
@@ -109,7 +170,7 @@ def _mask(request: Request) -> torch.Tensor:
     seen = torch.ones(1, 1, 1, call.seq_k, dtype=torch.bool, device=call.q.device)
     if call.key_mask is not None:
         seen = call.key_mask[:, None, None]
-    if call.options.left != UNBOUNDED or call.options.right != UNBOUNDED:
+    if _has_band(request):
         queries, keys = (torch.arange(n, device=seen.device) for n in (call.seq_q, call.seq_k))
         seen = seen & _blocks.in_band(queries[:, None], keys, call.band)
     if mask is None:

@@ -1,13 +1,15 @@
 """Which blocks of the attention matrix to compute."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 
-from sparge_rocm import _blocks, _checks
+from sparge_rocm import _blocks, _cells, _checks
 from sparge_rocm._call import count_blocks
-from sparge_rocm._config import BLOCK_SIZES
+from sparge_rocm._cells import Cells, Listing, Pair
+from sparge_rocm._tiles import Lists
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -16,8 +18,8 @@ if TYPE_CHECKING:
 class BlockPattern:
     """An immutable table of kept blocks, [B|1, H|1, Nq, Nk], that owns its memory.
 
-    Make one with `from_mask`, `from_lut`, `from_flex` or `sparge_rocm.predict`. It holds whole
-    blocks only: masks within a block, such as the causal one, are arguments of `attn`.
+    Make one with `from_mask`, `from_lut`, `from_flex` or `sparge_rocm.predict`. Only
+    `from_flex` masks within a block; otherwise such masks are arguments of `attn`.
     """
 
     def __init__(
@@ -31,6 +33,12 @@ class BlockPattern:
         self._block_size = _block_size
         self._seq_lengths = _seq_lengths
         self._visible = _visible  # the number of visible blocks; None means all
+        self._tile_size = _cells.tile_size(_block_size)
+        self._tiles = _cells.in_tiles(_mask, _block_size)
+        self._listing: Listing | None = None  # where blocks may be cut, or listed twice
+        self._open_axes = (False, False)  # see `_cells.open_axes`
+        self._cells: dict[Pair, Cells | None] = {}  # by the batch items and heads evaluated
+        self._lists: dict[Hashable, tuple[Lists, Lists]] = {}  # the cache of `_listing.lists_of`
 
     @classmethod
     def from_mask(
@@ -83,21 +91,36 @@ class BlockPattern:
         if seq_lengths is not None:
             width = count_blocks(_pair("seq_lengths", seq_lengths)[1], _block_sizes(block_size)[1])
         counts, position = counts.long(), torch.arange(entries, device=lut.device)
-        _refuse("counts", counts, (counts < 0) | (counts > entries), f"must lie in 0..{entries}")
+        _checks.entries(
+            "counts", counts, (counts < 0) | (counts > entries), f"must lie in 0..{entries}"
+        )
         live, columns = position < counts[..., None], lut.long().cumsum(-1)
         backwards = lut.long() < position.clamp(max=1)
-        _refuse("lut", lut, live & backwards, "must be a first column, or a step of at least 1")
-        _refuse("lut", lut, live & (columns >= width), f"steps past the last block, {width - 1}")
-        mask = _blocks.lists_to_mask(columns, counts, width)
+        _checks.entries(
+            "lut", lut, live & backwards, "must be a first column, or a step of at least 1"
+        )
+        _checks.entries(
+            "lut", lut, live & (columns >= width), f"steps past the last block, {width - 1}"
+        )
+        mask = _blocks.count_listed(columns, counts, width) != 0
         return cls.from_mask(mask, block_size, seq_lengths=seq_lengths)
 
     @classmethod
     def from_flex(cls, block_mask: "BlockMask") -> "BlockPattern":
-        """From a FlexAttention `BlockMask` whose `mask_mod` hides nothing inside a listed block."""
+        """From a FlexAttention `BlockMask` and its `mask_mod`, which decides in partial blocks.
+
+        `mask_mod` is evaluated here, once. If it reads a batch or head index that the block mask
+        broadcasts over, that waits for the first call with each batch size or head count.
+        """
         from sparge_rocm import _flex
 
-        mask = _flex.whole_blocks(block_mask)
-        return cls.from_mask(mask, block_mask.BLOCK_SIZE, seq_lengths=block_mask.seq_lengths)
+        listing = _flex.listing_of(block_mask)
+        mask = listing.full + listing.partial != 0
+        pattern = cls.from_mask(mask, block_mask.BLOCK_SIZE, seq_lengths=block_mask.seq_lengths)
+        pattern._listing, pattern._open_axes = listing, _cells.open_axes(listing)
+        if not any(pattern._open_axes) and pattern._cells_for(mask) is None:
+            pattern._listing = None
+        return pattern
 
     @property
     def block_size(self) -> tuple[int, int]:
@@ -112,11 +135,14 @@ class BlockPattern:
 
     def to(self, device: torch.device | str | int) -> "BlockPattern":
         """The same pattern on another device."""
-        mask = self._mask.to(device=device)
-        return BlockPattern(mask, self._block_size, self._seq_lengths, self._visible)
+        moved = copy.copy(self)
+        moved._mask, moved._lists = self._mask.to(device=device), {}
+        moved._tiles = _cells.in_tiles(moved._mask, self._block_size)
+        moved._cells = {key: x and x.to(moved._mask.device) for key, x in self._cells.items()}
+        return moved
 
     def to_mask(self) -> torch.Tensor:
-        """A bool [B|1, H|1, Nq, Nk] copy."""
+        """A bool [B|1, H|1, Nq, Nk] copy. Like `to_lut`, it leaves out any `mask_mod`."""
         return self._mask.clone()
 
     def to_lut(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -128,10 +154,10 @@ class BlockPattern:
         return steps * live, counts
 
     def to_flex(self) -> "BlockMask":
-        """A FlexAttention `BlockMask` that selects the same blocks, compiled or eager."""
+        """A FlexAttention `BlockMask` that selects the same cells, compiled or eager."""
         from sparge_rocm import _flex
 
-        return _flex.block_mask(self._mask, self._block_size, self._seq_lengths)
+        return _flex.block_mask(self._mask, self._listing, self._block_size, self._seq_lengths)
 
     def __repr__(self) -> str:
         shape, device = tuple(self._mask.shape), self._mask.device
@@ -152,10 +178,10 @@ class BlockPattern:
             )
 
     def _table_for(self, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-        """The table as a [B, Hq, Nq, Nk] view, if it fits these [B, H, S, D] tensors."""
+        """The kept tiles as a [B, Hq, Nq, Nk] view, if the pattern fits these operands."""
         self._check_lengths(q.shape[2], k.shape[2])
         mask, (batch, heads) = self._mask, q.shape[:2]
-        if mask.shape[0] not in (1, batch) or mask.shape[1] not in (1, heads):
+        if not _checks.broadcasts(mask.shape[:2], (batch, heads)):
             raise ValueError(
                 f"pattern has shape {tuple(mask.shape)}; its batch must be 1 or {batch}, "
                 f"and its heads 1 or {heads} (the query heads)"
@@ -164,7 +190,32 @@ class BlockPattern:
             raise ValueError(
                 f"pattern is on {mask.device} but q is on {q.device}; use pattern.to(q.device)"
             )
-        return mask.expand(batch, heads, -1, -1)
+        return self._tiles_for(q, k).expand(batch, heads, -1, -1)
+
+    def _tiles_for(self, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+        if self._tile_size == self._block_size:
+            return self._mask
+        tile_m, tile_n = self._tile_size
+        return self._tiles[
+            ..., : count_blocks(q.shape[2], tile_m), : count_blocks(k.shape[2], tile_n)
+        ]
+
+    def _cells_for(self, q: torch.Tensor) -> Cells | None:
+        """None if every kept tile counts once and whole."""
+        if self._listing is None or self._seq_lengths is None:
+            return None
+        batch, heads = (int((q if self._open_axes[i] else self._mask).shape[i]) for i in (0, 1))
+        if (batch, heads) not in self._cells:
+            if torch.compiler.is_compiling():
+                raise RuntimeError(
+                    "pattern's mask_mod reads a batch or head index that its BlockMask broadcasts "
+                    "over, and torch.compile cannot evaluate it; call sparge_rocm.warmup first"
+                )
+            with torch.inference_mode(False):  # a backward pass saves the records
+                sizes = (self._block_size, self._seq_lengths, (batch, heads))
+                cells = _cells.evaluate(self._listing, *sizes)
+                self._cells[batch, heads] = cells and cells.to(self._mask.device)
+        return self._cells[batch, heads]
 
 
 def _check_table(name: str, table: torch.Tensor, dims: int, shape: str) -> None:
@@ -185,12 +236,9 @@ def _pair(name: str, value: object) -> tuple[int, int]:
 
 def _block_sizes(value: object) -> tuple[int, int]:
     sizes = _pair("block_size", (value, value) if _checks.is_integer(value) else value)
-    if not all(size in BLOCK_SIZES for size in sizes):
-        raise ValueError(f"block_size={value!r} is not supported; each side must be 64 or 128")
+    if not all(size > 0 and size % 64 == 0 for size in sizes):
+        raise ValueError(
+            f"block_size={value!r} is not supported; each side must be a multiple of 64, "
+            "and range_attn takes finer blocks"
+        )
     return sizes
-
-
-def _refuse(name: str, table: torch.Tensor, bad: torch.Tensor, rule: str) -> None:
-    if bad.any():
-        where = bad.nonzero()[0].tolist()
-        raise ValueError(f"{name}{where} = {int(table[tuple(where)])} {rule}")

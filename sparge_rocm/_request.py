@@ -7,6 +7,7 @@ import torch
 
 from sparge_rocm import _checks
 from sparge_rocm._call import UNBOUNDED, Call, Options
+from sparge_rocm._cells import Cells
 from sparge_rocm._checks import Threshold
 from sparge_rocm._config import SpargeConfig, check_threshold, default_cdf, require_one_rule
 from sparge_rocm._pattern import BlockPattern
@@ -15,7 +16,6 @@ Window = tuple[int | None, int | None]
 
 BACKENDS = ("auto", "ck", "triton", "torch")
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _DEFAULT_CONFIG = SpargeConfig()
 _INT32_MAX = 2**31 - 1
 
@@ -35,6 +35,10 @@ class Request(NamedTuple):
     options: Options
     general_mask: torch.Tensor | None  # an attn_mask that is more than key padding, in 4-D
     too_short: bool  # below min_tokens; `options` then keep everything, exactly
+    pattern: BlockPattern | None
+    cells: Cells | None  # what the pattern's mask_mod keeps of the tiles in `keep`
+    dropout_p: float = 0.0
+    by_sdpa: bool = False
 
     @property
     def call(self) -> Call:
@@ -70,15 +74,16 @@ def parse(
 
     q, k = _operand("q", q, layout), _operand("k", k, layout)
     v = None if v is None else _operand("v", v, layout)
-    _check_together(q, k, v, enable_gqa, layout)
+    check_together(q, k, v, enable_gqa, layout)
     key_mask, general_mask = _split_mask(attn_mask, q, k)
-    q, scale = _positive_scale(q, scale)
+    scale, q = _checks.positive_scale(scale, q)
     left, right = _window(window, is_causal)
 
-    keep, (block_m, block_n) = None, (config.block_m, config.block_n)
+    keep, cells, (block_m, block_n) = None, None, (config.block_m, config.block_n)
     if pattern is not None:
         _check_pattern(pattern, topk, cdf)
-        keep, (block_m, block_n) = pattern._table_for(q, k), pattern.block_size
+        keep, (block_m, block_n) = pattern._table_for(q, k), pattern._tile_size
+        cells = pattern._cells_for(q)
 
     heads = q.shape[1]
     rule, amount = _rule(topk, cdf, config)
@@ -89,6 +94,8 @@ def parse(
         left=left,
         right=right,
         bottom_right=align == "bottom_right",
+        is_part=False,
+        shift=0,
         predictor=config.predictor,
         fill=config.fill and pattern is None,
         round_up=amount is None and config.predictor == "probe" and pattern is None,
@@ -105,22 +112,29 @@ def parse(
         pv_skip=config.pv_skip,
         pv_threshold=_per_head("pv_threshold", config.pv_threshold, heads),
         quant=config.quant,
+        softcap=0.0,
+        deterministic=False,
     )
     min_tokens = config.min_tokens
     if min_tokens is None:
         min_tokens = break_even(q) if amount is None else 0
     too_short = pattern is None and (q.shape[2] < min_tokens or k.shape[2] < min_tokens)
     if too_short:
-        options = options._replace(
-            predictor="mean",
-            fill=False,
-            round_up=False,
-            by_mass=False,
-            amount=[1.0],
-            pv_skip="none",
-            quant="none",
-        )
-    return Request(q, k, v, key_mask, keep, options, general_mask, too_short)
+        options = keeping_all(options)
+    return Request(q, k, v, key_mask, keep, options, general_mask, too_short, pattern, cells)
+
+
+def keeping_all(options: Options) -> Options:
+    """Exact attention under the same masks."""
+    return options._replace(
+        predictor="mean",
+        fill=False,
+        round_up=False,
+        by_mass=False,
+        amount=[1.0],
+        pv_skip="none",
+        quant="none",
+    )
 
 
 def break_even(q: torch.Tensor) -> int:
@@ -128,25 +142,16 @@ def break_even(q: torch.Tensor) -> int:
 
 
 def _operand(name: str, x: torch.Tensor, layout: str) -> torch.Tensor:
-    _checks.tensor(name, x)
-    if x.dim() != 4 or x.shape[3] == 0:
-        raise ValueError(
-            f"{name} has shape {tuple(x.shape)}; layout={layout!r} needs 4 dimensions, "
-            f"[{', '.join(layout.upper())}], with D of at least 1"
-        )
-    if x.dtype not in _DTYPES:
-        raise TypeError(f"{name} has dtype {x.dtype}; use float16, bfloat16, float32 or float64")
+    _checks.operand(name, x, layout)
     return x.transpose(1, 2) if layout == "bshd" else x
 
 
-def _check_together(
+def check_together(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor | None, enable_gqa: bool, layout: str
 ) -> None:
-    for name, x in (("k", k), ("v", v)):
-        if x is not None and x.dtype != q.dtype:
-            raise TypeError(f"{name} has dtype {x.dtype} but q has {q.dtype}; they must match")
-        if x is not None and x.device != q.device:
-            raise ValueError(f"{name} is on {x.device} but q is on {q.device}; they must match")
+    _checks.like_q("k", k, q)
+    if v is not None:
+        _checks.like_q("v", v, q)
     (batch, heads_q, _, dim_q), (batch_k, heads_k, _, dim_k) = q.shape, k.shape
     if batch_k != batch or dim_k != dim_q:
         raise ValueError(
@@ -180,11 +185,10 @@ def _split_mask(
     _checks.tensor("attn_mask", mask)
     if mask.dtype not in (torch.bool, torch.float32, q.dtype):
         raise TypeError(f"attn_mask has dtype {mask.dtype}; use bool, float32 or q's {q.dtype}")
-    if mask.device != q.device:
-        raise ValueError(f"attn_mask is on {mask.device} but q is on {q.device}; they must match")
+    _checks.beside_q("attn_mask", mask, q)
     cells = (*q.shape[:3], k.shape[2])
     shape = (1,) * (4 - mask.dim()) + tuple(mask.shape)
-    if len(shape) != 4 or any(a != 1 and a != b for a, b in zip(shape, cells, strict=True)):
+    if len(shape) != 4 or not _checks.broadcasts(shape, cells):
         raise ValueError(
             f"attn_mask has shape {tuple(mask.shape)}, which does not broadcast to {cells}; "
             f"key padding is bool {(cells[0], 1, 1, cells[3])}"
@@ -196,17 +200,6 @@ def _split_mask(
     if mask.dtype == torch.bool and mask.shape[1] == 1 and mask.shape[2] == 1:
         return mask[:, 0, 0].expand(cells[0], cells[3]), None
     return None, mask
-
-
-def _positive_scale(q: torch.Tensor, scale: float | None) -> tuple[torch.Tensor, float]:
-    """Kernels take a row's maximum before they scale it, so the sign moves into q."""
-    if scale is None:
-        return q, q.shape[3] ** -0.5
-    largest = torch.finfo(torch.float32).max
-    scale = _checks.number("scale", scale, -largest, largest)
-    if scale > 0:
-        return q, scale
-    return (-q, -scale) if scale < 0 else (q * 0, 1.0)
 
 
 def _window(window: Window | None, is_causal: bool) -> tuple[int, int]:
@@ -252,7 +245,7 @@ def _rule(
 
 def _per_head(name: str, value: Threshold, heads: int) -> list[float]:
     values = value if isinstance(value, Sequence) else [float(value)]
-    if isinstance(value, Sequence) and len(value) not in (1, heads):
+    if isinstance(value, Sequence) and not _checks.broadcasts([len(value)], [heads]):
         raise ValueError(
             f"{name} has {len(value)} values but q has {heads} heads; "
             "give one number, or one per query head"

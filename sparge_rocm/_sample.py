@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from sparge_rocm import _ops
+from sparge_rocm import _autocast, _ops
 from sparge_rocm._api import attn
 from sparge_rocm._call import PV_SKIP_OFF
 from sparge_rocm._config import SpargeConfig
@@ -34,7 +34,7 @@ class Sample:
     def __init__(
         self, tensors: Tensors, config: SpargeConfig, arguments: Mapping[str, Any]
     ) -> None:
-        q, k, v = tensors
+        q, k, v = tensors = _autocast.cast(*tensors)
         self._tensors, self._arguments = tensors, arguments
         request = parse(q, k, v, config=config, **arguments)
         if request.general_mask is not None:
@@ -42,7 +42,7 @@ class Sample:
                 f"attn_mask is {request.general_mask.dtype} {tuple(request.general_mask.shape)}, "
                 "with which attn runs dense; only key padding, bool [B, 1, 1, Sk], stays sparse"
             )
-        if _ops.is_empty(request.call):
+        if request.call.is_empty:
             raise ValueError(
                 f"q is {tuple(q.shape)} and k is {tuple(k.shape)}; neither may be empty"
             )
@@ -76,7 +76,8 @@ class Sample:
                 pv_threshold=[min(value, 2 * PV_SKIP_OFF) for value in pv_thresholds]
             )
         tensors = (call.q, call.k, call.v, call.key_mask, keep)
-        return self._errors(torch.ops.sparge_rocm.attn(*tensors, False, *options)[0])
+        lists = 2 * _ops.NO_LISTS
+        return self._errors(torch.ops.sparge_rocm.attn(*tensors, *lists, False, *options)[0])
 
     def errors_with(self, config: SpargeConfig) -> torch.Tensor:
         return self._errors(self._attn(config))

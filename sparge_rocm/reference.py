@@ -19,8 +19,10 @@ from sparge_rocm._call import (
     evenly_spaced,
     rounds_up,
 )
+from sparge_rocm._cells import ABSENT, Cells
 from sparge_rocm._pattern import BlockPattern
 from sparge_rocm._request import parse
+from sparge_rocm._tiles import unpack_bits
 
 __all__ = ["attn", "predict", "tolerance"]
 
@@ -37,7 +39,7 @@ def predict(
     **options: Any,
 ) -> BlockPattern:
     """The kept blocks. A positive `margin` also keeps near-ties; a negative one drops them."""
-    call = _call(q, k, None, attn_mask, is_causal, **options)
+    call, _ = _call(q, k, None, attn_mask, is_causal, **options)
     keep, visible = _select(call, margin)
     block_size = (call.options.block_m, call.options.block_n)
     return BlockPattern(keep, block_size, (call.seq_q, call.seq_k), visible.sum())
@@ -59,11 +61,11 @@ def attn(
     `chosen` replaces the prediction, to follow a back end through near-ties. Unlike `pattern`, it
     leaves fill on.
     """
-    call = _call(q, k, v, attn_mask, is_causal, chosen=chosen, **options)
+    call, cut = _call(q, k, v, attn_mask, is_causal, chosen=chosen, **options)
     k, v, pooled_bias = _keys_and_values(call)
     parts = [
         _attend(_scores(call, rows, k), bias, v)
-        for rows, bias in _biases(call, k, pooled_bias, warp_rows)
+        for rows, bias in _biases(call, cut, k, pooled_bias, warp_rows)
     ]
     out, lse = (torch.cat(column, 2) for column in zip(*parts, strict=True))
     return out.transpose(1, 2) if options.get("layout") == "bshd" else out, lse
@@ -85,11 +87,11 @@ def tolerance(
     It is twice the error of PyTorch's own attention in the same dtype over the same cells, plus
     one rounding of the largest output.
     """
-    call = _call(q, k, v, attn_mask, is_causal, chosen=chosen, **options)
+    call, cut = _call(q, k, v, attn_mask, is_causal, chosen=chosen, **options)
     k, v, pooled_bias = _keys_and_values(call)
     keys, values = k.to(q.dtype), v.to(q.dtype)
     error = largest = 0.0
-    for rows, bias in _biases(call, k, pooled_bias, warp_rows):
+    for rows, bias in _biases(call, cut, k, pooled_bias, warp_rows):
         bias = bias.to(q.dtype)  # for both sides, so that this rounding does not count as error
         exact, lse = _attend(_scores(call, rows, k), bias, v)
         own = torch.nn.functional.scaled_dot_product_attention(
@@ -101,13 +103,15 @@ def tolerance(
     return 2 * error + torch.finfo(q.dtype).eps * largest
 
 
-def _call(*arguments: Any, chosen: BlockPattern | None = None, **options: Any) -> Call:
+def _call(
+    *arguments: Any, chosen: BlockPattern | None = None, **options: Any
+) -> tuple[Call, Cells | None]:
     request = parse(*arguments, **options)
     if request.general_mask is not None:
         raise NotImplementedError("attn_mask must be key padding: a bool [B, 1, 1, Sk] mask")
     if chosen is None:
-        return request.call
-    return dataclasses.replace(request.call, keep=chosen._table_for(request.q, request.k))
+        return request.call, request.cells
+    return dataclasses.replace(request.call, keep=chosen._table_for(request.q, request.k)), None
 
 
 def _query_blocks(call: Call) -> list[slice]:
@@ -282,8 +286,16 @@ def _keys_and_values(call: Call) -> list[torch.Tensor]:
     return [_for_query_heads(call, x) for x in (k, v, bias)]
 
 
+def _times_counted(call: Call, cut: Cells, block: int, rows: slice) -> torch.Tensor:
+    """[B|1, H|1, rows, Sk]: how many of a tile's listings keep each cell."""
+    cuts = cut.cuts[:, :, block]
+    kept = unpack_bits(cut.by_query[cuts]) & (cuts != ABSENT)[..., None, None]
+    times = kept.sum(2, dtype=torch.float64).transpose(2, 3).flatten(3)
+    return times[:, :, : rows.stop - rows.start, : call.seq_k]
+
+
 def _biases(
-    call: Call, k: torch.Tensor, pooled_bias: torch.Tensor, warp_rows: int
+    call: Call, cut: Cells | None, k: torch.Tensor, pooled_bias: torch.Tensor, warp_rows: int
 ) -> Iterator[tuple[slice, torch.Tensor]]:
     """For each query block: its rows, and what they add to their scores with `k` (-inf hides)."""
     keep, block_n = _select(call)[0], call.options.block_n
@@ -292,12 +304,13 @@ def _biases(
         return blocks.repeat_interleave(block_n, -1)[..., : call.seq_k]
 
     for i, rows in enumerate(_query_blocks(call)):
-        seen = _seen(call, rows)
+        times = k.new_ones(()) if cut is None else _times_counted(call, cut, i, rows)
+        seen = _seen(call, rows) & (times > 0)
         cells = seen & by_key(keep[:, :, i, None])
         if call.options.pv_skip != "none":
             scores = _scores(call, rows, k[:, :, : call.seq_k]).where(cells, -math.inf)
             cells = cells & ~by_key(_skipped(call, scores, seen, warp_rows))
-        bias = k.new_zeros(()).where(cells, -math.inf)
+        bias = times.log().where(cells, -math.inf)
         if call.options.fill:
             uncut = _in_blocks(_in_band(call, rows).all(0), block_n, True).all(-1)
             filled = by_key(uncut & ~keep[:, :, i])[..., ::FILL_GROUP]

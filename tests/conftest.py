@@ -1,8 +1,10 @@
+import gc
 import os
 
 import pytest
 import torch
 from support.runners import GPU_RUNNERS, RUNNERS
+from triton.runtime.jit import DependenciesFinder
 
 from sparge_rocm import _notice
 
@@ -10,7 +12,19 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _cache_keys_that_ignore_the_order_of_tests():
+    """Triton 3.6 hashes a callee's constants only if it has met that callee before."""
+    update = DependenciesFinder._update_hash
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            DependenciesFinder, "_update_hash", lambda self, f: f.cache_key and update(self, f)
+        )
+        yield
+
+
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # or every full collection walks all that the libraries have imported
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

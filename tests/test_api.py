@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from support import key_padding, random_pattern, random_qkv, relative_l1
+from support.gradients import dense_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import sparge_rocm
@@ -179,51 +180,57 @@ def test_values_may_be_narrower_than_keys():
     torch.testing.assert_close(narrow, attn(Q, K, V, topk=0.5)[..., :24])
 
 
-def test_a_workspace_of_the_stated_size_works_at_any_address_and_a_smaller_one_raises(runner):
-    q, k, v = runner.qkv(130, 400)
-    with runner.active():
-        size = sparge_rocm.workspace_size(q, k, v, topk=0.5, backend=runner.backend)
-    space = torch.full((size + 2,), 255, dtype=torch.uint8, device=q.device)
-    result = runner.attn(q, k, v, topk=0.5, workspace=space[1:-1])
-    torch.testing.assert_close(result, runner.attn(q, k, v, topk=0.5), atol=0, rtol=0)
-    assert space[[0, -1]].tolist() == [255, 255]
-    with pytest.raises(ValueError, match=f"needs {size}"):
-        runner.attn(q, k, v, topk=0.5, workspace=space[3:])
+@pytest.mark.parametrize("options", [{}, {"dropout_p": 1e-12}], ids=str)
+def test_padding_may_hold_nan_on_the_dense_paths(options):
+    q, k, v = random_qkv(9, 40, batch=2, dim=264, dtype=torch.float32)
+    mask = key_padding(k, (3, 30), (0, 0))
+    leaves = [x.requires_grad_() for x in (q + 0, *(x.where(mask.mT, torch.nan) for x in (k, v)))]
+    out = attn(*leaves, mask, **options)
+    assert sparge_rocm.backend_for(*leaves, mask, **options) == "sdpa"
+    torch.testing.assert_close(out, sdpa(q, k, v, mask))
+    assert all(x.isfinite().all() for x in torch.autograd.grad(out.sum(), leaves))
 
 
-def test_backward_raises_and_names_the_remedy():
-    out = attn(Q.clone().requires_grad_(), K, V, topk=0.5)
-    with pytest.raises(NotImplementedError, match="scaled_dot_product_attention"):
-        out.sum().backward()
+def test_a_wide_head_stays_sparse_when_told_to_and_never_gets_a_square_mask():
+    q, k, v = random_qkv(300, dim=264, dtype=torch.float32)
+    for options in ({"backend": "torch", "topk": 0.3}, {"pattern": random_pattern(q, k)}):
+        expected, _ = reference.attn(q, k, v, **options)
+        assert relative_l1(attn(q, k, v, **options), expected) < 1e-5
+    assert sparge_rocm.backend_for(q, k, v, topk=0.3, window=(9, 9)) == "torch"
+    expected, _ = reference.attn(q, k, v, topk=1, window=(200, 9))
+    assert relative_l1(attn(q, k, v, topk=0.3, window=(200, 9)), expected) < 1e-5
 
 
-def test_autocast_and_inference_mode_change_nothing():
-    expected = attn(Q, K, V, topk=[0.1, 0.5, 0.5, 0.9])
-    with torch.inference_mode(), torch.autocast("cpu"):
-        assert torch.equal(attn(Q, K, V, topk=[0.1, 0.5, 0.5, 0.9]), expected)
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_fp32_on_a_gpu_runs_dense_in_linear_memory_and_says_so(dtype, notices):
+    q, k, v = random_qkv(300, 2**16, heads=(4, 2), dtype=dtype, device="cuda")
+    for masks in ({}, {"attn_mask": key_padding(k, (9, 700))}, {"window": (70, 900)}):
+        expected = reference.attn(q, k, v, topk=1, **masks)
+        assert relative_l1(attn(q, k, v, topk=0.1, **masks), expected[0]) < 1e-5
+        out, lse = attn(q, k, v, topk=0.1, return_lse=True, **masks)
+        assert relative_l1(out, expected[0]) < 1e-5 > relative_l1(lse, expected[1])
+    assert notices.text.count(f"{dtype} on a GPU run dense") == 1
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    attn(k.repeat(1, 2, 1, 1)[:, :, :20000], k, v, topk=0.1)
+    assert torch.cuda.max_memory_allocated() - before < 4 * 20000 * 2**16 * dtype.itemsize / 8
 
 
-def test_one_compiled_graph_serves_every_length():
-    graphs = []
-
-    def keep_graph(graph, inputs):
-        graphs.append(graph)
-        return graph.forward
-
-    def call(q, k, v):
-        return attn(q, k, v, is_causal=True, topk=0.5)
-
-    compiled = torch.compile(call, backend=keep_graph, fullgraph=True, dynamic=True)
-    for tokens in (300, 520):
-        inputs = [x.contiguous() for x in random_qkv(tokens, heads=(4, 2))]
-        assert torch.equal(compiled(*inputs), call(*inputs))
-    assert len(graphs) == 1
-
-
-def test_a_short_call_compiles_to_sdpa_and_still_says_so(notices):
-    compiled = torch.compile(attn, backend="eager", fullgraph=True)
-    torch.testing.assert_close(compiled(Q, K, V), sdpa(Q, K, V, enable_gqa=True))
-    assert "shorter than min_tokens" in notices.text
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [torch.bool, torch.bfloat16, torch.float32], ids=str)
+def test_general_masks_on_a_gpu(kind):
+    q, k, v = random_qkv(301, 403, heads=(4, 2), dtype=torch.bfloat16, device="cuda")
+    counts = torch.randint(2, (301, 403), generator=torch.Generator().manual_seed(0)).cuda()
+    counts[7] = 0
+    mask = counts.bool() if kind == torch.bool else counts.log().to(kind)
+    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+    out = attn(*leaves, mask, topk=0.1)
+    assert (
+        relative_l1(out.detach(), dense_attention(q.double(), k.double(), v.double(), counts)[0])
+        < 0.01
+    )
+    assert all(x.isfinite().all() for x in torch.autograd.grad(out.sum(), leaves))
 
 
 def test_importing_loads_no_back_end():

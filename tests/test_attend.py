@@ -129,17 +129,6 @@ def test_a_nan_query_spoils_only_its_own_row(runner):
     assert out.isnan().any(-1).nonzero().tolist() == [[0, 0, 7]]
 
 
-def test_lse_merges_halves_with_different_means(runner):
-    q, k, v = runner.qkv(128, 512)
-    k[:, :, :256] += 3
-    k[:, :, 256:] -= 3
-    config = SpargeConfig(topk=1, sim_threshold=0.1)
-    halves = zip(k.chunk(2, 2), v.chunk(2, 2), strict=True)
-    lses = torch.stack([runner.attn(q, *half, config=config)[1] for half in halves])
-    expected = reference.attn(q, k, v, topk=1)[1]
-    torch.testing.assert_close(lses.logsumexp(0).double(), expected, atol=1e-3, rtol=0)
-
-
 def test_real_activations(runner):
     q, k, v = real_qkv(8192 if runner.device == "cuda" else 1024, device=runner.device)
     if runner.place == "emulator":

@@ -66,18 +66,19 @@ def test_fp8_sums_stay_accurate_over_long_rows(gpu_runner):
 
 
 def test_graph_replay_selects_blocks_anew(gpu_runner):
-    q, k, v = gpu_runner.qkv(2048, heads=(4, 4), dim=128)
-    config = SpargeConfig(topk=[0.2, 0.3, 0.4, 0.5], dense_tokens=[(-10, None)])
+    old, new = (gpu_runner.qkv(8192, heads=(12, 12), dim=128, seed=seed) for seed in range(2))
+    config = SpargeConfig(topk=[0.2, 0.3, 0.4, 0.5] * 3, dense_tokens=[(-10, None)])
+    assert not torch.equal(
+        *(gpu_runner.predict(*x[:2], config=config).to_mask() for x in (old, new))
+    )
     with gpu_runner.active():
-        sparge_rocm.warmup(q, k, v, config=config, backend=gpu_runner.backend)
+        sparge_rocm.warmup(*old, config=config, backend=gpu_runner.backend)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured = gpu_runner.attn(q, k, v, config=config)
-    for old, new in zip(
-        (q, k, v), gpu_runner.qkv(2048, heads=(4, 4), dim=128, seed=1), strict=True
-    ):
-        old.copy_(new)
+        captured = gpu_runner.attn(*old, config=config)
+    for target, source in zip(old, new, strict=True):
+        target.copy_(source)
     graph.replay()
-    torch.testing.assert_close(captured, gpu_runner.attn(q, k, v, config=config), atol=0, rtol=0)
+    torch.testing.assert_close(captured, gpu_runner.attn(*new, config=config), atol=0, rtol=0)
 
 
 @pytest.mark.gpu
@@ -99,6 +100,30 @@ def test_a_side_stream_behind_a_slow_producer(gpu_runner):
     torch.testing.assert_close(result, expected, atol=0, rtol=0)
 
 
+def test_a_call_on_the_second_gpu_leaves_the_current_one_alone(gpu_runner):
+    q, k, v = (x.transpose(1, 2) for x in noise(1, 29040, 10, 128))
+    with pytest.raises(ValueError, match="k is on cpu but q is on cuda:0"):
+        gpu_runner.attn(q, k.cpu(), v, topk=0.5)
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    expected = gpu_runner.attn(q, k, v, topk=0.5)
+    result = gpu_runner.attn(*(x.to(1) for x in (q, k, v)), topk=0.5)
+    assert torch.cuda.current_device() == 0
+    torch.testing.assert_close(result, tuple(x.to(1) for x in expected), atol=0, rtol=0)
+
+
+def test_a_graph_that_the_compiler_captures_selects_blocks_anew(gpu_runner):
+    def call(q, k, v):
+        return sparge_rocm.attn(q, k, v, topk=[0.21, 0.43], backend=gpu_runner.backend)
+
+    torch.compiler.reset()
+    compiled = torch.compile(call, mode="max-autotune", fullgraph=True)
+    with gpu_runner.active():
+        for seed in range(4):  # it warms up, captures, and then replays
+            inputs = [x.contiguous() for x in gpu_runner.qkv(4096, heads=(2, 1), seed=seed)]
+            assert torch.equal(compiled(*inputs), call(*inputs))
+
+
 def test_with_a_workspace_a_call_allocates_two_outputs_and_never_waits(gpu_runner):
     q, k, v = gpu_runner.qkv(1024, dim=128)
     size = sparge_rocm.workspace_size(q, k, v, topk=0.5, backend=gpu_runner.backend)
@@ -114,7 +139,7 @@ def test_with_a_workspace_a_call_allocates_two_outputs_and_never_waits(gpu_runne
 
 
 @pytest.mark.gpu
-def test_fp32_takes_the_torch_back_end_and_says_so(notices):
+def test_fp32_with_a_pattern_takes_the_torch_back_end_and_says_so(notices):
     q, k, v = noise(1, 2, 700, 64, dtype=torch.float32)
     pattern = random_pattern(q, k)
     out = sparge_rocm.attn(q, k, v, is_causal=True, pattern=pattern)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from support import random_pattern, random_qkv
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import flex_attention
 
 from sparge_rocm import BlockPattern, attn, predict
 
@@ -67,16 +67,6 @@ def test_flex_attention_agrees_on_an_exported_pattern():
     expected = flex_attention(q, k, v, block_mask=exported)
     torch.testing.assert_close(attn(q, k, v, pattern=pattern), expected)
     assert torch.equal(BlockPattern.from_flex(exported).to_mask(), pattern.to_mask())
-
-
-def test_a_flex_mask_is_imported_only_if_it_keeps_whole_blocks():
-    def flex(mask_mod):
-        return create_block_mask(mask_mod, None, None, 300, 300, device="cpu")
-
-    blockwise = BlockPattern.from_flex(flex(lambda b, h, q, k: q // 128 >= k // 128))
-    assert torch.equal(blockwise.to_mask()[0, 0], torch.ones(3, 3, dtype=torch.bool).tril())
-    with pytest.raises(NotImplementedError, match="mask_mod"):
-        BlockPattern.from_flex(flex(lambda b, h, q, k: q >= k))
 
 
 def test_predict_refuses_a_general_mask():

@@ -6,13 +6,18 @@ import sys
 
 import pytest
 import torch
-import triton
 from support import key_padding
-from support.compiling import GFX942, SM90, compiled_kernels, on_target
+from support.compiling import (
+    GFX942,
+    SM90,
+    assert_fit_gfx942,
+    assert_fits_hopper,
+    compiled_kernels,
+    on_target,
+)
 
 import sparge_rocm
-from sparge_rocm import SpargeConfig
-from sparge_rocm.codegen._code_object import CodeObject
+from sparge_rocm import SpargeConfig, _ops, _tiles
 
 MEAN = {"predictor": "mean", "fill": False}
 PROBE = {"predictor": "probe", "fill": True}
@@ -39,10 +44,23 @@ def compile_call(target, dim, dtype, settings, tokens=1000, only=""):
     ids=str,
 )
 def test_gfx942_kernels_use_mfma_no_scratch_and_at_most_64_kib_of_lds(dim, dtype, settings):
-    for name, kernel in compile_call(GFX942, dim, dtype, settings).items():
-        assert CodeObject.parse(kernel.asm["hsaco"]).kernel().scratch_bytes == 0, name
-        assert kernel.metadata.shared <= 64 * 1024, name
-        assert ("v_mfma" in kernel.asm["amdgcn"]) == ("tt.dot" in kernel.asm["ttir"]), name
+    assert_fit_gfx942(compile_call(GFX942, dim, dtype, settings))
+
+
+@pytest.mark.parametrize(
+    ("dim", "records", "softcap"),
+    [(128, (1, 128, 4), 0.0), (128, (1, 6), 30.0), (256, (1, 6), 30.0)],
+    ids=str,
+)
+def test_gfx942_kernels_over_records_fit_in_both_passes(dim, records, softcap):
+    q, zero = torch.zeros(1, 2, 100, dim, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
+    lists = _tiles.from_pairs(zero, zero, zero, 1, torch.zeros(records))
+    with on_target(GFX942) as kernels:
+        options = {"softcap": softcap, "backend": "triton"}
+        out, _ = _ops.attend_lists(q.requires_grad_(), q, q, lists, lists, **options)
+        out.backward(torch.zeros_like(out))
+    assert len(kernels) == 4
+    assert_fit_gfx942(kernels)
 
 
 @pytest.mark.parametrize(
@@ -58,11 +76,7 @@ def test_the_gluon_kernel_compiles_for_sm90_with_overlapping_products(
     dim, dtype, settings, tmp_path
 ):
     kernel = compile_call(SM90, dim, dtype, settings, only="attend")["attend_rows"]
-    assert kernel.metadata.shared <= 227 * 1024
-    (tmp_path / "kernel.ptx").write_text(kernel.asm["ptx"])
-    command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
-    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert "Performance Loss" not in report.stderr  # ptxas would serialise the wgmma instructions
+    assert_fits_hopper(kernel, tmp_path)
 
 
 @pytest.mark.parametrize("settings", [MEAN, PROBE], ids=str)

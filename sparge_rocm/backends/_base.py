@@ -4,7 +4,7 @@ from typing import Protocol
 
 import torch
 
-from sparge_rocm._call import Call
+from sparge_rocm._call import Backward, Call
 
 
 class Backend(Protocol):
@@ -27,3 +27,6 @@ class Backend(Protocol):
         self, call: Call, workspace: torch.Tensor, out: torch.Tensor, lse: torch.Tensor
     ) -> None:
         """Write all of `out` (a [B, Hq, Sq, Dv] view) and `lse` (contiguous fp32 [B, Hq, Sq])."""
+
+    def backward(self, problem: Backward) -> None:
+        """Only for a back end that accepts calls with `rows`."""

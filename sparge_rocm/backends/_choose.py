@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -11,19 +12,42 @@ from sparge_rocm._call import Call
 from sparge_rocm.backends._base import Backend
 from sparge_rocm.backends._simulation import simulated_device
 
+Refusal = Callable[[str], str | None]
+"""Why the back end of this name cannot serve a call. It may import that back end."""
+
 
 def choose(call: Call) -> tuple[str, Backend]:
     """The named back end, or for "auto" the fastest one that supports the call."""
+    name = choose_among(
+        call.options.backend,
+        call.q.device,
+        lambda name: _load(name).refusal(call),
+        with_ck=call.rows is None,
+    )
+    return name, _load(name)
+
+
+def choose_backward(call: Call) -> Backend:
+    """A backward pass need not run where its forward pass did: CK has none."""
     named = call.options.backend
+    if named == "ck" or (named == "triton" and _load(named).refusal(call)):
+        named = "auto"
+    return _load(choose_among(named, call.q.device, lambda name: _load(name).refusal(call)))
+
+
+def choose_among(named: str, device: torch.device, refusal: Refusal, with_ck: bool = False) -> str:
+    """`with_ck` says whether "auto" should ask CK, which has kernels for whole blocks only."""
     if named != "auto":
-        if reason := _refusal(named, call):
+        if reason := _ask(refusal, named):
             raise NotImplementedError(f"backend={named!r} cannot serve this call: {reason}")
-        return named, _load(named)
-    for name in _accelerated(call.q.device):
-        if not (reason := _refusal(name, call)):
-            return name, _load(name)
+        return named
+    for name in _accelerated(device):
+        if name == "ck" and not with_ck:
+            continue
+        if not (reason := _ask(refusal, name)):
+            return name
         _notice.once(f"using a slower back end, because {name} cannot serve this call: {reason}")
-    return "torch", _load("torch")
+    return "torch"
 
 
 def _accelerated(device: torch.device) -> tuple[str, ...]:
@@ -33,12 +57,11 @@ def _accelerated(device: torch.device) -> tuple[str, ...]:
     return ("ck", "triton") if simulated_device.get() else ()
 
 
-def _refusal(name: str, call: Call) -> str | None:
+def _ask(refusal: Refusal, name: str) -> str | None:
     try:
-        backend = _load(name)
+        return refusal(name)
     except ImportError as error:
         return f"it cannot be imported ({error}); install what is missing or use backend='torch'"
-    return backend.refusal(call)
 
 
 @functools.cache

@@ -71,7 +71,7 @@ def limits(model: str) -> tuple[int, int]:
 
 
 class _Recorder:
-    """An attention function for transformers. It counts layers by counting its calls."""
+    """An attention function for transformers. It numbers layers as the integration does."""
 
     def __init__(self, attention: Any, layers: Collection[int], progress: Any) -> None:
         self.recorded: dict[int, Activations] = {}
@@ -81,6 +81,8 @@ class _Recorder:
     def __call__(
         self, module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, **more: Any
     ) -> Any:
+        if getattr(module, "layer_idx", None) is not None:
+            self._layer = module.layer_idx
         if self._layer in self._layers:
             if mask is not None:
                 raise ValueError(

@@ -1,6 +1,7 @@
 """The emulated GPU, as the back ends and the user see it."""
 
 import math
+import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -45,6 +46,7 @@ class Emulator:
         self._controls = controls
         self._reported: set[Finding] = set()
         self._tensors: list[Region] = []
+        self._lock = threading.RLock()  # threads take turns, since they share `_tensors`
 
     @property
     def entry_points(self) -> Mapping[str, int]:
@@ -55,17 +57,18 @@ class Emulator:
         self, reads: Iterable[torch.Tensor], writes: Iterable[torch.Tensor]
     ) -> Iterator[None]:
         """Within this block, kernels may read all these tensors and write the second group."""
-        outer = self._tensors
-        self._tensors = [
-            *(Region.of_tensor(tensor, writable=True) for tensor in writes),
-            *(Region.of_tensor(tensor, writable=False) for tensor in reads),
-            *outer,
-        ]
-        try:
-            with _hip.raising_failures():
-                yield
-        finally:
-            self._tensors = outer
+        with self._lock:
+            outer = self._tensors
+            self._tensors = [
+                *(Region.of_tensor(tensor, writable=True) for tensor in writes),
+                *(Region.of_tensor(tensor, writable=False) for tensor in reads),
+                *outer,
+            ]
+            try:
+                with _hip.raising_failures():
+                    yield
+            finally:
+                self._tensors = outer
 
     def launch(
         self,

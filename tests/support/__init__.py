@@ -2,11 +2,12 @@
 
 from sparge_rocm._accuracy import relative_l1
 from support.assertions import assert_attends, assert_selects
-from support.inputs import key_padding, random_pattern, random_qkv, real_qkv
+from support.inputs import cells_of, key_padding, random_pattern, random_qkv, real_qkv
 
 __all__ = [
     "assert_attends",
     "assert_selects",
+    "cells_of",
     "key_padding",
     "random_pattern",
     "random_qkv",

@@ -1,13 +1,16 @@
 """Compile the Triton kernels of a call for a GPU that is not here."""
 
 import contextlib
+import subprocess
 from unittest import mock
 
+import triton
 from triton.backends.compiler import GPUTarget
 
 import sparge_rocm
-from sparge_rocm.backends import triton as backend
+from sparge_rocm.backends.triton import _device
 from sparge_rocm.backends.triton._device import Device, compile_for
+from sparge_rocm.codegen._code_object import CodeObject
 
 GFX942 = GPUTarget("hip", "gfx942", 64)
 SM90 = GPUTarget("cuda", 90, 32)
@@ -25,8 +28,27 @@ def on_target(target, only=""):
                 repeats = sum(name.startswith(kernel.__name__) for name in kernels)
                 kernels[kernel.__name__ + "'" * repeats] = compiled
 
-    with mock.patch.object(backend, "device_for", lambda call: Compiling(target)):
+    with mock.patch.object(_device, "_find", lambda q: Compiling(target)):
         yield kernels
+
+
+def assert_fit_gfx942(kernels):
+    """They use MFMA where they multiply, no scratch, and at most 64 KiB of LDS."""
+    assert kernels
+    for name, kernel in kernels.items():
+        assert CodeObject.parse(kernel.asm["hsaco"]).kernel().scratch_bytes == 0, name
+        assert kernel.metadata.shared <= 64 * 1024, name
+        assert ("v_mfma" in kernel.asm["amdgcn"]) == ("tt.dot" in kernel.asm["ttir"]), name
+
+
+def assert_fits_hopper(kernel, tmp_path):
+    """It fits in shared memory, and ptxas does not serialise its wgmma. Returns ptxas's report."""
+    assert kernel.metadata.shared <= 227 * 1024
+    (tmp_path / "kernel.ptx").write_text(kernel.asm["ptx"])
+    command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "Performance Loss" not in report.stderr
+    return report.stderr
 
 
 def compiled_kernels(target, *arguments, only="", **options):

@@ -62,3 +62,10 @@ def real_qkv(tokens=1024, dtype=torch.float16, device="cpu"):
     """A causal layer of SmolLM2: 9 query heads, 3 KV heads, d = 64."""
     layer = _layer(tokens)
     return tuple(layer[name][:, :, :tokens].to(device, dtype) for name in "qkv")
+
+
+def cells_of(pattern, seq_q, seq_k):
+    """A pattern's blocks as bool [B|1, H|1, Sq, Sk]."""
+    block_m, block_n = pattern.block_size
+    cells = pattern.to_mask().repeat_interleave(block_m, 2).repeat_interleave(block_n, 3)
+    return cells[..., :seq_q, :seq_k]

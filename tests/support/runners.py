@@ -1,6 +1,7 @@
 """One way to run the same test on every back end and device."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
 from unittest import mock
 
@@ -9,6 +10,7 @@ import torch
 
 import sparge_rocm
 from support.assertions import assert_attends, assert_selects
+from support.gradients import assert_differentiates
 from support.inputs import random_qkv
 
 _PORTABLE_RECORDINGS = {}
@@ -57,6 +59,14 @@ class Runner:
     def attn(self, *arguments, **options):
         with self.active():
             return sparge_rocm.attn(*arguments, backend=self.backend, return_lse=True, **options)
+
+    def differentiates(self, q, k, v, counts, **options):
+        """Compare `attn` and its gradients with dense attention in which cells count so often."""
+        function = functools.partial(
+            sparge_rocm.attn, backend=self.backend, return_lse=True, **options
+        )
+        with self.active():
+            return assert_differentiates(function, q, k, v, counts, scale=options.get("scale"))
 
     def predict(self, *arguments, **options):
         with self.active():

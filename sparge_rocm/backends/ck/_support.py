@@ -35,6 +35,8 @@ def _device_refusal(call: Call) -> str | None:
 def _limits_exceeded(call: Call) -> Iterator[str]:
     """Names no size of the call unless it must, since `auto` logs each distinct reason."""
     options = call.options
+    if call.rows is not None:
+        yield "it has ranges or a mask_mod, and CK takes whole blocks; use backend='triton'"
     if call.q.dtype not in DTYPE_NAMES:
         yield f"q has dtype {call.q.dtype}; use torch.float16 or torch.bfloat16"
     if call.head_dim not in HEAD_DIMS:

@@ -5,11 +5,13 @@ It allocates temporaries and reads the block counts on the host, so a graph cann
 
 import torch
 
-from sparge_rocm import _blocks
-from sparge_rocm._call import Call
+from sparge_rocm import _blocks, _tiles
+from sparge_rocm._call import Backward, Call
 from sparge_rocm.backends._workspace import Buffer, carve, total_bytes
 from sparge_rocm.backends.torch._attend import attend_blocks
+from sparge_rocm.backends.torch._backward import differentiate_blocks
 from sparge_rocm.backends.torch._predict import block_stats, select_blocks
+from sparge_rocm.backends.torch._tokens import refuse_capture
 
 __all__: list[str] = []
 
@@ -27,18 +29,22 @@ def predict(call: Call, workspace: torch.Tensor) -> torch.Tensor:
 
 
 def attend(call: Call, workspace: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> None:
-    if call.q.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise NotImplementedError(
-            "backend='torch' cannot run under graph capture; "
-            "use float16 or bfloat16 and a head size that backend='triton' supports"
-        )
-    keep = _choose(call, workspace)
+    refuse_capture(call.q)
+    lists, keep = call.rows, None
+    if lists is None:
+        keep = _choose(call, workspace)
+        lists = _tiles.from_table(keep[..., None, :], _blocks.classify_all(call)[1][..., None, :])
     with torch.autocast(call.q.device.type, enabled=False):
-        attend_blocks(call, keep, out, lse)
+        attend_blocks(call, lists, keep, out, lse)
+
+
+def backward(problem: Backward) -> None:
+    with torch.autocast(problem.out.device.type, enabled=False):
+        differentiate_blocks(problem)
 
 
 def _buffers(call: Call) -> dict[str, Buffer]:
-    return {"keep": Buffer(call.map_shape, torch.bool)}
+    return {} if call.rows else {"keep": Buffer(call.map_shape, torch.bool)}
 
 
 def _choose(call: Call, workspace: torch.Tensor) -> torch.Tensor:

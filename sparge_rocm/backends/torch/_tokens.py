@@ -11,6 +11,22 @@ from sparge_rocm.backends import _constants
 _INT8_MAX = 127
 
 
+def refuse_capture(q: torch.Tensor) -> None:
+    if q.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise NotImplementedError(
+            "backend='torch' cannot run under graph capture; "
+            "use float16 or bfloat16 and a head size that backend='triton' supports"
+        )
+
+
+def add_rows(total: torch.Tensor, index: torch.Tensor, terms: torch.Tensor) -> None:
+    """`total[index] += terms`, repeats included, in whichever way the device keeps in order."""
+    if total.is_cpu:
+        total.index_add_(0, index, terms)
+    else:
+        total.index_put_((index,), terms, accumulate=True)
+
+
 def cells_at_once(call: Call) -> int:
     """Scores to compute in one step: on a CPU, few enough for the operands to stay in cache."""
     return 2**21 if call.q.is_cpu else 2**26

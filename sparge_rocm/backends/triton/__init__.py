@@ -2,24 +2,24 @@
 
 import torch
 
-from sparge_rocm._call import Call
+from sparge_rocm._call import Backward, Call
 from sparge_rocm.backends._workspace import total_bytes
-from sparge_rocm.backends.triton import _attend, _choose, _hopper, _pool, _replay
-from sparge_rocm.backends.triton._device import device_for
+from sparge_rocm.backends.triton import _attend, _backward, _choose, _hopper, _pool, _replay
+from sparge_rocm.backends.triton._device import (
+    MAX_POSITION,
+    device_for,
+    device_refusal,
+    scale_refusal,
+)
 from sparge_rocm.backends.triton._plan import MAX_TOKEN_STRIDE, Plan
 
 __all__: list[str] = []
 
-_MAX_TOKENS = 2**30 - 2**13  # a position plus a band limit is 32-bit
-
 
 def refusal(call: Call) -> str | None:
-    options, device = call.options, device_for(call)
-    if device is None:
-        return f"q is on {call.q.device}; use a GPU, sparge_rocm.emulator or TRITON_INTERPRET=1"
-    if call.q.dtype not in device.dtypes:
-        usable = " or ".join(map(str, device.dtypes))
-        return f"q has dtype {call.q.dtype}; on {device.name} it takes {usable}"
+    if reason := device_refusal(call.q):
+        return reason
+    options, device = call.options, device_for(call.q)
     if call.head_dim > 256:
         return f"the head size is {call.head_dim}; it takes up to 256"
     if call.head_dim > 128 and (options.quant, options.pv_skip) != ("none", "none"):
@@ -28,13 +28,13 @@ def refusal(call: Call) -> str | None:
         return f"v's head size is {call.v.shape[3]}; it must equal q's, {call.head_dim}"
     if options.quant == "int8_fp8" and device.fp8 is None:
         return f"quant='int8_fp8' needs fp8, which {device.name} lacks; use quant='int8'"
-    if not 1e-20 <= options.scale <= 1e20:
-        return f"scale has magnitude {options.scale:g}; it takes 0, or 1e-20 to 1e20"
+    if reason := scale_refusal(options.scale):
+        return reason
     for name, x in (("q", call.q), ("k", call.k), ("v", call.v)):
         if x is not None and x.shape[2] > 1 and x.stride(2) > MAX_TOKEN_STRIDE:
             return f"{name}'s tokens are {x.stride(2)} elements apart; pass a contiguous copy"
-    if max(call.seq_q, call.seq_k) > _MAX_TOKENS:
-        return f"the call has {max(call.seq_q, call.seq_k)} tokens; it takes up to {_MAX_TOKENS}"
+    if max(call.seq_q, call.seq_k) > MAX_POSITION:
+        return f"the call has {max(call.seq_q, call.seq_k)} tokens; it takes up to {MAX_POSITION}"
     return None
 
 
@@ -47,7 +47,7 @@ def predict(call: Call, workspace: torch.Tensor) -> torch.Tensor:
     plan = _plan(call)
     buffers = plan.carve(workspace)
     buffers["keep"] = torch.zeros(call.map_shape, dtype=torch.bool, device=call.q.device)
-    with plan.device.memory(call, buffers.values()):
+    with plan.device.memory(buffers.values()):
         _pool.run(plan, buffers)
         _choose.predict(plan, buffers)
     return buffers["keep"]
@@ -68,11 +68,19 @@ def attend(call: Call, workspace: torch.Tensor, out: torch.Tensor, lse: torch.Te
     recorder.save(call, total_bytes(plan.buffers))
 
 
+def backward(problem: Backward) -> None:
+    if problem.d_out.stride(2) > MAX_TOKEN_STRIDE:
+        problem = problem._replace(d_out=problem.d_out.contiguous())
+    device = device_for(problem.call.q)
+    run = _hopper.backward if _hopper.serves_backward(problem, device) else _backward.run
+    run(problem, device)
+
+
 def _attend_as_planned(
     plan: Plan, workspace: torch.Tensor, out: torch.Tensor, lse: torch.Tensor
 ) -> None:
     buffers = plan.carve(workspace)
-    with plan.device.memory(plan.call, (*buffers.values(), out, lse)):
+    with plan.device.memory((*buffers.values(), out, lse)):
         _pool.run(plan, buffers)
         if plan.predicts:
             _choose.predict(plan, buffers)
@@ -82,6 +90,5 @@ def _attend_as_planned(
 
 
 def _plan(call: Call) -> Plan:
-    device = device_for(call)
-    assert device is not None
+    device = device_for(call.q)
     return Plan(call, device, _hopper.serves(call, device))

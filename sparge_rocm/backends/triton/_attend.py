@@ -10,13 +10,23 @@ import triton.language as tl
 from sparge_rocm._call import count_blocks
 from sparge_rocm.backends.triton import _softmax
 from sparge_rocm.backends.triton._common import (
+    list_index,
     load_tokens,
     of_head,
     real_keys,
     split_index,
+    store_tokens,
     token_pointer,
 )
-from sparge_rocm.backends.triton._plan import GEOMETRY, ROW_BUFFERS, Buffers, Operand, Plan
+from sparge_rocm.backends.triton._plan import (
+    GEOMETRY,
+    LIST_STRIDES,
+    ROW_BUFFERS,
+    Buffers,
+    Operand,
+    Plan,
+    list_arguments,
+)
 
 
 class Tiling(NamedTuple):
@@ -32,8 +42,8 @@ def tiling(plan: Plan) -> Tiling:
     if plan.dim > 128:
         return Tiling(64, 32, 4, 1 if device.is_amd else 2)
     if device.is_amd:  # 64 KiB of LDS; more than four waves would halve each one's registers
-        if not plan.skips:
-            return Tiling(options.block_m, 64, 4, 1)
+        if not plan.skips:  # a soft cap on 128 rows would need scratch
+            return Tiling(64 if options.softcap else options.block_m, 64, 4, 1)
         return Tiling(options.block_m if plan.dim == 64 else 64, options.block_n, 4, 1)
     if plan.skips:
         return Tiling(options.block_m, options.block_n, options.block_m // 16, 1 + device.is_hopper)
@@ -67,8 +77,10 @@ def run(plan: Plan, buffers: Buffers, out: torch.Tensor, lse: torch.Tensor) -> N
         Operand.of(out),
         lse,
         call.key_mask,
+        *list_arguments(plan.lists(buffers)),
         *map(buffers.get, ROW_BUFFERS),
         plan.per_head(options.pv_threshold) if plan.skips else None,
+        options.softcap or None,
         options.scale,
         *plan.geometry,
         Shape(*map(tl.constexpr, (*sizes, weight_boost(plan)))),
@@ -99,6 +111,7 @@ class Row(NamedTuple):
     kv_head: Any
     flat_kv_head: Any
     entries: Any
+    list_start: Any
     seq_q: Any
     seq_k: Any
     low: Any
@@ -119,7 +132,7 @@ class Fill(NamedTuple):
     biases: Any
 
 
-@triton.jit(do_not_specialize=GEOMETRY)
+@triton.jit(do_not_specialize=(*GEOMETRY, *LIST_STRIDES))
 def attend_tiles(
     q: Operand,
     k: Operand,
@@ -133,12 +146,19 @@ def attend_tiles(
     key_mask: tl.tensor,
     tiles: tl.tensor,
     counts: tl.tensor,
+    cuts: tl.tensor,
+    limits: tl.tensor,
+    bits: tl.tensor,
+    list_batch: tl.tensor,
+    list_head: tl.tensor,
+    width: tl.tensor,
     filled: tl.tensor,
     pooled_biases: tl.tensor,
     q_scales: tl.tensor,
     v_scales: tl.tensor,
     q_biases: tl.tensor,
     pv_thresholds: tl.tensor,
+    softcap: tl.tensor,
     scale: tl.tensor,
     seq_q: tl.tensor,
     seq_k: tl.tensor,
@@ -153,7 +173,7 @@ def attend_tiles(
     first = (tl.cdiv(seq_q, S.rows) - 1 - index) * S.rows  # causal rows: the longest start first
     queries = first + tl.arange(0, S.rows)
     flat_head, blocks_k = (batch * heads + head).to(tl.int64), tl.cdiv(seq_k, S.block_n)
-    flat_row = flat_head * tl.cdiv(seq_q, S.block_m) + first // S.block_m
+    flat_row = list_index(batch, head, first // S.block_m, list_batch, list_head)
     row_scale = scale * _softmax.LOG2_E
     if q_scales is not None:
         row_scale *= tl.load(q_scales + flat_head * seq_q + queries, queries < seq_q, 1.0)
@@ -165,7 +185,8 @@ def attend_tiles(
         batch,
         head // group,
         flat_head // group,
-        tiles + flat_row * blocks_k,
+        tiles + flat_row * width,
+        flat_row * width,
         seq_q,
         seq_k,
         low,
@@ -180,11 +201,29 @@ def attend_tiles(
     threshold = None if pv_thresholds is None else of_head(pv_thresholds, head)
     ends = counts + 3 * flat_row
     full, kept = tl.load(ends), tl.load(ends + 1)
-    state = _walk(row, k, v, k_scales, seq_k, 0, full, state, threshold, None, None, False, S)
-    state = _walk(row, k, v, k_scales, seq_k, full, kept, state, threshold, key_mask, None, True, S)
+    state = _walk(row, k, v, k_scales, seq_k, 0, full, state, S, False, threshold, softcap)
+    state = _walk(
+        row,
+        k,
+        v,
+        k_scales,
+        seq_k,
+        full,
+        kept,
+        state,
+        S,
+        True,
+        threshold,
+        softcap,
+        key_mask,
+        cuts,
+        limits,
+        bits,
+    )
     if filled is not None:
         groups, words = blocks_k * (S.block_n // 32), tl.cdiv(blocks_k, 32)
         fill = Fill(filled + flat_row * words, pooled_biases + row.flat_kv_head * words * S.block_n)
+        listed = tl.load(ends + 2)
         state = _walk(
             row,
             pooled_k,
@@ -192,13 +231,11 @@ def attend_tiles(
             pooled_k_scales,
             groups,
             kept,
-            tl.load(ends + 2),
+            listed,
             state,
-            None,
-            None,
-            fill,
-            True,
             S,
+            True,
+            fill=fill,
         )
 
     result, row_lse = _softmax.finish(state.acc, state.top, state.total, S.boost)
@@ -207,9 +244,7 @@ def attend_tiles(
         result *= tl.load(v_scales + row.flat_kv_head * S.dim + channels)
     if q_biases is not None:
         row_lse += scale * tl.load(q_biases + flat_head * seq_q + queries, queries < seq_q, 0.0)
-    offsets = tl.arange(0, S.rows)[:, None] * out.token_stride + channels
-    inside = (queries < seq_q)[:, None] & (channels < S.channels)
-    tl.store(token_pointer(out, batch, head, first) + offsets, result, inside)
+    store_tokens(out, batch, head, first, seq_q, result, S.channels)
     tl.store(lse + flat_head * seq_q + queries, row_lse, queries < seq_q)
 
 
@@ -223,11 +258,15 @@ def _walk(
     start: tl.tensor,
     stop: tl.tensor,
     state: State,
-    threshold: tl.tensor,
-    key_mask: tl.tensor,
-    fill: Fill,
-    MASKED: tl.constexpr,
     S: Shape,
+    MASKED: tl.constexpr,
+    threshold: tl.tensor = None,
+    softcap: tl.tensor = None,
+    key_mask: tl.tensor = None,
+    cuts: tl.tensor = None,
+    limits: tl.tensor = None,
+    bits: tl.tensor = None,
+    fill: Fill | None = None,
 ) -> State:
     """Attend over entries start..stop of the list. `threshold=None` never skips."""
     K_CHANNELS: tl.constexpr = S.channels if k_scales is None else S.dim
@@ -237,19 +276,35 @@ def _walk(
     for step in range(start * SPLIT, stop * SPLIT):
         block, part = tl.load(row.entries + step // SPLIT), tl.cast(step, tl.int32) % SPLIT
         first = block * S.block_n + part * S.keys
-        inside = first + columns < tokens if MASKED else None
-        keys = load_tokens(k, row.batch, row.kv_head, first, inside, S.keys, K_CHANNELS, S.dim)
+        real = None
+        if MASKED:
+            real = real_keys(first + columns, tokens, key_mask, row.batch, row.mask_stride)
+        keys = load_tokens(k, row.batch, row.kv_head, first, real, S.keys, K_CHANNELS, S.dim)
         scores, scale = tl.dot(row.q, keys.T), row.scale
         if k_scales is not None:
             scale *= tl.load(k_scales + row.flat_kv_head * tl.cdiv(tokens, S.block_n) + block)
+        if softcap is not None:
+            scores = _softmax.cap(scores, scale, softcap)[0]
         if fill is not None:
             word, biases = tl.load(fill.words + block), fill.biases + block * S.block_n
             within = part * S.keys + columns
             scores, scale = _softmax.weigh(scores, scale, within, word, biases, S.block_n)
         elif MASKED:
-            real = real_keys(first + columns, tokens, key_mask, row.batch, row.mask_stride)
             scores, scale = _softmax.hide(
-                scores, scale, row.queries, first, columns, real, tokens, row.low, row.high
+                scores,
+                scale,
+                row.queries,
+                first,
+                columns,
+                real,
+                tokens,
+                row.low,
+                row.high,
+                None if cuts is None else tl.load(cuts + row.list_start + step // SPLIT),
+                limits,
+                bits,
+                S.block_m,
+                S.block_n,
             )
         peak, needed = _softmax.peak_of(scores), True
         if threshold is not None:
@@ -264,7 +319,7 @@ def _walk(
                 acc = tl.dot(weights.to(values.dtype), values, acc, max_num_imprecise_acc=S.keys)
             else:
                 values = load_tokens(
-                    v, row.batch, row.kv_head, first, inside, S.keys, S.channels, S.dim
+                    v, row.batch, row.kv_head, first, real, S.keys, S.channels, S.dim
                 )
                 acc = tl.dot(weights.to(values.dtype), values, acc)
     return State(acc, top, total)

@@ -69,6 +69,10 @@ def _score_means(plan: Plan, buffers: Buffers) -> None:
 
 def list_kept(plan: Plan, buffers: Buffers) -> None:
     call = plan.call
+    if call.rows is not None:
+        if plan.on_hopper:
+            plan.device.launch(reset_counter, 1, buffers["next_row"], num_warps=1)
+        return
     keep = buffers.get("keep", call.keep)
     plan.device.launch(
         list_tiles,
@@ -86,6 +90,11 @@ def list_kept(plan: Plan, buffers: Buffers) -> None:
         BLOCK_N=call.options.block_n,
         num_warps=1,
     )
+
+
+@triton.jit
+def reset_counter(counter: tl.tensor) -> None:
+    tl.store(counter, 0)
 
 
 @triton.jit(do_not_specialize=("blocks_q", "blocks_k", "group"))

@@ -49,6 +49,30 @@ def load_tokens(
 
 
 @triton.jit
+def store_tokens(
+    x: Operand,
+    batch: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    length: tl.tensor,
+    tokens: tl.tensor,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """Write the part of `tokens` that lies within `length` and CHANNELS."""
+    rows, channels = tl.arange(0, tokens.shape[0])[:, None], tl.arange(0, tokens.shape[1])[None, :]
+    pointers = token_pointer(x, batch, head, first) + (rows * x.token_stride + channels)
+    tl.store(pointers, tokens, (first + rows < length) & (channels < CHANNELS))
+
+
+@triton.jit
+def list_index(
+    batch: tl.tensor, head: tl.tensor, owner: tl.tensor, list_batch: tl.tensor, list_head: tl.tensor
+) -> tl.tensor:
+    """A list's entries and cuts start at this times the width, and its ends at this times 3."""
+    return (batch * list_batch + head * list_head + owner).to(tl.int64)
+
+
+@triton.jit
 def load_rows(
     x: Operand,
     batch: tl.tensor,

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import struct
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,11 +12,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sparge_rocm._call import Call
 from sparge_rocm.backends import _constants
 from sparge_rocm.backends._simulation import SimulatedDevice, simulated_device
 
+MAX_POSITION = 2**30 - 2**13  # kernels add two positions, or one and a band limit, in 32 bits
+
 _SCALAR_FORMATS = {"i32": "<i", "i64": "<q", "fp32": "<f"}
+_LDS_BYTES = 64 * 1024  # of gfx942, the one architecture that is emulated
+
+_hook_lock = threading.RLock()  # Triton has one hook for all threads
 
 
 class Device:
@@ -35,10 +40,11 @@ class Device:
         elif target.arch == "gfx950" or nvidia >= 89:
             self.fp8 = torch.float8_e4m3fn
 
-    def memory(self, call: Call, writes: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
-        """The block within which a call's kernels are launched."""
-        if call.q.is_cuda and torch.cuda.is_current_stream_capturing():
-            return _without_compiling(call.q.device)
+    def memory(self, writes: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
+        """The block within which kernels that write these tensors, at least one, are launched."""
+        where = next(iter(writes)).device
+        if where.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return _without_compiling(where)
         return contextlib.nullcontext()
 
     def launch(self, kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
@@ -51,12 +57,14 @@ class _Simulated(Device):
         self._gpu = gpu
         self._writes: list[torch.Tensor] = []
 
-    def memory(self, call: Call, writes: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
+    def memory(self, writes: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
         self._writes = list(writes)
         return contextlib.nullcontext()
 
     def launch(self, kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
         compiled, values = compile_for(self.target, kernel, *arguments, **options)
+        if compiled.metadata.shared > _LDS_BYTES:  # as a driver does
+            raise triton.OutOfResources(compiled.metadata.shared, _LDS_BYTES, "shared memory")
         packed = [
             struct.pack("<Q", value.data_ptr())
             if kind.startswith("*")
@@ -79,7 +87,7 @@ class _Interpreter(Device):
     def __init__(self) -> None:
         super().__init__(GPUTarget("cpu", "Triton's interpreter", 32))
 
-    def memory(self, call: Call, writes: Iterable[torch.Tensor]) -> AbstractContextManager[Any]:
+    def memory(self, writes: Iterable[torch.Tensor]) -> AbstractContextManager[Any]:
         """Triton 3.6 reads a loop bound with int(array), which NumPy 2.4 refuses."""
         from unittest import mock
 
@@ -93,13 +101,37 @@ class _Interpreter(Device):
         return mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor)
 
 
-def device_for(call: Call) -> Device | None:
+def device_for(q: torch.Tensor) -> Device:
+    """For a tensor that `device_refusal` accepts."""
+    device = _find(q)
+    assert device is not None
+    return device
+
+
+def device_refusal(q: torch.Tensor) -> str | None:
+    """Why no Triton kernel can take a tensor of this device and dtype."""
+    device = _find(q)
+    if device is None:
+        return f"q is on {q.device}; use a GPU, sparge_rocm.emulator or TRITON_INTERPRET=1"
+    if q.dtype not in device.dtypes:
+        usable = " or ".join(map(str, device.dtypes))
+        return f"q has dtype {q.dtype}; on {device.name} it takes {usable}"
+    return None
+
+
+def scale_refusal(scale: float) -> str | None:
+    if not 1e-20 <= scale <= 1e20:
+        return f"scale has magnitude {scale:g}; it takes 0, or 1e-20 to 1e20"
+    return None
+
+
+def _find(q: torch.Tensor) -> Device | None:
     if triton.knobs.runtime.interpret:
         return _Interpreter()
-    if call.q.is_cuda:
-        return _gpu(call.q.device)
+    if q.is_cuda:
+        return _gpu(q.device)
     gpu = simulated_device.get()
-    return _Simulated(gpu) if gpu and call.q.is_cpu else None
+    return _Simulated(gpu) if gpu and q.is_cpu else None
 
 
 @functools.cache
@@ -111,15 +143,17 @@ def _gpu(device: torch.device) -> Device:
 
 @contextlib.contextmanager
 def _without_compiling(device: torch.device) -> Iterator[None]:
-    def on_cache_miss(**_: object) -> None:
+    def on_cache_miss(**details: object) -> object:
         _constants.require_no_capture(device, "compile a kernel")
+        return previous(**details) if previous else None  # for a thread that is not capturing
 
     knobs = triton.knobs.runtime
-    previous, knobs.jit_cache_hook = knobs.jit_cache_hook, on_cache_miss
-    try:
-        yield
-    finally:
-        knobs.jit_cache_hook = previous
+    with _hook_lock:
+        previous, knobs.jit_cache_hook = knobs.jit_cache_hook, on_cache_miss
+        try:
+            yield
+        finally:
+            knobs.jit_cache_hook = previous
 
 
 def compile_for(

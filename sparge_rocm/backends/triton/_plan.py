@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sparge_rocm._call import FILL_GROUP, PROBE_ROWS, PV_SKIP_OFF, Call, count_blocks
+from sparge_rocm._call import FILL_GROUP, PROBE_ROWS, Call, count_blocks
+from sparge_rocm._tiles import Lists
 from sparge_rocm.backends import _constants
 from sparge_rocm.backends._workspace import Buffer, carve
 from sparge_rocm.backends.triton._device import Device
@@ -14,7 +15,10 @@ Buffers = dict[str, torch.Tensor]
 GEOMETRY = ("seq_q", "seq_k", "low", "high", "heads", "group", "mask_stride")
 """Kernel arguments that are never specialised, so that a new length compiles nothing."""
 
-ROW_BUFFERS = ("tiles", "counts", "filled", "pooled_bias", "q_scale", "v_scale", "q_bias")
+LIST_STRIDES = ("list_batch", "list_head", "width")
+"""`Lists.strides`, which are not specialised either."""
+
+ROW_BUFFERS = ("filled", "pooled_bias", "q_scale", "v_scale", "q_bias")
 """What both attention kernels take, in this order. Those that a call lacks are None."""
 
 MAX_TOKEN_STRIDE = 2**24 - 2**8  # offsets within a block are 32-bit
@@ -45,7 +49,8 @@ class Plan:
         self.rows = call.batch * call.heads_q * call.blocks_q
         self.mask_stride = 0 if call.key_mask is None else call.key_mask.stride(0)
         attends = call.v is not None
-        self.predicts = call.keep is None and (min(options.amount) < 1 or not attends)
+        given = call.keep is not None or call.rows is not None
+        self.predicts = not given and not (options.keeps_all and attends)
         self.probes = self.predicts and options.predictor == "probe"
         self.fills = attends and options.fill and (self.predicts or call.keep is not None)
         self.tests_similarity = self.predicts and max(options.sim_threshold) >= 0
@@ -53,7 +58,7 @@ class Plan:
         self.fp8 = attends and options.quant == "int8_fp8"
         # K's mean shifts all of a row's scores alike, so only these two stages notice it.
         self.centres = options.smooth_k and (self.tests_similarity or self.int8)
-        self.skips = options.pv_skip != "none" and min(options.pv_threshold) < PV_SKIP_OFF
+        self.skips = options.skips
 
     @property
     def geometry(self) -> tuple[int, ...]:
@@ -71,12 +76,11 @@ class Plan:
         call, dim = self.call, self.dim
         q_heads, k_heads = (call.batch, call.heads_q), (call.batch, call.heads_k)
         q_blocks, k_blocks = (*q_heads, call.blocks_q), (*k_heads, call.blocks_k)
-        buffers = {
+        buffers = {"next_row": Buffer((1,), torch.int32)}  # the persistent kernel's work counter
+        if call.rows is None:
             # A row's kept full tiles, its kept masked ones and its pooled ones; first, its scores.
-            "tiles": Buffer(call.map_shape, torch.int32),
-            "counts": Buffer((*q_blocks, 3), torch.int32),  # where each of the three ends
-            "next_row": Buffer((1,), torch.int32),  # the persistent kernel's work counter
-        }
+            buffers["tiles"] = Buffer(call.map_shape, torch.int32)
+            buffers["counts"] = Buffer((*q_blocks, 3), torch.int32)  # where each of the three ends
         if call.key_mask is not None:
             buffers["key_counts"] = Buffer((call.batch, call.blocks_k), torch.int32)
         if self.predicts:
@@ -142,6 +146,10 @@ class Plan:
     def carve(self, workspace: torch.Tensor) -> Buffers:
         return carve(workspace, self.buffers)
 
+    def lists(self, buffers: Buffers) -> Lists:
+        """What the attention kernels walk: the call's own rows, or those listed for it."""
+        return self.call.rows or Lists(buffers["tiles"], buffers["counts"])
+
     def source(
         self, buffers: Buffers, pooled: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor, Any]:
@@ -151,6 +159,11 @@ class Plan:
         get = buffers.get
         assert v is not None
         return get(f"{prefix}k_int8", k), get(f"{prefix}v_fp8", v), get(f"{prefix}k_scale")
+
+
+def list_arguments(lists: Lists) -> tuple[Any, ...]:
+    """Kernel arguments: entries, ends, cuts, limits, bits and `LIST_STRIDES`."""
+    return lists.entries, lists.ends, lists.cuts, lists.limits, lists.bits, *lists.strides
 
 
 def padded_dim(call: Call) -> int:

@@ -40,7 +40,8 @@ class _Descriptor(NamedTuple):
 
 
 class _Launch(NamedTuple):
-    run: Callable[..., None]
+    kernel: Any  # compiled
+    programs: int
     arguments: list[object]
     binders: dict[int, _Binder]  # by position; they make an argument from the tensors' addresses
 
@@ -53,18 +54,23 @@ class Recording(NamedTuple):
     def replay(self, tensors: Tensors) -> None:
         addresses = [0 if x is None else x.data_ptr() for x in tensors]
         stream = triton.runtime.driver.active.get_current_stream(self.device_index)
-        for launch in self.launches:
-            arguments = launch.arguments.copy()
-            for position, bind in launch.binders.items():
+        watched = getattr(triton.knobs.runtime.launch_enter_hook, "calls", True)
+        for kernel, programs, constants, binders in self.launches:
+            arguments = constants.copy()
+            for position, bind in binders.items():
                 arguments[position] = bind(addresses)
-            launch.run(*arguments, stream=stream)
+            if watched:  # as by Triton's profiler; describing a launch to it takes time
+                kernel[programs, 1, 1](*arguments, stream=stream)
+            else:
+                target = (stream, kernel.function, kernel.packed_metadata)
+                kernel.run(programs, 1, 1, *target, None, None, None, *arguments)
 
 
 _recordings: dict[Hashable, Recording] = {}
 
 
 def inputs(call: Call) -> Tensors:
-    return call.q, call.k, call.v, call.key_mask, call.keep
+    return call.q, call.k, call.v, call.key_mask, call.keep, *(call.rows or ())
 
 
 def find(call: Call) -> Recording | None:
@@ -82,26 +88,26 @@ class Recorder(Device):
     def __init__(self, device: Device, tensors: Tensors) -> None:
         super().__init__(device.target, device.processors)
         self._tensors = tensors
-        self._launches: list[_Launch] = []
+        self.launches: list[_Launch] = []
 
     def launch(self, kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
         compiled = kernel[(programs,)](*arguments, **options)
         values = [*arguments, *(options[name] for name in kernel.arg_names[len(arguments) :])]
         binders = {i: bind for i, x in enumerate(values) if (bind := self._binder(x))}
         constants = [None if i in binders else x for i, x in enumerate(values)]
-        self._launches.append(_Launch(compiled[programs, 1, 1], constants, binders))
+        self.launches.append(_Launch(compiled, programs, constants, binders))
 
     def save(self, call: Call, workspace_bytes: int) -> None:
         if len(_recordings) >= _MAX_KINDS:
             _recordings.clear()
-        _recordings[call.kind] = Recording(call.q.device.index, workspace_bytes, self._launches)
+        _recordings[call.kind] = Recording(call.q.device.index, workspace_bytes, self.launches)
 
     def _binder(self, value: Any) -> _Binder | None:
         if isinstance(value, torch.Tensor):
             return self._locate(value)
         if isinstance(value, Operand):
             locate, strides = self._locate(value.data), value[1:]
-            return lambda addresses: Operand(locate(addresses), *strides)
+            return lambda addresses: (locate(addresses), *strides)
         if not hasattr(value, "block_shape"):
             return None
         locate, shape, strides = self._locate(value.base), value.shape, value.strides

@@ -73,15 +73,50 @@ def hide(
     seq_k: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
+    cut: tl.tensor = None,
+    limits: tl.tensor = None,
+    bits: tl.tensor = None,
+    BLOCK_M: tl.constexpr = 128,
+    BLOCK_N: tl.constexpr = 128,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The scores and their scale under the band, the sequence's end and `real` (or None)."""
+    """The scores and their scale under the band, the sequence's end and `real` (or None).
+
+    Record `cut` of `limits` or `bits` applies too: see `_tiles.Lists`. For a tile whose rows are
+    keys, swap the two sides throughout, and pass the band as (-high, -low).
+    """
     scores, scale = _make_hideable(scores, scale)
-    first, last = queries + low - first_key, tl.minimum(queries + high, seq_k - 1) - first_key
+    first, last = queries + low, tl.minimum(queries + high, seq_k - 1)
+    if limits is not None:
+        record = limits + 6 * cut.to(tl.int64)
+        inside = (queries >= tl.load(record)) & (queries < tl.load(record + 1))
+        first = tl.maximum(tl.maximum(first, tl.load(record + 2)), queries + tl.load(record + 4))
+        last = tl.minimum(tl.minimum(last, tl.load(record + 3) - 1), queries + tl.load(record + 5))
+        last = tl.where(inside, last, -1)
+    first, last = first - first_key, last - first_key
     thread, rest = _split_columns(columns)
     seen = (rest >= first[:, None] - thread) & (rest <= last[:, None] - thread)
     if real is not None:
         seen &= real[None, :]
+    if bits is not None:
+        WORDS: tl.constexpr = BLOCK_N // 32
+        words = bits + cut.to(tl.int64) * (BLOCK_M * WORDS) + first_key % BLOCK_N // 32
+        words += queries % BLOCK_M * WORDS
+        for i in tl.static_range(columns.shape[0] // 32):
+            word = tl.load(words + i)[:, None] >> thread
+            seen &= (rest >> 5 != i) | (word & (1 << (rest & 31)) != 0)
     return tl.where(seen, scores, _HIDDEN_INT if scores.dtype.is_int() else _HIDDEN), scale
+
+
+@triton.jit
+def cap(scores: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Soft-capped scores, still raw, and their derivative. This comes before any hiding."""
+    ceiling = softcap * LOG2_E / scale
+    x = scores * (1 / ceiling)
+    far = 1 - 2 / (tl.exp2(2 * LOG2_E * tl.minimum(x, 20.0, tl.PropagateNan.ALL)) + 1)
+    squared = x * x  # near 0 that form of tanh cancels, and the series is exact to fp32
+    near = 1 + squared * (squared * (2 / 15) - 1 / 3)
+    tanh = tl.where(squared < 2.0**-6, x * near, far)
+    return tl.where(squared < 2.0**-6, scores * near, far * ceiling), 1 - tanh * tanh
 
 
 @triton.jit

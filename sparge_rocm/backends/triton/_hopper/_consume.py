@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
     tma,
     warpgroup_mma,
     warpgroup_mma_accumulator,
@@ -16,15 +15,27 @@ from sparge_rocm.backends.triton import _softmax
 from sparge_rocm.backends.triton._common import of_head, real_keys
 from sparge_rocm.backends.triton._hopper import _rings, _warpgroup
 from sparge_rocm.backends.triton._hopper._feed import BLOCK, HALF, Job, Jobs, get_job
+from sparge_rocm.backends.triton._hopper._padding import clear_padding
+from sparge_rocm.backends.triton._hopper._registers import (
+    accumulator,
+    as_left,
+    by_row,
+    sum_by_thread,
+)
 from sparge_rocm.backends.triton._hopper._rings import Ring
 from sparge_rocm.backends.triton._pool import interleave_keys
 
 
 class Problem(NamedTuple):
-    """The kernel's arguments of the same names."""
+    """V's ring, and the kernel's arguments of the same names."""
 
+    v: Any
     lse: Any
     tiles: Any
+    cuts: Any
+    limits: Any
+    bits: Any
+    width: Any
     key_mask: Any
     filled: Any
     pooled_biases: Any
@@ -34,6 +45,7 @@ class Problem(NamedTuple):
     v_scales: Any
     q_biases: Any
     pv_thresholds: Any
+    softcap: Any
     scale: Any
     seq_q: Any
     seq_k: Any
@@ -50,6 +62,8 @@ class Mode(NamedTuple):
     half: gl.constexpr  # which 64 queries
     voters: gl.constexpr  # warpgroups that share a PV-skip vote; 0 never skips
     boost: gl.constexpr
+    look_up: gl.constexpr  # `look_up` and `mask`, or what another kind of tile needs in their place
+    mask: gl.constexpr
 
 
 class Row(NamedTuple):
@@ -76,30 +90,12 @@ class State(NamedTuple):
     needed: Any  # False if the last tile was skipped; `decay` and `weights` are then void
 
 
-@gluon.constexpr_function
-def _accumulator(columns: int, operand: gl.dtype) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout(
-        [3, 0], [4, 1], [16, columns, 256 // operand.primitive_bitwidth]
-    )
-
-
 @gluon.jit
 def _start_scores(row: Row, keys: Ring, i: gl.tensor) -> warpgroup_mma_accumulator:
     dtype: gl.constexpr = gl.int32 if keys.data.dtype.is_int() else gl.float32
-    unused = gl.zeros([HALF, BLOCK], dtype, _accumulator(BLOCK, keys.data.dtype))
+    unused = gl.zeros([HALF, BLOCK], dtype, accumulator(BLOCK, keys.data.dtype))
     k = _rings.get_tile(keys, row.received + i).permute((1, 0))
     return warpgroup_mma(row.q, k, unused, use_acc=False, is_async=True)
-
-
-@gluon.jit
-def _by_row(x: gl.tensor, matrix: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(x, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)
-
-
-@gluon.jit
-def _sum_by_thread(x: gl.tensor) -> gl.tensor:
-    """[M, N] to [M, 4]: a row's four threads add up their sums only at the end of the list."""
-    return gl.sum(gl.sum(x.reshape(x.shape[0], x.shape[1] // 8, 4, 2), 1), 2)
 
 
 @gluon.jit
@@ -122,7 +118,7 @@ def _finish_values(
     acc = warpgroup_mma_wait(0, deps=[token])
     _rings.release(values, row.received + i)
     if values.data.dtype.is_fp8():
-        acc += state.acc * _by_row(state.decay, acc)[:, None]
+        acc += state.acc * by_row(state.decay, acc)[:, None]
     return acc
 
 
@@ -132,13 +128,15 @@ def _as_operand(weights: gl.tensor, values: Ring, acc: gl.tensor) -> gl.tensor:
     dtype: gl.constexpr = values.data.dtype
     if dtype.is_fp8():
         weights = interleave_keys(weights)
-    layout: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 32 // dtype.primitive_bitwidth)
-    return _warpgroup.to_words(gl.convert_layout(weights, layout, assert_trivial=True).to(dtype))
+    return _warpgroup.to_words(as_left(weights, acc, dtype))
 
 
 @gluon.jit
-def _tile_of(p: Problem, row: Row, i: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """Entry i's block and the scale of its scores."""
+def look_up(p: Problem, row: Row, i: gl.tensor) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Entry i's block, its record and the scale of its scores."""
+    cut = 0
+    if p.cuts is not None:
+        cut = gl.load(p.cuts + row.job.row.to(gl.int64) * p.width + i, i >= row.job.unmasked, 0)
     if p.k_scales is None:
         block, scale = gl.load(row.entries + i, i >= row.job.unmasked, 0), row.scale
     else:
@@ -147,18 +145,29 @@ def _tile_of(p: Problem, row: Row, i: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
         if p.filled is not None and i >= row.job.kept:
             scales = p.pooled_k_scales + row.flat_kv_head * gl.cdiv(p.seq_k, 32 * BLOCK)
         scale = row.scale * gl.load(scales + block)
-    return block, scale
+    # Done here, while no scores take up registers. An fp8 V was cleared when it was quantised.
+    if (
+        p.key_mask is not None
+        and p.v_scales is None
+        and (i >= row.job.unmasked) & (i < row.job.kept)
+    ):
+        n, first = row.received + i, block * BLOCK
+        clear_padding(p.v, n, first, p.seq_k, p.key_mask, row.job.batch, p.mask_stride)
+    return block, cut, scale
 
 
 @gluon.jit
-def _mask(
-    p: Problem, row: Row, i: gl.tensor, block: gl.tensor, scores: gl.tensor, scale: gl.tensor
+def mask(
+    p: Problem, row: Row, i: gl.tensor, entry: gl.tuple, scores: gl.tensor
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """The scores of a full, masked or pooled tile, their scale and each row's peak.
 
     Taking the peak ahead of the branch keeps it ahead of the wait for P @ V, which the assembler
     would otherwise move above it.
     """
+    block, cut, scale = entry
+    if p.softcap is not None:
+        scores = _softmax.cap(scores, scale, p.softcap)[0]
     peak = _softmax.peak_of(scores)
     if i >= row.job.unmasked:
         columns = gl.arange(0, BLOCK, gl.SliceLayout(0, scores.type.layout))
@@ -169,7 +178,18 @@ def _mask(
             if p.key_mask is not None:
                 real = real_keys(first + columns, p.seq_k, p.key_mask, row.job.batch, p.mask_stride)
             scores, scale = _softmax.hide(
-                scores, scale, queries, first, columns, real, p.seq_k, p.low, p.high
+                scores,
+                scale,
+                queries,
+                first,
+                columns,
+                real,
+                p.seq_k,
+                p.low,
+                p.high,
+                cut,
+                p.limits,
+                p.bits,
             )
         else:
             words = gl.cdiv(p.seq_k, 32 * BLOCK)
@@ -193,7 +213,7 @@ def _step(
 ) -> State:
     """Multiply for tile i's scores and, if that is owed, tile i - 1's values; then the softmax."""
     acc, decay, weights, top, total, _ = state
-    block, scale = _tile_of(p, row, i)
+    entry = M.look_up(p, row, i)
     if M.voters < 2:  # a joint vote keeps the warpgroups together instead
         _warpgroup.wait_for_turn(M.half)
     scores_token = _start_scores(row, keys, i)
@@ -203,7 +223,7 @@ def _step(
         _warpgroup.pass_turn(M.half)
     scores = warpgroup_mma_wait(1 if OWES else 0, deps=[scores_token])
     _rings.release(keys, row.received + i)
-    scores, scale, peak = _mask(p, row, i, block, scores, scale)
+    scores, scale, peak = M.mask(p, row, i, entry, scores)
     needed = gl.to_tensor(True)
     if M.voters > 0:
         real = row.first + gl.arange(0, HALF, peak.type.layout) < p.seq_q
@@ -214,22 +234,22 @@ def _step(
     if M.voters == 0 or needed:
         tile, decay, top = _softmax.absorb(scores, peak, scale, top, M.boost)
         weights = _as_operand(tile, values, acc)
-        total = total * _by_row(decay, total)[:, None] + _sum_by_thread(tile)
+        total = total * by_row(decay, total)[:, None] + sum_by_thread(tile)
         if not values.data.dtype.is_fp8():
-            acc *= _by_row(decay, acc)[:, None]
+            acc *= by_row(decay, acc)[:, None]
     return State(acc, decay, weights, top, total, needed)
 
 
 @gluon.jit
-def _walk(
+def walk(
     p: Problem, row: Row, keys: Ring, values: Ring, M: Mode
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    SCORES: gl.constexpr = _accumulator(BLOCK, keys.data.dtype)
+    SCORES: gl.constexpr = accumulator(BLOCK, keys.data.dtype)
     DIM: gl.constexpr = keys.data.shape[4]
-    acc = gl.zeros([HALF, DIM], gl.float32, _accumulator(DIM, values.data.dtype))
+    acc = gl.zeros([HALF, DIM], gl.float32, accumulator(DIM, values.data.dtype))
     top = gl.full([HALF], _softmax.LOWEST, gl.float32, gl.SliceLayout(1, SCORES))
     nothing = gl.zeros([HALF, BLOCK], gl.float32, SCORES)
-    total = _sum_by_thread(nothing)
+    total = sum_by_thread(nothing)
     if row.job.listed > 0:
         state = State(acc, top, _as_operand(nothing, values, acc), top, total, False)
         state = _step(p, row, keys, values, 0, state, M, False)
@@ -245,7 +265,7 @@ def _walk(
             acc = _finish_values(row, values, last, state, token)
         else:
             _rings.pass_over(values, row.received + last)
-    return acc, _by_row(top, acc), _by_row(gl.sum(total, 1), acc)
+    return acc, by_row(top, acc), by_row(gl.sum(total, 1), acc)
 
 
 @gluon.jit
@@ -261,7 +281,6 @@ def consume(
     n, received = 0, 0
     if M.half == 1 and M.voters < 2:
         _warpgroup.pass_turn(M.half)
-    blocks_k = gl.cdiv(p.seq_k, BLOCK)
     job = get_job(jobs, n)
     while job.row >= 0:
         first = job.block * BLOCK + M.half * HALF
@@ -270,7 +289,7 @@ def consume(
         scale = p.scale * _softmax.LOG2_E
         if p.q_scales is not None:
             queries = first + gl.arange(
-                0, HALF, gl.SliceLayout(1, _accumulator(BLOCK, keys.data.dtype))
+                0, HALF, gl.SliceLayout(1, accumulator(BLOCK, keys.data.dtype))
             )
             scale *= gl.load(p.q_scales + flat_head * p.seq_q + queries, queries < p.seq_q, 1.0)
         row = Row(
@@ -279,11 +298,11 @@ def consume(
             first,
             scale,
             0.0 if M.voters == 0 else of_head(p.pv_thresholds, job.head),
-            p.tiles + job.row.to(gl.int64) * blocks_k,
+            p.tiles + job.row.to(gl.int64) * p.width,
             kv_head,
             received,
         )
-        acc, top, total = _walk(p, row, keys, values, M)
+        acc, top, total = walk(p, row, keys, values, M)
         _rings.release(jobs.ring, n)
         result, lse = _softmax.finish(acc, top, total, M.boost)
         _store(p, job, first, flat_head, kv_head, result, lse, out, staging.index(M.half))
@@ -308,11 +327,7 @@ def _store(
     if p.v_scales is not None:
         channels = gl.arange(0, DIM, gl.SliceLayout(0, result.type.layout))
         result *= gl.load(p.v_scales + kv_head * DIM + channels)[None, :]
-    tma.store_wait(0)  # the last row's output has left the staging tile
-    gl.thread_barrier()
-    _rings.as_matrix(staging).store(result.to(out.dtype))
-    fence_async_shared()
-    gl.thread_barrier()
+    _rings.stage(staging, result)
     tma.async_copy_shared_to_global(out, [job.batch, job.head, first, 0], staging)
     queries = first + gl.arange(0, HALF, lse.type.layout)
     if p.q_biases is not None:

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from sparge_rocm.backends.triton._common import split_index
+from sparge_rocm.backends.triton._common import list_index, split_index
 from sparge_rocm.backends.triton._hopper import _rings
 from sparge_rocm.backends.triton._hopper._rings import Ring
 
@@ -18,7 +18,7 @@ JOB_SLOTS = gl.constexpr(2)
 class Job(NamedTuple):
     """One row of blocks. A negative `row` means that none is left."""
 
-    row: Any
+    row: Any  # the index of its list
     batch: Any
     head: Any
     block: Any
@@ -39,20 +39,13 @@ class Jobs(NamedTuple):
 
 @gluon.jit
 def make_jobs(q: tma.tensor_descriptor) -> Jobs:
-    layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    fields = gl.allocate_shared_memory(gl.int32, [JOB_SLOTS * _FIELDS, 1], layout)
+    fields = _rings.allocate_words(JOB_SLOTS * _FIELDS)
     return Jobs(_rings.make_ring(_rings.allocate_tiles(q, 2 * JOB_SLOTS), JOB_SLOTS, 3), fields)
 
 
 @gluon.jit
-def _field(jobs: Jobs, n: gl.tensor, INDEX: gl.constexpr) -> gl.shared_memory_descriptor:
-    return jobs.fields.index(_rings.slot_of(jobs.ring, n) * _FIELDS + INDEX)
-
-
-@gluon.jit
 def _read(jobs: Jobs, n: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
-    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    return _field(jobs, n, INDEX).load(layout).item()
+    return _rings.read_word(jobs.fields, _rings.slot_of(jobs.ring, n) * _FIELDS + INDEX)
 
 
 @gluon.jit
@@ -71,10 +64,7 @@ def get_job(jobs: Jobs, n: gl.tensor) -> Job:
 
 @gluon.jit
 def _post(jobs: Jobs, n: gl.tensor, job: Job) -> None:
-    layout: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
-    for index in gl.static_range(_FIELDS):
-        _field(jobs, n, index).store(gl.full([1], job[index], gl.int32, layout))
-    gl.thread_barrier()
+    _rings.write_words(jobs.fields, _rings.slot_of(jobs.ring, n), job)
 
 
 @gluon.jit
@@ -86,6 +76,8 @@ def schedule(
     rows: gl.tensor,
     seq_q: gl.tensor,
     heads: gl.tensor,
+    list_batch: gl.tensor,
+    list_head: gl.tensor,
 ) -> None:
     """Rows go out head by head, which keeps K and V in L2, and from a head's last row to its first.
 
@@ -95,13 +87,10 @@ def schedule(
     while claim < rows:
         batch, head, from_end = split_index(claim, heads, blocks_q)
         block = blocks_q - 1 - from_end
-        row = claim - from_end + block
-        ends = counts + 3 * row.to(gl.int64)
-        _post(
-            jobs,
-            n,
-            Job(row, batch, head, block, gl.load(ends), gl.load(ends + 1), gl.load(ends + 2)),
-        )
+        row = list_index(batch, head, block, list_batch, list_head)
+        ends = counts + 3 * row
+        unmasked, kept, listed = gl.load(ends), gl.load(ends + 1), gl.load(ends + 2)
+        _post(jobs, n, Job(row.to(gl.int32), batch, head, block, unmasked, kept, listed))
         slot = _rings.slot_of(jobs.ring, n)
         filled = jobs.ring.filled.index(slot)
         mbarrier.expect(filled, 2 * q.block_type.nbytes)
@@ -127,7 +116,7 @@ def load(
     pooled_k: tma.tensor_descriptor,
     pooled_v: tma.tensor_descriptor,
     tiles: gl.tensor,
-    seq_k: gl.tensor,
+    width: gl.tensor,
     group: gl.tensor,
 ) -> None:
     """K runs one tile ahead of V, which is the order in which the warpgroups free them."""
@@ -135,7 +124,7 @@ def load(
     job = get_job(jobs, n)
     while job.row >= 0:
         _rings.release(jobs.ring, n)
-        entries, head = tiles + job.row.to(gl.int64) * gl.cdiv(seq_k, BLOCK), job.head // group
+        entries, head = tiles + job.row.to(gl.int64) * width, job.head // group
         previous = 0
         for i in range(job.listed + 1):
             block = gl.load(entries + i, i < job.listed, 0)

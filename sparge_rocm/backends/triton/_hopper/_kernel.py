@@ -5,8 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from sparge_rocm.backends.triton._hopper import _feed, _rings
-from sparge_rocm.backends.triton._hopper._consume import Mode, Problem, consume
-from sparge_rocm.backends.triton._plan import GEOMETRY
+from sparge_rocm.backends.triton._hopper._consume import Mode, Problem, consume, look_up, mask
+from sparge_rocm.backends.triton._plan import GEOMETRY, LIST_STRIDES
 
 
 @gluon.jit
@@ -16,7 +16,7 @@ def _make_stream(descriptor: tma.tensor_descriptor) -> _rings.Ring:
     return _rings.make_ring(_rings.allocate_tiles(descriptor, SLOTS), SLOTS, 2)
 
 
-@gluon.jit(do_not_specialize=(*GEOMETRY, "rows"))
+@gluon.jit(do_not_specialize=(*GEOMETRY, *LIST_STRIDES, "rows"))
 def attend_rows(
     q: tma.tensor_descriptor,
     k: tma.tensor_descriptor,
@@ -31,12 +31,19 @@ def attend_rows(
     key_mask: gl.tensor,
     tiles: gl.tensor,
     counts: gl.tensor,
+    cuts: gl.tensor,
+    limits: gl.tensor,
+    bits: gl.tensor,
+    list_batch: gl.tensor,
+    list_head: gl.tensor,
+    width: gl.tensor,
     filled: gl.tensor,
     pooled_biases: gl.tensor,
     q_scales: gl.tensor,
     v_scales: gl.tensor,
     q_biases: gl.tensor,
     pv_thresholds: gl.tensor,
+    softcap: gl.tensor,
     scale: gl.tensor,
     rows: gl.tensor,
     seq_q: gl.tensor,
@@ -54,8 +61,13 @@ def attend_rows(
     staging = _rings.allocate_tiles(out, 2)
     fence_async_shared()
     p = Problem(
+        values,
         lse,
         tiles,
+        cuts,
+        limits,
+        bits,
+        width,
         key_mask,
         filled,
         pooled_biases,
@@ -65,6 +77,7 @@ def attend_rows(
         v_scales,
         q_biases,
         pv_thresholds,
+        softcap,
         scale,
         seq_q,
         seq_k,
@@ -76,10 +89,13 @@ def attend_rows(
     )
     gl.warp_specialize(
         [
-            (consume, (p, jobs, keys, values, out, staging, Mode(0, VOTERS, BOOST))),
-            (consume, (p, jobs, keys, values, out, staging, Mode(1, VOTERS, BOOST))),
-            (_feed.load, (jobs, keys, values, k, v, pooled_k, pooled_v, tiles, seq_k, group)),
-            (_feed.schedule, (jobs, q, counts, next_row, rows, seq_q, heads)),
+            (consume, (p, jobs, keys, values, out, staging, Mode(0, VOTERS, BOOST, look_up, mask))),
+            (consume, (p, jobs, keys, values, out, staging, Mode(1, VOTERS, BOOST, look_up, mask))),
+            (_feed.load, (jobs, keys, values, k, v, pooled_k, pooled_v, tiles, width, group)),
+            (
+                _feed.schedule,
+                (jobs, q, counts, next_row, rows, seq_q, heads, list_batch, list_head),
+            ),
         ],
         [4, 1, 1],
         [240, 24, 24] if v_scales is not None else [232, 40, 40],

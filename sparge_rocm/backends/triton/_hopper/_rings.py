@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 
 class Ring(NamedTuple):
@@ -15,12 +15,21 @@ class Ring(NamedTuple):
     released: Any
 
 
+class GatheredRing(NamedTuple):
+    """A `Ring` whose data threads write, so the tensor cores see it only after a fence."""
+
+    data: Any
+    filled: Any
+    released: Any
+    marker: Any  # a kernel tells tuples apart only by their length
+
+
 @gluon.jit
-def _barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+def barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    made = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):
-        mbarrier.init(barriers.index(slot), count=ARRIVALS)
-    return barriers
+        mbarrier.init(made.index(slot), count=ARRIVALS)
+    return made
 
 
 @gluon.jit
@@ -38,17 +47,17 @@ def allocate_tiles(
 def make_ring(
     data: gl.shared_memory_descriptor, SLOTS: gl.constexpr, READERS: gl.constexpr
 ) -> Ring:
-    return Ring(data, _barriers(SLOTS, 1), _barriers(SLOTS, READERS))
+    return Ring(data, barriers(SLOTS, 1), barriers(SLOTS, READERS))
 
 
 @gluon.jit
 def slot_of(ring: Ring, n: gl.tensor) -> gl.tensor:
-    return n & (ring.filled.shape[0] - 1)  # the number of slots is a power of two
+    return (n.to(gl.uint32) % ring.filled.shape[0]).to(gl.int32)
 
 
 @gluon.jit
 def _lap(ring: Ring, n: gl.tensor) -> gl.tensor:
-    return ((n & ring.filled.shape[0]) != 0).to(gl.int32)
+    return (n.to(gl.uint32) // ring.filled.shape[0] & 1).to(gl.int32)
 
 
 @gluon.jit
@@ -99,4 +108,36 @@ def put_tile(
 @gluon.jit
 def get_tile(ring: Ring, n: gl.tensor) -> gl.shared_memory_descriptor:
     wait_for_item(ring, n)
+    if len(ring) == 4:  # a GatheredRing
+        fence_async_shared()
     return as_matrix(ring.data.index(slot_of(ring, n)))
+
+
+@gluon.jit
+def allocate_words(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Room for the integers that go with a ring's items."""
+    return gl.allocate_shared_memory(gl.int32, [COUNT, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def write_words(words: gl.shared_memory_descriptor, slot: gl.tensor, fields: gl.tuple) -> None:
+    """One warp writes a slot's tuple of integers, ahead of its arrival on `filled`."""
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+    for i in gl.static_range(len(fields)):
+        words.index(slot * len(fields) + i).store(gl.full([1], fields[i], gl.int32, layout))
+    gl.thread_barrier()
+
+
+@gluon.jit
+def read_word(words: gl.shared_memory_descriptor, index: gl.tensor) -> gl.tensor:
+    return words.index(index).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])).item()
+
+
+@gluon.jit
+def stage(staging: gl.shared_memory_descriptor, x: gl.tensor) -> None:
+    """Leave a matrix where the copy engine can take it, once the last one has gone."""
+    tma.store_wait(0)
+    gl.thread_barrier()
+    as_matrix(staging).store(x.to(staging.dtype))
+    fence_async_shared()
+    gl.thread_barrier()

@@ -6,6 +6,7 @@ from triton.experimental.gluon import language as gl
 _VOTE_BARRIERS = (8, 9)
 _JOINT_VOTE_BARRIER = 10
 _TURN_BARRIERS = (11, 12)
+_MEET = gl.constexpr("bar.sync 13, 256; mov.b32 $0, 0;")
 
 
 @gluon.jit
@@ -27,6 +28,12 @@ def wait_for_turn(HALF: gl.constexpr) -> None:
 @gluon.jit
 def pass_turn(HALF: gl.constexpr) -> None:
     _run(_turn("arrive", 1 - HALF))
+
+
+@gluon.jit
+def meet() -> None:
+    """A barrier for both warpgroups."""
+    _run(_MEET)
 
 
 @gluon.constexpr_function
@@ -77,4 +84,15 @@ def from_words(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     PACK: gl.constexpr = 32 // DTYPE.primitive_bitwidth
     return gl.inline_asm_elementwise(
         _move(1, PACK)[0], _move(1, PACK)[1], [words], DTYPE.value, True, PACK
+    )
+
+
+@gluon.jit
+def opaque(x: gl.tensor) -> gl.tensor:
+    """An integer that LLVM knows nothing about.
+
+    It would otherwise work out a loop's addresses ahead of the loop, and keep each in a register.
+    """
+    return gl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r", [gl.to_tensor(x)], gl.int32, is_pure=False, pack=1
     )

@@ -1,0 +1,177 @@
+"""The op over streams, against a dense table that is counted cell by cell."""
+
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.compiling import GFX942, SM90, assert_fit_gfx942, assert_fits_hopper, on_target
+from support.gradients import assert_differentiates
+from support.runners import Runner
+
+from sparge_rocm._stream_ops import attend_streams
+from sparge_rocm._streams import Streams, Tile
+
+TORCH, EMULATOR, GPU = Runner("torch", "cpu"), Runner("triton", "emulator"), Runner("triton", "gpu")
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def random_streams(seed, seq_q, seq_k, queries, run, cuts, longest):
+    """Ragged streams whose `cuts` are None, "bits" or "records", and their [Sq, Sk] counts."""
+    rng = random.Random(seed)
+    counts = torch.zeros(seq_q, seq_k + run, dtype=torch.int64)
+    starts, spans, words, records = [0], [], [0], [[0] * 6]
+    first, covered = 0, seq_q - rng.choice((0, 3))
+    while first < covered:
+        stop = min(first + rng.choice((queries, queries, rng.randint(0, queries))), covered)
+        rows, begin = torch.arange(first, stop)[:, None], len(starts)
+        full, cut = (rng.choice((0, *rng.choices(range(longest), k=4))) for _ in range(2))
+        full, cut = full * (cuts != "bits"), cut * (cuts is not None)
+        for entry in range(full + cut):
+            start = rng.randint(0, seq_k - (1 if entry >= full and cuts == "records" else run))
+            keys, seen, word = start + torch.arange(run), True, -12345
+            if entry >= full and cuts == "bits":
+                word = rng.getrandbits(32) - 2**31
+                seen = word >> (rows - first) & 1
+            elif entry >= full:
+                a, b = sorted(rng.randint(first - 5, stop + 5) for _ in range(2))
+                c, d = start + rng.randint(-run, run // 2), start + rng.randint(1, 2 * run)
+                low, high = sorted(start - rng.randint(first - 50, stop + 50) for _ in range(2))
+                seen = (rows >= a) & (rows < b) & (keys >= c) & (keys < d)
+                seen, word = seen & (keys - rows >= low) & (keys - rows <= high), len(records)
+                records.append([a, b, c, d, low, high])
+            counts[first:stop, start : start + run] += seen
+            starts.append(start)
+            words.append(word)
+        spans.append([first, stop, begin, begin + full, len(starts)])
+        first = stop
+    rng.shuffle(spans)
+    tables = ints(words) if cuts else None, ints(records) if cuts == "records" else None
+    return Streams(ints(starts), ints(spans), *tables, queries, run, covered), counts[:, :seq_k]
+
+
+def check(runner, streams, counts, heads, dim, dtype=torch.bfloat16, softcap=0.0, **options):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (
+        torch.randn(tokens, count, dim, generator=generator).to(runner.device, dtype)
+        for tokens, count in zip((*counts.shape, counts.shape[1]), (*heads, heads[1]), strict=True)
+    )
+    streams = Streams(*(x.to(q.device) if torch.is_tensor(x) else x for x in streams))
+
+    def function(q, k, v):
+        return attend_streams(q, k, v, streams, softcap=softcap, backend=runner.backend, **options)
+
+    with runner.active():
+        assert_differentiates(function, q, k, v, counts, packed=True, softcap=softcap)
+
+
+@pytest.mark.parametrize(
+    ("runner", "tile"),
+    [
+        pytest.param(TORCH, Tile(), id="torch"),
+        pytest.param(EMULATOR, Tile(), id="emulator"),
+        pytest.param(GPU, Tile(), id="gpu", marks=pytest.mark.gpu),
+        pytest.param(GPU, Tile(splits=1), id="portable", marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize(
+    ("queries", "heads", "run", "cuts", "softcap"),
+    [(48, (6, 2), 8, None, 0.0), (128, (1, 1), 3, "records", 2.0), (5, (12, 1), 1, "bits", 0.0)],
+    ids=str,
+)
+def test_ragged_streams(runner, tile, queries, heads, run, cuts, softcap):
+    groups, keys, copies, dim = 2, 100, 1, 40
+    if runner == GPU:  # several jobs for each processor, and streams that go round the rings
+        groups, keys, copies, dim = 7, 700, 40, 40 if cuts else 128
+    for seed in range(1 if runner == EMULATOR else 2):
+        streams, counts = random_streams(
+            seed, queries * groups + 4, 333, queries, run, cuts, keys // run
+        )
+        check(runner, streams, counts, [n * copies for n in heads], dim, softcap=softcap, tile=tile)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_streams_on_the_torch_back_end(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr("sparge_rocm.backends.torch._gather._CPU_NUMBERS", 10 ** rng.randint(2, 6))
+    queries, run, cuts = rng.randint(1, 32), rng.randint(1, 9), (None, "bits", "records")[seed % 3]
+    streams, counts = random_streams(seed, rng.randint(4, 70), 40, queries, run, cuts, 9)
+    heads, dtype = rng.choice([(1, 1), (6, 2), (3, 3)]), rng.choice([torch.half, torch.float32])
+    check(TORCH, streams, counts, heads, 24, dtype, rng.choice([0.0, 1.5]))
+
+
+def test_the_interpreter_runs_the_gather_kernels():
+    script = (
+        "from test_streams import *; streams = random_streams(0, 20, 50, 16, 3, 'records', 9);"
+        "check(Runner('triton', 'cpu'), *streams, (2, 1), 24, torch.half, 2.0, deterministic=True)"
+    )
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    run = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert run.returncode == 0, run.stderr.decode()
+
+
+def compile_call(target, group, dim, dim_v, streams, tokens=256, only="", **options):
+    """Forward and backward. A `dim_v` below `dim` makes v a view of k."""
+    q, k, v = (
+        torch.zeros(tokens, heads, dim).bfloat16().requires_grad_() for heads in (group, 1, 1)
+    )
+    with on_target(target, only) as kernels:
+        v = v if dim_v == dim else k[..., :dim_v]
+        out, _ = attend_streams(q, k, v, streams, backend="triton", **options)
+        out.backward(out)
+    return kernels
+
+
+def listed(tokens=256, width=64):
+    return Streams(torch.zeros(tokens, 1, width, dtype=torch.int64))
+
+
+RANGES = Streams(ints([0]), ints([[0] * 5]), ints([0]), ints([[0] * 6]), 128, 8)
+
+
+@pytest.mark.parametrize(
+    ("group", "dim", "dim_v", "streams"),
+    [(1, 128, 128, RANGES), (64, 256, 256, listed()), (128, 576, 512, listed())],
+    ids=["128", "256", "576"],
+)
+def test_gfx942_gather_kernels_use_mfma_and_fit(group, dim, dim_v, streams):
+    """These are the largest tiles of each head size."""
+    kernels = compile_call(GFX942, group, dim, dim_v, streams)
+    assert_fit_gfx942(kernels)
+    assert "cmpswap" not in kernels["differentiate_stream"].asm["amdgcn"]
+
+
+def test_the_sparse_load_kernel_for_hopper_overlaps_its_products(tmp_path):
+    kernels = compile_call(SM90, 1, 128, 128, RANGES, only="attend")
+    assert_fits_hopper(kernels["attend_groups"], tmp_path)
+
+
+@pytest.mark.gpu
+def test_sparse_load_gives_the_same_bits_from_cold_memory():
+    """Slow copies are when a tile could be taken before it has landed."""
+    tokens, generator = 8192, torch.Generator("cuda").manual_seed(0)
+    qkv = torch.randn(3, tokens, 16, 128, generator=generator, device="cuda").bfloat16()
+    group = torch.arange(tokens // 128, device="cuda", dtype=torch.int32)
+    spans = torch.stack([group * 128, group * 128 + 128, group * 99, *[group * 99 + 99] * 2], 1)
+    starts = torch.randint(tokens - 8, (99 * len(group),), generator=generator, device="cuda")
+    streams = Streams(starts.int(), spans, queries=128, run=8)
+    first, _ = attend_streams(*qkv, streams)
+    portable, _ = attend_streams(*qkv, streams, tile=Tile(splits=1))
+    torch.testing.assert_close(first, portable, atol=4e-3, rtol=2e-2)
+    for _ in range(20):
+        torch.cuda.empty_cache()
+        assert torch.equal(attend_streams(*qkv.clone(), streams)[0], first)
+
+
+def test_new_lengths_compile_no_gather_kernel():
+    kernels = [
+        compile_call(SM90, 16, 32, 32, listed(tokens, width), tokens, tile=Tile(splits=1))
+        for tokens, width in ((256, 64), (3, 1), (77, 1001))
+    ]
+    assert len({tuple(kernel.hash for kernel in call.values()) for call in kernels}) == 1
+    assert ".add.v4.f32" in kernels[0]["differentiate_stream"].asm["ptx"]
