@@ -1,0 +1,223 @@
+"""Ring attention: queries stay, while K and V pass from rank to rank during the computation."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from sparge_rocm import _autocast, _checks, _dense, _merge, _ops, _serve
+from sparge_rocm._call import count_blocks
+from sparge_rocm._request import Request
+from sparge_rocm.distributed._shards import Shards, agree, eager, with_tables
+
+
+@eager
+def ring_attn(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    group: dist.ProcessGroup | None = None,
+    zigzag: bool = False,
+    shards: Sequence[int] | None = None,
+    **attn_arguments: Any,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """Attention of this rank's queries over every rank's keys. Arguments are `ulysses_attn`'s.
+
+    With everything kept, or with a pattern, it equals `attn` on one device. Otherwise it selects
+    blocks within each shard of keys. Masks other than key padding, and dropout, are refused.
+
+    Args:
+        zigzag: The sequence is cut into 2n chunks, and rank r of n holds chunk r followed by chunk
+            2n - 1 - r, of equal length. That evens out the work under a causal mask.
+    """
+    arguments = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
+    arguments |= attn_arguments
+    own = {"the function": "ring_attn", "zigzag": zigzag}
+    call = agree(_autocast.cast(q, k, v), group, shards, arguments, own)
+    _checks.flag("zigzag", zigzag)
+    if cause := _dense.only_sdpa_serves(call.whole):
+        raise NotImplementedError(
+            f"{cause} runs on dense SDPA, which gives no lse to merge; use ulysses_attn"
+        )
+    ring = _Ring(call, _chunks(call.tokens_q, zigzag), _chunks(call.tokens_k, zigzag))
+    ring.check_pattern()
+    bshd = arguments.get("layout") == "bshd"
+    out, lse = _Attend.apply(ring, bshd, *call.local)  # type: ignore[no-untyped-call]
+    return (out, lse.float()) if arguments.get("return_lse") else out
+
+
+class _Chunk(NamedTuple):
+    """Consecutive tokens."""
+
+    local: slice  # in their rank's tensors
+    whole: slice  # in the sequence
+
+
+def _chunks(tokens: list[int], zigzag: bool) -> list[list[_Chunk]]:
+    """Each rank's chunks."""
+    pieces = [(rank, 0, count) for rank, count in enumerate(tokens)]
+    if zigzag:
+        if any(count % 2 for count in tokens):
+            raise ValueError(f"zigzag=True needs even shards, but the ranks hold {tokens} tokens")
+        firsts = [(rank, 0, count // 2) for rank, _, count in pieces]
+        pieces = firsts + [(rank, half, half) for rank, _, half in reversed(firsts)]
+    chunks: list[list[_Chunk]] = [[] for _ in tokens]
+    start = 0
+    for rank, first, count in pieces:
+        if count:
+            chunks[rank].append(_Chunk(slice(first, first + count), slice(start, start + count)))
+        start += count
+    return chunks
+
+
+class _Ring(NamedTuple):
+    call: Shards
+    queries: list[list[_Chunk]]
+    keys: list[list[_Chunk]]
+
+    def check_pattern(self) -> None:
+        if (pattern := self.call.whole.pattern) is None:
+            return
+        for chunks, block in zip((self.queries, self.keys), pattern._tile_size, strict=True):
+            for chunk in itertools.chain(*chunks):
+                if chunk.whole.start % block:
+                    raise ValueError(
+                        f"pattern has blocks of {pattern.block_size}, but a shard starts at token "
+                        f"{chunk.whole.start}; split at multiples of {block}, or use ulysses_attn"
+                    )
+
+    def pairs(self, source: int) -> Iterator[tuple[_Chunk, _Chunk]]:
+        """My queries and that rank's keys, where the band lets them meet."""
+        low, high, _ = self.call.whole.call.band
+        for rows, columns in itertools.product(self.queries[self.call.rank], self.keys[source]):
+            q, k = rows.whole, columns.whole
+            if k.start - q.stop < high and k.stop - q.start > low:
+                yield rows, columns
+
+    def part(
+        self, q: torch.Tensor, held: Sequence[torch.Tensor], rows: _Chunk, columns: _Chunk
+    ) -> Request:
+        """These rows and columns of the whole call."""
+        whole, queries, keys = self.call.whole, rows.whole, columns.whole
+        options = whole.options
+        tile_rows, tile_columns = (
+            slice(span.start // tile, count_blocks(span.stop, tile))
+            for span, tile in ((queries, options.block_m), (keys, options.block_n))
+        )
+        return with_tables(whole, lambda x: x[:, :, tile_rows][..., tile_columns])._replace(
+            q=q[:, :, rows.local],
+            k=held[0][:, :, columns.local],
+            v=held[1][:, :, columns.local],
+            key_mask=None if whole.key_mask is None else whole.key_mask[:, keys],
+            options=options._replace(
+                bottom_right=False,
+                is_part=True,
+                shift=whole.call.band.diagonal + queries.start - keys.start,
+                attention_sink=options.attention_sink and keys.start == 0,
+                dense_tokens=_within(options.dense_tokens, whole.q.shape[2], queries)
+                + _within(options.dense_tokens, whole.k.shape[2], keys),
+            ),
+        )
+
+    def visits(
+        self, k: torch.Tensor, v: torch.Tensor
+    ) -> Iterator[tuple[int, Sequence[torch.Tensor]]]:
+        """Each rank's K and V in turn, mine first. The next arrive while the caller computes."""
+        held: Sequence[torch.Tensor] = (k, v)
+        for step in range(self.call.ranks):
+            source = (self.call.rank - step) % self.call.ranks
+            arrival = self.pass_on(held, source) if step + 1 < self.call.ranks else None
+            yield source, held
+            if arrival:
+                held = arrival()
+
+    def pass_on(
+        self, held: Sequence[torch.Tensor], source: int
+    ) -> Callable[[], list[torch.Tensor]]:
+        """Start sending that rank's tensors. The result waits for those of the rank before it."""
+        group, rank, ranks = self.call.group, self.call.rank, self.call.ranks
+        if ranks == 1:
+            return lambda: list(held)
+        tokens = self.call.tokens_k[(source - 1) % ranks]
+        arriving = [x.new_empty(*x.shape[:2], tokens, x.shape[3]) for x in held]
+        transfers = [
+            dist.P2POp(move, x.contiguous(), group=group, group_peer=(rank + step) % ranks)
+            for move, tensors, step in ((dist.isend, held, 1), (dist.irecv, arriving, -1))
+            for x in tensors
+            if x.numel()
+        ]
+        pending = dist.batch_isend_irecv(transfers) if transfers else []
+
+        def arrival() -> list[torch.Tensor]:
+            for work in pending:
+                work.wait()
+            transfers.clear()  # until here, it keeps the copies that are being sent alive
+            return arriving
+
+        return arrival
+
+
+def _within(bounds: list[int], tokens: int, chunk: slice) -> list[int]:
+    """`Options.dense_tokens` of a whole sequence, as positions in one of its chunks."""
+    result = []
+    for start, stop in zip(bounds[::2], bounds[1::2], strict=True):
+        span = range(tokens)[start:stop]
+        first, end = max(span.start, chunk.start), min(span.stop, chunk.stop)
+        if first < end:
+            result += [first - chunk.start, end - chunk.start]
+    return result
+
+
+class _Attend(torch.autograd.Function):
+    """The backward pass goes round again, so no rank keeps the other ranks' K and V."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, ring: _Ring, bshd: bool, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        wide = torch.promote_types(q.dtype, torch.float32)
+        out = q.new_zeros(*q.shape[:3], v.shape[3], dtype=wide)
+        lse = q.new_full(q.shape[:3], -math.inf, dtype=wide)
+        for source, held in ring.visits(k, v):
+            for rows, columns in ring.pairs(source):
+                part, part_lse = _serve.attend(ring.part(q, held, rows, columns), bshd=False)
+                mine = (slice(None), slice(None), rows.local)
+                out[mine], lse[mine] = _merge.merge([out[mine], part], [lse[mine], part_lse])
+        out = (out.transpose(1, 2) if bshd else out).to(q.dtype).contiguous()
+        ctx.ring, ctx.bshd = ring, bshd
+        ctx.save_for_backward(q, k, v, out, lse)
+        return out, lse
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_out: torch.Tensor, d_lse: torch.Tensor) -> tuple[Any, ...]:
+        ring, (q, k, v, out, lse) = ctx.ring, ctx.saved_tensors
+        _ops.require_exact(ring.call.whole.options)
+        if ctx.bshd:
+            out, d_out = out.transpose(1, 2), d_out.transpose(1, 2)
+        wide = torch.promote_types(q.dtype, torch.float32)
+        dq = torch.zeros_like(q, dtype=wide)
+        arrival = None  # of dK and dV, which follow K and V a step behind
+        for source, held in ring.visits(k, v):
+            sums = [x.new_zeros(x.shape, dtype=wide) for x in held]
+            for rows, columns in ring.pairs(source):
+                # Under the merged out and lse, the parts' gradients add up to the whole call's.
+                gradients = torch.ops.sparge_rocm.attn_backward.default(
+                    *(x[:, :, rows.local] for x in (out, lse, d_out, d_lse)),
+                    *_serve.op_arguments(ring.part(q, held, rows, columns), True, bshd=False),
+                )
+                spans = (rows.local, columns.local, columns.local)
+                for total, span, gradient in zip((dq, *sums), spans, gradients, strict=True):
+                    total[:, :, span] += gradient
+            if arrival:
+                sums = [x.add_(earlier) for x, earlier in zip(sums, arrival(), strict=True)]
+            arrival = ring.pass_on(sums, source)
+        assert arrival is not None
+        return None, None, *(x.to(q.dtype) for x in (dq, *arrival()))
