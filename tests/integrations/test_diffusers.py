@@ -1,0 +1,287 @@
+import copy
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from support import relative_l1
+
+import sparge_rocm
+from sparge_rocm import SpargeConfig
+
+if torch.cuda.is_available():  # `make test` installs it, but a GPU machine may be offline
+    pytest.importorskip("diffusers")
+
+import diffusers
+
+from sparge_rocm.integrations.diffusers import patch, unpatch
+
+EXAMPLE = str(Path(__file__).parents[2] / "examples" / "wan.py")
+SPARSE = SpargeConfig(topk=0.1, block_m=64, block_n=64, fill=False, attention_sink=False)
+TEXT = 70  # off the block grid
+
+
+def wan(heads, noise):
+    model = diffusers.WanTransformer3DModel(
+        **heads, in_channels=4, out_channels=4, text_dim=8, ffn_dim=16, num_layers=2
+    )
+    return model, {"hidden_states": noise(2, 4, 2, 32, 24)}
+
+
+def hunyuan(heads, noise):
+    dim = heads["attention_head_dim"]
+    model = diffusers.HunyuanVideoTransformer3DModel(
+        **heads,
+        in_channels=4,
+        out_channels=4,
+        text_embed_dim=8,
+        pooled_projection_dim=8,
+        num_layers=1,
+        num_single_layers=1,
+        num_refiner_layers=1,
+        rope_axes_dim=(dim - 8, 4, 4),
+        guidance_embeds=False,
+    )
+    lengths = torch.tensor([[11], [TEXT]])
+    return model, {
+        "hidden_states": noise(2, 4, 2, 32, 24),
+        "pooled_projections": noise(2, 8),
+        "encoder_attention_mask": (torch.arange(TEXT) < lengths).to(noise(1).device),
+    }
+
+
+def flux(heads, noise):
+    model = diffusers.FluxTransformer2DModel(
+        **heads,
+        in_channels=4,
+        joint_attention_dim=8,
+        pooled_projection_dim=8,
+        num_layers=1,
+        num_single_layers=1,
+        axes_dims_rope=(heads["attention_head_dim"] - 8, 4, 4),
+    )
+    return model, {
+        "hidden_states": noise(2, 384, 4),
+        "pooled_projections": noise(2, 8),
+        "img_ids": noise(384, 3),
+        "txt_ids": noise(TEXT, 3),
+    }
+
+
+def cogvideox(heads, noise):
+    model = diffusers.CogVideoXTransformer3DModel(
+        **heads,
+        in_channels=4,
+        out_channels=4,
+        text_embed_dim=8,
+        time_embed_dim=8,
+        sample_height=32,
+        sample_width=24,
+        sample_frames=5,
+        max_text_seq_length=TEXT,
+        num_layers=2,
+    )
+    return model, {"hidden_states": noise(2, 2, 4, 32, 24)}
+
+
+FAMILIES = {
+    wan: ["blocks.0.attn1", "blocks.1.attn1"],
+    hunyuan: ["transformer_blocks.0.attn", "single_transformer_blocks.0.attn"],
+    flux: ["transformer_blocks.0.attn", "single_transformer_blocks.0.attn"],
+    cogvideox: ["transformer_blocks.0.attn1", "transformer_blocks.1.attn1"],
+}
+
+
+def tiny(family, dim=16, device="cpu", dtype=torch.float32):
+    """A model of two layers over 384 tokens, and a function that runs it at a timestep."""
+    torch.manual_seed(0)
+    heads = {"num_attention_heads": 2, "attention_head_dim": dim}
+    model, inputs = family(heads, lambda *shape: torch.randn(shape).to(device, dtype))
+    inputs["encoder_hidden_states"] = torch.randn(2, TEXT, 8).to(device, dtype)
+
+    def run(timestep=1, model=model):
+        return model(**inputs, timestep=torch.full((2,), timestep, device=device)).sample
+
+    return model.to(device, dtype).eval(), run
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_patch_is_exact_with_everything_kept_and_comes_off(family, notices):
+    model, run = tiny(family)
+    dense, weights = run(), list(model.state_dict())
+    patch(model, topk=1.0)
+    torch.testing.assert_close(run(), dense)
+    layers = patch(model, config=SPARSE, report=True)
+    assert not torch.allclose(run(), dense, atol=1e-4)
+    assert list(layers.densities) == FAMILIES[family] and max(layers.densities.values()) < 0.8
+    assert list(model.state_dict()) == weights and "sparge_rocm:" not in notices.text
+    unpatch(model)
+    assert torch.equal(run(), dense)
+
+
+@pytest.mark.parametrize("family", [hunyuan, flux, cogvideox])
+def test_text_rows_and_columns_stay_dense_in_every_layer(family, monkeypatch):
+    calls = []
+
+    def spy(q, k, v, *, layout="bhsd", **options):
+        heads_first = (x.transpose(1, 2) if layout == "bshd" else x for x in (q, k))
+        calls.append(sparge_rocm.predict(*heads_first, **options).to_mask()[1])
+        return sparge_rocm.attn(q, k, v, layout=layout, **options)
+
+    monkeypatch.setattr("sparge_rocm.integrations._layers.attn", spy)
+    model, run = tiny(family)
+    with patch(model, config=SPARSE):
+        run()
+    text, video = (slice(6, 8), slice(0, 6)) if family is hunyuan else (slice(0, 2), slice(2, 8))
+    assert len(calls) == 2
+    for kept in calls:
+        assert kept[:, text].all() and kept[:, :, text].all()
+        assert kept[:, video, video].sum(-1).max() <= 2
+
+
+@pytest.mark.parametrize("second", [1, "1", "blocks.1", "blocks.1.attn1"])
+def test_layers_go_by_number_or_path(second):
+    model, run = tiny(wan)
+    with patch(model, config=SPARSE, dense_layers=[second], report=True) as dense:
+        run()
+    with patch(model, configs={second: SPARSE}, report=True) as sparse:
+        run()
+    assert [density < 1 for density in dense.densities.values()] == [True, False]
+    assert [density < 1 for density in sparse.densities.values()] == [False, True]
+
+
+@pytest.mark.parametrize("calls_a_step", [1, 2])
+def test_the_first_steps_of_every_run_stay_dense(calls_a_step):
+    model, run = tiny(wan)
+    timesteps = [t for t in (900, 600, 300) for _ in range(calls_a_step)]
+    dense = {t: run(t) for t in timesteps}
+    patch(model, config=SPARSE, dense_steps=2)
+    for schedule in (timesteps, timesteps[: calls_a_step + 1], timesteps):  # one is interrupted
+        assert [torch.equal(run(t), dense[t]) for t in schedule] == [t > 300 for t in schedule]
+
+
+def test_a_pipelines_two_transformers_share_their_steps():
+    pipeline, request = runpy.run_path(EXAMPLE)["tiny"]()
+    second = diffusers.WanTransformer3DModel.from_config(pipeline.transformer.config)
+    pipeline.register_modules(transformer_2=second)
+    pipeline.register_to_config(boundary_ratio=0.6)
+    layers = patch(pipeline, config=SPARSE, dense_steps=3, record=True)
+    for _ in range(2):
+        pipeline(**{**request, "num_frames": 1}, num_inference_steps=4, output_type="latent")
+    recorded = {name: len(samples) for name, samples in layers.samples.items()}
+    assert recorded == {f"transformer_2.blocks.{n}.attn1": 4 for n in range(3)}
+
+
+def test_calibrated_configs_name_the_layers_and_leave_the_text_to_each_call():
+    model, run = tiny(hunyuan)
+    with patch(model, config=SPARSE, record=True) as layers:
+        dense = run()
+    configs = layers.calibrate(max_l1=0.3)
+    assert list(configs) == FAMILIES[hunyuan]
+    assert all(config.dense_tokens == () for config in configs.values())
+    with patch(model, configs=configs, report=True) as layers:
+        assert 0 < relative_l1(run(), dense) < 0.3
+    assert max(layers.densities.values()) < 1
+
+
+def test_a_patch_outlives_new_processors_and_works_with_a_cache():
+    model, run = tiny(cogvideox)
+    layers = patch(model, config=SPARSE, report=True)
+    sparse = run()
+    model.fuse_qkv_projections()
+    torch.testing.assert_close(run(), sparse)
+    layers.remove()
+    cache = diffusers.PyramidAttentionBroadcastConfig(
+        spatial_attention_block_skip_range=2, current_timestep_callback=lambda: 500
+    )
+    model.enable_cache(cache)
+    patch(model, config=SPARSE)
+    for _ in range(2):  # the second call skips attention
+        torch.testing.assert_close(run(), sparse)
+
+
+def test_a_copy_has_its_own_patch_and_a_later_hook_does_not_hold_one_on():
+    model, run = tiny(cogvideox)
+    dense = run()
+    patch(model, config=SPARSE)
+    sparse, twin = run(), copy.deepcopy(model)
+    for block in model.transformer_blocks:
+        hooks = diffusers.hooks.HookRegistry.check_if_exists_or_initialize(block.attn1)
+        hooks.register_hook(diffusers.hooks.ModelHook(), "later")
+    unpatch(model)
+    assert torch.equal(run(), dense) and torch.equal(run(model=twin), sparse)
+    unpatch(twin)
+    assert torch.equal(run(model=twin), dense)
+
+
+def test_attention_that_would_not_reach_us_is_an_error():
+    model, run = tiny(wan)
+    patch(model, config=SPARSE)
+    model.set_attention_backend("flex")
+    with pytest.raises(NotImplementedError, match=r'blocks\.0\.attn1 .*backend\("native"\)'):
+        run()
+    model.set_attention_backend("native")
+    run()
+
+
+def test_mistakes_are_refused_and_leave_the_model_as_it_was():
+    model, run = tiny(wan)
+    patch(model, config=SPARSE)
+    sparse = run()
+    for settings, message in (
+        ({"dense_layers": [2]}, "'2'.*0 to 1"),
+        ({"configs": {"blocks.0.attn2": SPARSE}}, "attn2"),
+        ({"dense_steps": 0.2}, "dense_steps=0.2"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            patch(model, **settings)
+    assert torch.equal(run(), sparse)
+    with pytest.raises(NotImplementedError, match=r"Linear.*redirect_sdpa"):
+        patch(model.proj_out)
+    with pytest.raises(TypeError, match="model is a str"):
+        patch("Wan-AI/Wan2.1-T2V-1.3B-Diffusers")
+
+
+def test_a_compiled_model_is_one_graph_and_follows_the_patch():
+    torch.compiler.reset()
+    (model, run), (twin, _) = tiny(flux), tiny(flux)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    dense = run(model=compiled)
+    with patch(model, config=SPARSE):
+        torch.testing.assert_close(run(model=compiled), run())
+    with patch(compiled, config=SPARSE, dense_steps=1):
+        steps = [torch.allclose(run(t, compiled), run(t, twin), atol=1e-5) for t in (2, 1)]
+    assert steps == [True, False]
+    torch.testing.assert_close(run(model=compiled), dense)
+
+
+def test_compiled_blocks_share_a_graph_for_dense_steps_and_one_for_sparse():
+    torch.compiler.reset()
+    (model, run), graphs = tiny(wan), []
+    patch(model, config=SPARSE, dense_steps=1)
+    expected = [run(t) for t in (900, 600)]
+    model.compile_repeated_blocks(fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    torch.testing.assert_close([run(t) for t in (900, 600)], expected)
+    assert len(graphs) == 2
+
+
+def test_the_wan_example_runs(tmp_path, capsys):
+    output = tmp_path / "wan.gif"
+    options = ["--tiny", "--steps", "2", "--compare", "--report", "--output", str(output)]
+    runpy.run_path(EXAMPLE)["main"](options)
+    printed = capsys.readouterr().out
+    assert output.read_bytes().startswith(b"GIF")
+    densities = [int(x) for x in re.findall(r"(\d+)% of blocks", printed)]
+    assert densities[0] == 100 and max(densities[1:]) < 80
+    assert re.search(r"PSNR: \d", printed)  # neither NaN nor the dense video
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_a_gpu_a_patch_is_as_accurate_as_sdpa(family):
+    exact = tiny(family, 64, "cuda")[1]()
+    model, run = tiny(family, 64, "cuda", torch.bfloat16)
+    sdpa = relative_l1(run(), exact)
+    with patch(model, topk=1.0, backend="triton"):
+        assert relative_l1(run(), exact) <= 2 * sdpa
