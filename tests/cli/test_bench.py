@@ -25,6 +25,16 @@ def test_a_sweep_is_written_as_csv_that_the_plot_script_draws(tmp_path):
     assert (tmp_path / "speedup.png").stat().st_size > 10_000
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would run the full sizes")
+def test_the_backward_suite_is_timed_beside_dense(tmp_path):
+    path = tmp_path / "patterns.csv"
+    assert main(["bench", "--patterns", "backward", "--rounds", "1", "--out", str(path)]) == 0
+    rows = list(csv.DictReader(path.read_text().splitlines()))
+    assert {(row["method"].split()[0], float(row["density"])) for row in rows} == {
+        (method, density) for method in ("sparge", "dense") for density in (0.4, 0.1)
+    }
+
+
 def test_a_wrong_output_is_not_timed(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sparge_rocm, "attn", lambda q, *_, **__: torch.zeros_like(q))
     assert main([*SMALL, "--out", str(tmp_path / "bench.csv")]) == 1
@@ -33,7 +43,11 @@ def test_a_wrong_output_is_not_timed(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [(["--suite", "all", "--topk", "0.5"], "--topk"), (["--topk", "7"], "topk=7")],
+    [
+        (["--suite", "all", "--topk", "0.5"], "--topk"),
+        (["--topk", "7"], "topk=7"),
+        (["--patterns", "qsa", "--no-flex"], "--no-flex"),
+    ],
 )
 def test_bad_arguments_are_named(arguments, words, capsys):
     assert main(["bench", *arguments]) == 1

@@ -6,8 +6,11 @@ Options that take several values are swept. Sparse times include prediction and 
 import argparse
 import csv
 import dataclasses
+import importlib
 import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -15,10 +18,12 @@ from tqdm import tqdm
 from sparge_rocm import SpargeConfig
 from sparge_rocm._request import BACKENDS
 from sparge_rocm.cli._arguments import positive_integer, require_directory
+from sparge_rocm.cli._bench import _contest
 from sparge_rocm.cli._bench._cases import BARE, DTYPES, SUITES, Case, sweep
 from sparge_rocm.cli._bench._measure import SETTINGS, Row, measure
 
 _SHAPES = {"cuda": (2, 32, 16384, 128), "cpu": (1, 8, 8192, 64)}
+_PATTERNS = ("backward", "ranges", "mla", "qsa")  # modules of this package that have `contests`
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=[*SUITES, "all"],
         help="fixed cases, those of docs/benchmarks.md, in place of a sweep",
+    )
+    source.add_argument(
+        "--patterns",
+        nargs="+",
+        choices=[*_PATTERNS, "all"],
+        help="fixed cases for training and for given patterns, in a CSV format of their own",
     )
     add("--dtype", choices=DTYPES, help="(default: fp16 on a GPU, fp32 on a CPU)")
     add("--layout", choices=("bhsd", "bshd"))
@@ -63,28 +74,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    cases = _suites(args) if args.suite else [_from_arguments(args, device)]
-    if args.no_flex or device.type == "cpu":
-        cases = [dataclasses.replace(case, flex=False) for case in cases]
     require_directory("--out", args.out)
-    rows: list[Row] = []
-    for case in tqdm(cases, desc="Measuring", unit="case", leave=False):
-        measured = measure(case, device, args.backend, args.rounds)
-        tqdm.write(_table(measured))
+    rows: list[Any] = []
+    for measured, table in (_hold_contests if args.patterns else _measure_cases)(args, device):
+        tqdm.write(table)
         rows += measured
         _write(rows, args.out)  # after every case, so that an interrupted run keeps its results
     print(f"Wrote {len(rows)} rows to {args.out}")
     return 0
 
 
-def _suites(args: argparse.Namespace) -> list[Case]:
+def _measure_cases(
+    args: argparse.Namespace, device: torch.device
+) -> Iterator[tuple[Sequence[Any], str]]:
+    if args.suite:
+        _refuse_settings(args, "--suite")
+        names = SUITES if "all" in args.suite else args.suite
+        cases = list(itertools.chain.from_iterable(SUITES[name] for name in names))
+    else:
+        cases = [_from_arguments(args, device)]
+    if args.no_flex or device.type == "cpu":
+        cases = [dataclasses.replace(case, flex=False) for case in cases]
+    for case in tqdm(cases, desc="Measuring", unit="case", leave=False):
+        rows = measure(case, device, args.backend, args.rounds)
+        yield rows, _table(rows)
+
+
+def _hold_contests(
+    args: argparse.Namespace, device: torch.device
+) -> Iterator[tuple[Sequence[Any], str]]:
+    _refuse_settings(args, "--patterns")
+    if args.backend != "auto" or args.no_flex:
+        raise ValueError("--patterns fixes its methods, so it cannot take --backend or --no-flex")
+    names = _PATTERNS if "all" in args.patterns else args.patterns
+    for name in tqdm(names, desc="Measuring", unit="suite", leave=False):
+        for contest in importlib.import_module(f"{__name__}._{name}").contests(device):
+            results = _contest.hold(name, contest, device, args.rounds)
+            yield results, _contest.table(results)
+
+
+def _refuse_settings(args: argparse.Namespace, flag: str) -> None:
     for name in ("dtype", "layout", "causal", "repeat", "defaults", *SETTINGS):
         if getattr(args, name, None) is not None:
             raise ValueError(
-                f"--suite fixes its cases, so it cannot take --{name.replace('_', '-')}"
+                f"{flag} fixes its cases, so it cannot take --{name.replace('_', '-')}"
             )
-    names = SUITES if "all" in args.suite else args.suite
-    return list(itertools.chain.from_iterable(SUITES[name] for name in names))
 
 
 def _from_arguments(args: argparse.Namespace, device: torch.device) -> Case:
@@ -103,10 +137,10 @@ def _from_arguments(args: argparse.Namespace, device: torch.device) -> Case:
     )
 
 
-def _write(rows: list[Row], path: Path) -> None:
+def _write(rows: list[Any], path: Path) -> None:
     with path.open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(field.name for field in dataclasses.fields(Row))
+        writer.writerow(field.name for field in dataclasses.fields(rows[0]))
         for row in rows:
             writer.writerow(
                 f"{x:.5g}" if isinstance(x, float) else x for x in dataclasses.astuple(row)

@@ -1,8 +1,6 @@
 """Check every method's output on one case, then time them all in alternating rounds."""
 
 import dataclasses
-import importlib
-import platform
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,14 +13,15 @@ from sparge_rocm import BlockPattern, SpargeConfig, reference
 from sparge_rocm._accuracy import relative_l1
 from sparge_rocm.cli._bench import _peers
 from sparge_rocm.cli._bench._cases import BARE, Case, Inputs, given_pattern, make_inputs
+from sparge_rocm.cli._bench._contest import ERROR_LIMIT, require_correct
+from sparge_rocm.cli._bench._machine import describe_machine
 from sparge_rocm.cli._bench._peers import Method
 from sparge_rocm.cli._timing import alternate
 
 SETTINGS = ("topk", "cdf", "predictor", "fill", "quant", "pv_skip", "pipeline", "block_m")
 """The fields of a config that can be swept."""
 
-# Relative L1 against float64 over the same blocks, beyond which a method is not timed.
-_EXACT_LIMIT, _APPROXIMATE_LIMIT = 0.01, 0.1
+_APPROXIMATE_LIMIT = 0.1  # in place of ERROR_LIMIT, for 8 bits
 
 # A kernel belongs to the first stage that has one of these in its name.
 _STAGES = {
@@ -84,10 +83,11 @@ def measure(case: Case, device: torch.device, backend: str, rounds: int) -> list
         methods.append(method)
 
     times = alternate(dict(enumerate(methods)), device, rounds)
+    operations = _peers.dense_operations(inputs.q, inputs.k, inputs.causal)
     dense_ms = min(times[i] for i, row in enumerate(rows) if row.method == "dense")
     for row, method, ms in zip(rows, methods, times.values(), strict=True):
         row.ms, row.speedup = ms, dense_ms / ms
-        row.tflops = _dense_operations(inputs) * row.density / ms / 1e9
+        row.tflops = operations * row.density / ms / 1e9
         if row.method == "sparge" and row.backend != "sdpa" and device.type == "cuda":
             vars(row).update(_stage_times(method))
     return rows
@@ -144,8 +144,7 @@ def _ours(
 
 def _describe(case: Case, inputs: Inputs) -> Row:
     batch, heads, tokens, head_dim = inputs.q.shape
-    cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-    triton = importlib.import_module("triton").__version__ if inputs.q.is_cuda else ""
+    machine: dict[str, Any] = describe_machine(inputs.q.device)
     return Row(
         suite=case.suite,
         data=inputs.name,
@@ -156,9 +155,7 @@ def _describe(case: Case, inputs: Inputs) -> Row:
         dtype=case.dtype,
         layout=case.layout,
         causal=inputs.causal,
-        device=torch.cuda.get_device_name() if inputs.q.is_cuda else cpu,
-        torch=str(torch.__version__),
-        triton=triton,
+        **machine,
     )
 
 
@@ -179,21 +176,9 @@ def _check(row: Row, out: torch.Tensor, inputs: Inputs, pattern: BlockPattern | 
         options["chosen"] = BlockPattern.from_mask(rows, block_size)
     expected, _ = reference.attn(q[:, :, first:], k, v, scale=inputs.scale, **options)
     error = relative_l1(out[:, :, first:], expected)
-    limit = _EXACT_LIMIT if row.quant in (None, "none") else _APPROXIMATE_LIMIT
-    if not error <= limit:
-        raise RuntimeError(
-            f"{row.method} on {row.backend} is wrong, so it was not timed: "
-            f"relative L1 {error:.3g} against float64, where {limit} is allowed"
-        )
+    limit = ERROR_LIMIT if row.quant in (None, "none") else _APPROXIMATE_LIMIT
+    require_correct(f"{row.method} on {row.backend}", error, limit)
     return error
-
-
-def _dense_operations(inputs: Inputs) -> float:
-    batch, heads, seq_q, head_dim = inputs.q.shape
-    seq_k = inputs.k.shape[2]
-    side = min(seq_q, seq_k)
-    cells = side * (side + 1) / 2 + (seq_q - side) * seq_k if inputs.causal else seq_q * seq_k
-    return 4 * batch * heads * cells * head_dim
 
 
 def _stage_times(method: Method) -> dict[str, float]:
