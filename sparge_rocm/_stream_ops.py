@@ -17,7 +17,7 @@ from sparge_rocm._ops import (
     refuse_tangents,
 )
 from sparge_rocm._streams import StreamCall, Streams, Tile
-from sparge_rocm.backends._choose import choose_among
+from sparge_rocm.backends._choose import choose_among, choose_among_backward
 
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? q_extra, Tensor? k_extra, Tensor starts, Tensor? spans, "
@@ -96,7 +96,9 @@ def _is_empty(call: StreamCall) -> bool:
     return not (call.q.numel() and call.k.numel() and call.streams.starts.numel())
 
 
-def kernels(named: str, module: str, q: torch.Tensor, *problem: object) -> Any:
+def kernels(
+    named: str, module: str, q: torch.Tensor, *problem: object, backward: bool = False
+) -> Any:
     """This module of the back end that serves a call. Triton's has a `refusal(*problem)`."""
 
     def load(name: str) -> Any:
@@ -107,7 +109,8 @@ def kernels(named: str, module: str, q: torch.Tensor, *problem: object) -> Any:
             return "it has kernels for whole blocks only; use 'triton' or 'auto'"
         return None if name == "torch" else load(name).refusal(*problem)
 
-    return load(choose_among(named, q.device, refusal))
+    choose = choose_among_backward if backward else choose_among
+    return load(choose(named, q.device, refusal))
 
 
 def _outputs(
@@ -168,7 +171,7 @@ def _backward(*arguments: Any) -> list[torch.Tensor]:
             d_q[:, :, call.streams.covered :] = 0
     deterministic = arguments[-2] or torch.are_deterministic_algorithms_enabled()
     with on_device(call.q.device):
-        backend = kernels(arguments[-1], "_gather", call.q, call)
+        backend = kernels(arguments[-1], "_gather", call.q, call, backward=True)
         backend.backward(call, out, lse, d_out, d_lse, targets, deterministic)
     return gradients
 

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from support import random_qkv
 from support.compiling import GFX942, SM90, assert_fit_gfx942, assert_fits_hopper, on_target
 from support.gradients import assert_differentiates
 from support.runners import Runner
@@ -103,6 +104,17 @@ def test_random_streams_on_the_torch_back_end(seed, monkeypatch):
     streams, counts = random_streams(seed, rng.randint(4, 70), 40, queries, run, cuts, 9)
     heads, dtype = rng.choice([(1, 1), (6, 2), (3, 3)]), rng.choice([torch.half, torch.float32])
     check(TORCH, streams, counts, heads, 24, dtype, rng.choice([0.0, 1.5]))
+
+
+def test_a_backward_pass_after_the_emulation_has_ended():
+    streams, counts = random_streams(0, 100, 333, 48, 8, None, 12)
+    q, k, v = (x[0].transpose(0, 1) for x in random_qkv(100, 333, heads=(6, 2), dim=40))
+
+    def function(q, k, v):
+        with EMULATOR.active():
+            return attend_streams(q, k, v, streams, backend="triton")
+
+    assert_differentiates(function, q, k, v, counts, packed=True)
 
 
 def test_the_interpreter_runs_the_gather_kernels():

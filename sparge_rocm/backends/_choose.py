@@ -28,11 +28,15 @@ def choose(call: Call) -> tuple[str, Backend]:
 
 
 def choose_backward(call: Call) -> Backend:
-    """A backward pass need not run where its forward pass did: CK has none."""
-    named = call.options.backend
-    if named == "ck" or (named == "triton" and _load(named).refusal(call)):
+    named, device = call.options.backend, call.q.device
+    return _load(choose_among_backward(named, device, lambda name: _load(name).refusal(call)))
+
+
+def choose_among_backward(named: str, device: torch.device, refusal: Refusal) -> str:
+    """The forward pass's back end may not serve: CK has no backward pass, and emulation ends."""
+    if named == "ck" or (named == "triton" and refusal(named)):
         named = "auto"
-    return _load(choose_among(named, call.q.device, lambda name: _load(name).refusal(call)))
+    return choose_among(named, device, refusal)
 
 
 def choose_among(named: str, device: torch.device, refusal: Refusal, with_ck: bool = False) -> str:
