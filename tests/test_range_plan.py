@@ -115,6 +115,14 @@ def test_a_plan_owns_its_memory(loop):
     assert torch.equal(attended(30, 20, plan=plan), counts_of(slices, 30, 20))
 
 
+@loops
+def test_lists_are_planned_while_a_model_is_built_on_the_meta_device(loop):
+    slices = random_slices(30, 20, 6)
+    with torch.device("meta"):
+        plan = RangePlan(*slices, loop=loop)
+    assert torch.equal(attended(30, 20, plan=plan), counts_of(slices, 30, 20))
+
+
 def test_from_cu_seqlens():
     plan = RangePlan.from_cu_seqlens(torch.tensor([0, 2, 2, 3]), is_causal=True)
     assert rows(attended(4, 3, plan=plan)) == "100 110 001 000"

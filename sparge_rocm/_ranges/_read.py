@@ -23,7 +23,7 @@ def integers(name: str, value: object) -> torch.Tensor:
         if isinstance(value, np.ndarray):
             value = value.tolist()
         try:
-            value = torch.tensor(value)
+            value = torch.tensor(value, device="cpu")
         except (TypeError, ValueError, RuntimeError) as error:
             kind = ValueError if isinstance(value, list | tuple) else TypeError
             raise kind(
