@@ -137,6 +137,8 @@ def _sdpa(
     is_causal: bool,
     scale: float | None,
 ) -> torch.Tensor:
+    if k.shape[1] == 0:  # as on an idle rank; torch 2.11's CPU kernel would kill the process
+        return q @ k.mT @ v
     grouped = False  # set by a branch, since under torch.compile a comparison is symbolic
     if q.shape[1] != k.shape[1]:
         flash = mask is None and q.dtype in _HALF and q.shape[3] <= _MAX_HEAD_SIZE

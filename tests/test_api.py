@@ -175,6 +175,14 @@ def test_empty_inputs(cut, options):
     assert predict(q, k, **options).density == 0
 
 
+@pytest.mark.parametrize("options", [{}, {"attn_mask": torch.zeros(5, 7)}, {"topk": 0.5}])
+def test_no_heads(options):
+    q, k, v = (torch.zeros(1, 0, tokens, 16, requires_grad=True) for tokens in (5, 7, 7))
+    out = attn(q, k, v, config=SpargeConfig(fill=False), **options)
+    gradients = torch.autograd.grad(out.sum(), (q, k, v))
+    assert [x.shape for x in (out, *gradients)] == [x.shape for x in (q, q, k, v)]
+
+
 def test_values_may_be_narrower_than_keys():
     narrow = attn(Q, K, V[..., :24], topk=0.5)
     torch.testing.assert_close(narrow, attn(Q, K, V, topk=0.5)[..., :24])

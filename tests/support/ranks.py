@@ -29,7 +29,10 @@ class Ranks:
         waiting = {pipe: rank for rank, (_, pipe) in enumerate(self._workers)}
         while waiting:
             ready = multiprocessing.connection.wait(list(waiting), _PATIENCE)
-            failure = ready[0].recv() if ready else "no answer"
+            try:
+                failure = ready[0].recv() if ready else "no answer"
+            except EOFError:
+                failure = f"rank {waiting[ready[0]]} died"
             if failure:
                 self.stop()  # the others may be left inside a collective
                 raise AssertionError(f"with ranks {list(waiting.values())} running: {failure}")
