@@ -4,6 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -104,5 +105,5 @@ def flex(inputs: Inputs, pattern: BlockPattern) -> Method:
 
 
 @functools.cache
-def compiled_flex() -> Callable[..., torch.Tensor]:
+def compiled_flex() -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=False)
