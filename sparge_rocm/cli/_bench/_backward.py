@@ -7,7 +7,7 @@ import torch
 
 from sparge_rocm import BlockPattern, attn
 from sparge_rocm._accuracy import relative_l1
-from sparge_rocm.cli._bench._contest import Contest, Entrant, passes_of
+from sparge_rocm.cli._bench._contest import Contest, Entrant, dtype_on, passes_of
 from sparge_rocm.cli._bench._exact import exact_head
 from sparge_rocm.cli._bench._peers import compiled_flex, dense_entrant
 
@@ -19,7 +19,7 @@ Gradients = Callable[[], Sequence[torch.Tensor]]
 
 def contests(device: torch.device) -> Iterator[Contest]:
     batch, heads, tokens, dim = shape = _SHAPES[device.type]
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    dtype = dtype_on(device)
     generator = torch.Generator(device).manual_seed(0)
     *inputs, d_out = torch.randn(4, *shape, generator=generator, device=device, dtype=dtype)
     dense = dense_entrant(*inputs, causal=False, passes="backward")

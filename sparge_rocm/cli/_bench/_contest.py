@@ -49,6 +49,10 @@ class Result:
     triton: str
 
 
+def dtype_on(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
 def passes_of(
     attend: Attend, inputs: Sequence[torch.Tensor], d_out: torch.Tensor, passes: str
 ) -> Callable[[], Sequence[torch.Tensor]]:

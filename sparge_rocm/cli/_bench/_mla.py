@@ -7,7 +7,7 @@ import torch
 
 from sparge_rocm import index_attn, sparse_mla
 from sparge_rocm._accuracy import relative_l1
-from sparge_rocm.cli._bench._contest import Contest, Entrant
+from sparge_rocm.cli._bench._contest import Contest, Entrant, dtype_on
 from sparge_rocm.cli._bench._peers import dense_entrant
 
 _SAMPLED_ROWS = 16
@@ -95,7 +95,7 @@ def _captured(run: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
 
 
 def _normal(generator: torch.Generator, *shape: int) -> torch.Tensor:
-    dtype = torch.bfloat16 if generator.device.type == "cuda" else torch.float32
+    dtype = dtype_on(generator.device)
     return torch.randn(shape, generator=generator, device=generator.device, dtype=dtype)
 
 

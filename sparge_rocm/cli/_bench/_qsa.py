@@ -7,7 +7,7 @@ import torch
 
 from sparge_rocm import qsa_attn
 from sparge_rocm._accuracy import relative_l1
-from sparge_rocm.cli._bench._contest import PASSES, Attend, Contest, Entrant, passes_of
+from sparge_rocm.cli._bench._contest import PASSES, Attend, Contest, Entrant, dtype_on, passes_of
 from sparge_rocm.cli._bench._peers import dense_entrant
 
 HEADS, KV_HEADS, DIM, BLOCK = 24, 2, 256, 4
@@ -17,7 +17,7 @@ _CHUNK = 2560
 
 def contests(device: torch.device) -> Iterator[Contest]:
     tokens, budget = (65536, 2048) if device.type == "cuda" else (512, 64)
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    dtype = dtype_on(device)
     generator = torch.Generator(device).manual_seed(0)
     q, k, v, d_out = (
         torch.randn(tokens, heads, DIM, generator=generator, device=device, dtype=dtype)

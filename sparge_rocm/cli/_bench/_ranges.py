@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from sparge_rocm import RangePlan, _blocks, range_attn
 from sparge_rocm._accuracy import relative_l1
-from sparge_rocm.cli._bench._contest import PASSES, Attend, Contest, Entrant, passes_of
+from sparge_rocm.cli._bench._contest import PASSES, Attend, Contest, Entrant, dtype_on, passes_of
 from sparge_rocm.cli._bench._exact import Seen, exact_head
 from sparge_rocm.cli._bench._peers import compiled_flex, dense_entrant
 
@@ -76,7 +76,7 @@ def fine_blocks(device: torch.device) -> Iterator[Contest]:
 
 def _tensors(shape: tuple[int, int, int], device: torch.device) -> Sequence[torch.Tensor]:
     """Q, K, V and dO."""
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    dtype = dtype_on(device)
     generator = torch.Generator(device).manual_seed(0)
     return torch.randn(4, *shape, generator=generator, device=device, dtype=dtype).unbind()
 
