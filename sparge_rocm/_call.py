@@ -64,6 +64,10 @@ class Options(NamedTuple):
     deterministic: bool  # of the backward pass
 
     @property
+    def has_band(self) -> bool:
+        return self.left != UNBOUNDED or self.right != UNBOUNDED
+
+    @property
     def skips(self) -> bool:
         return self.pv_skip != "none" and min(self.pv_threshold) < PV_SKIP_OFF
 
@@ -232,8 +236,7 @@ class Call:
     @property
     def masked(self) -> bool:
         """Whether anything other than the end of the sequence can hide a key."""
-        bounded = self.options.left != UNBOUNDED or self.options.right != UNBOUNDED
-        return bounded or self.key_mask is not None
+        return self.options.has_band or self.key_mask is not None
 
 
 class Backward(NamedTuple):

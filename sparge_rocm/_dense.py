@@ -73,7 +73,7 @@ def _sdpa_is_lean(request: Request) -> bool:
     fused = q.shape[3] == v.shape[3] and (
         q.is_cpu or (q.dtype != torch.float64 and q.shape[3] % 8 == 0)
     )
-    return fused and (_is_plain(request) or not _has_band(request))
+    return fused and (_is_plain(request) or not request.options.has_band)
 
 
 def shortcut(
@@ -153,10 +153,6 @@ def _sdpa(
     return function(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
 
 
-def _has_band(request: Request) -> bool:
-    return request.options.left != UNBOUNDED or request.options.right != UNBOUNDED
-
-
 def _is_plain(request: Request) -> bool:
     """Whether SDPA's `is_causal` expresses all of the request's masks."""
     options, seq_q, seq_k = request.options, request.q.shape[2], request.k.shape[2]
@@ -172,7 +168,7 @@ def _mask(request: Request) -> torch.Tensor:
     seen = torch.ones(1, 1, 1, call.seq_k, dtype=torch.bool, device=call.q.device)
     if call.key_mask is not None:
         seen = call.key_mask[:, None, None]
-    if _has_band(request):
+    if request.options.has_band:
         queries, keys = (torch.arange(n, device=seen.device) for n in (call.seq_q, call.seq_k))
         seen = seen & _blocks.in_band(queries[:, None], keys, call.band)
     if mask is None:

@@ -176,10 +176,14 @@ def _empty_tokens(x: torch.Tensor, channels: int, bshd: bool) -> torch.Tensor:
     )
 
 
+def lse_dtype(q: torch.Tensor) -> torch.dtype:
+    """Public functions round lse to fp32, but merging float64 results needs all of it."""
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
+
+
 def _attn_outputs(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
     q, _, v = arguments[:3]
-    # Public functions round it to fp32, but merging float64 results needs all of it.
-    lse = q.new_empty(q.shape[:3], dtype=q.dtype if q.dtype == torch.float64 else torch.float32)
+    lse = q.new_empty(q.shape[:3], dtype=lse_dtype(q))
     return _empty_tokens(q, v.shape[3], arguments[_BSHD]), lse
 
 

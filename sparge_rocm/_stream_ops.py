@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from sparge_rocm import _checks
+from sparge_rocm._call import count_blocks
 from sparge_rocm._ops import (
     is_unobserved,
     library,
+    lse_dtype,
     no_second_derivative,
     on_device,
     readable,
@@ -82,7 +84,7 @@ def _call(arguments: Sequence[Any]) -> StreamCall:
         k_extra = k_extra.expand(*k.shape[:3], -1)
     *fields, scale, softcap, tile, _, _ = arguments[_OPERANDS:]
     streams, seq_q = Streams(*fields), q.shape[2]
-    groups = -(-seq_q // streams.queries) if streams.spans is None else len(streams.spans)
+    groups = count_blocks(seq_q, streams.queries) if streams.spans is None else len(streams.spans)
     shape = (len(k), groups, k.shape[1], -1)
     streams = streams._replace(
         starts=readable(streams.starts).expand(shape),
@@ -117,8 +119,7 @@ def _outputs(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
     rows = q.shape[:-1]  # as separate numbers, these are parsed fastest
-    precise = q.dtype if q.dtype == torch.float64 else torch.float32
-    return q.new_empty(*rows, v.shape[-1]), q.new_empty(*rows, dtype=precise)
+    return q.new_empty(*rows, v.shape[-1]), q.new_empty(*rows, dtype=lse_dtype(q))
 
 
 def _kind(arguments: Sequence[Any]) -> Hashable:

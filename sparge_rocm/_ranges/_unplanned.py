@@ -54,7 +54,7 @@ def _backward(d_out: torch.Tensor, d_lse: torch.Tensor, *arguments: Any) -> list
 def _outputs(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    lse = q.new_empty(q.shape[:2], dtype=torch.promote_types(q.dtype, torch.float32))
+    lse = q.new_empty(q.shape[:2], dtype=_ops.lse_dtype(q))
     return q.new_empty(*lse.shape, v.shape[2]), lse
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from sparge_rocm import _notice
+from sparge_rocm import _checks, _notice
 from sparge_rocm.integrations._layers import Layer, Layers
 
 _SDPA = F.scaled_dot_product_attention
@@ -221,17 +221,14 @@ def _batch_shape(
     heads_k = max(leading[1][-1], leading[2][-1])
     grouped = call.enable_gqa and full[-1] % heads_k == 0
     shared = [*full[:-1], heads_k if grouped else full[-1]]
-    fits = all(map(_broadcasts, leading, (full, shared, shared)))
+    fits = all(map(_checks.broadcasts, leading, (full, shared, shared)))
     if mask is not None:
-        fits = fits and mask.dim() <= rank and _broadcasts(mask.shape[:-2], full)
+        padded = (1,) * (rank - mask.dim()) + tuple(mask.shape)
+        fits = fits and mask.dim() <= rank and _checks.broadcasts(padded[:-2], full)
     if not fits:
         _notice.once("calls whose k and v do not share one grouping of q's heads run dense")
         return None
     return tuple(full[:-1]), (full[-1], heads_k)
-
-
-def _broadcasts(shape: Any, target: Any) -> bool:
-    return all(a == 1 or a == b for a, b in zip(shape[::-1], target[::-1], strict=False))
 
 
 def _four_d(
