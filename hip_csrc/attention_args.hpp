@@ -45,7 +45,7 @@ struct AttentionArgs {
 
     // VSA: int32 [B, Hq, Nq, Nk], the full tiles and then the masked ones.
     // Jenga: uint8 [B, Hq, Nq, Nk] of TileKind.
-    const void* tiles;
+    const void* lut;
     const int32_t* counts; // VSA: [B, Hq, Nq, 2] = (full tiles, all tiles)
 
     const uint8_t* key_mask; // [B, Sk], nonzero for real keys; read by masked instances if not null
@@ -67,8 +67,8 @@ struct AttentionArgs {
     int32_t launch_heads; // heads_q, or the length of head_remap
     int32_t seq_q;
     int32_t seq_k;
-    int32_t band_low; // query r sees key c when band_low <= c - r <= band_high
-    int32_t band_high;
+    int32_t min_offset; // query r sees key c when min_offset <= c - r <= max_offset
+    int32_t max_offset;
     float scale;        // of q.k; positive
     float pv_threshold; // log2 units
 

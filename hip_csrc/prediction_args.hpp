@@ -13,9 +13,7 @@ namespace sparge {
 constexpr int32_t kWaveSize = 64;
 constexpr int32_t kBlockN = kAttentionBlockN;
 
-constexpr int32_t count_blocks(int32_t tokens, int32_t block) {
-    return (tokens + block - 1) / block;
-}
+constexpr int32_t cdiv(int32_t count, int32_t size) { return (count + size - 1) / size; }
 
 // Which keys of a block are real: key c is bit c % 64 of word c / 64.
 struct KeyBits {
@@ -60,11 +58,11 @@ struct KMeanArgs {
     int32_t seq_k;
 };
 
-// One workgroup per batch item, KV head and K block. Fills either `peaks` or `v8`.
+// One workgroup per batch item, KV head and K block. Fills either `amax` or `v8`.
 struct VStatsArgs {
     AttentionOperand v;
     const KeyBits* key_bits;
-    float* peaks;         // [B, Hk, Nk, D], the largest magnitudes
+    float* amax;          // [B, Hk, Nk, D], the largest magnitudes
     const float* v_scale; // [B, Hk, D]
     uint8_t* v8;          // [B, Hk, Nk, D, 128]
     int32_t heads_k;
@@ -73,17 +71,17 @@ struct VStatsArgs {
 
 // One workgroup per batch item and KV head.
 struct VScaleArgs {
-    const float* peaks;
+    const float* amax;
     float* v_scale;
     int32_t blocks_k;
 };
 
-constexpr int32_t kTiltRows = 32; // evenly spaced queries of each head
+constexpr int32_t kMeanQueryRows = 32; // evenly spaced queries of each head
 
 // One workgroup per batch item and KV head.
-struct TiltArgs {
+struct MeanQueryArgs {
     AttentionOperand q;
-    float* tilt;         // [B, Hk, D]: the mean query, scaled to give scores in log2 units
+    float* mean_query;   // [B, Hk, D]: the mean query, scaled to give scores in log2 units
     int32_t group_heads; // query heads for each KV head
     int32_t heads_k;
     int32_t seq_q;
@@ -94,7 +92,7 @@ struct TiltArgs {
 struct GroupsArgs {
     AttentionOperand k, v;
     const KeyBits* key_bits;
-    const float* tilt;
+    const float* mean_query;
     const float* centre; // [B, Hk, D], the key of an empty group; null means zero
     void* pooled_k;      // [B, Hk, Ng, D], in the dtype of k
     void* pooled_v;
@@ -112,18 +110,18 @@ struct alignas(16) ProbeLse {
     float of_row[kProbeRows];
 };
 
-// One workgroup per batch item, query head, run of Q blocks and share of their K blocks.
+// One workgroup per batch item, query head, run of Q blocks and split of their K blocks.
 struct ProbeArgs {
-    AttentionArgs call; // q, k, the sizes, the band and the scale
-    PerHead amount;     // a head that keeps everything is not probed
+    AttentionArgs call; // q, k, the sizes, the window and the scale
+    PerHead threshold;  // a head that keeps everything is not probed
     const KeyBits* key_bits;
-    ProbeLse* lse; // [B, Hq, Nq, Nk]; written wherever the band touches a tile
+    ProbeLse* lse; // [B, Hq, Nq, Nk]; written wherever the window touches a tile
     int32_t block_m;
-    uint32_t shares;
+    uint32_t num_splits;
 };
 
 // A bool [B, Hq, Nq, Nk] view.
-struct KeepMap {
+struct BlockMask {
     const uint8_t* data;
     int64_t batch_stride;
     int64_t head_stride;
@@ -133,11 +131,11 @@ struct KeepMap {
 
 // How a row chooses its blocks.
 struct SelectionRule {
-    PerHead amount;
+    PerHead threshold;
     PerHead sim_threshold;       // negative: every block counts as similar
     const int32_t* dense_tokens; // [dense_spans, 2], the bounds of Python slices
     int32_t dense_spans;
-    int32_t by_mass; // `amount` is a cdf rather than a top-k fraction
+    int32_t use_cdf; // `threshold` is a CDF rather than a top-k fraction
     int32_t attention_sink;
     int32_t keep_diagonal;
     int32_t diagonal;        // query r's diagonal key is r + diagonal
@@ -148,18 +146,18 @@ struct SelectionRule {
 // One workgroup per batch item, query head and Q block.
 struct BlockMapArgs {
     AttentionOperand q;
-    KeepMap keep; // if it has data, nothing is predicted
+    BlockMask block_mask; // if it has data, nothing is predicted
     SelectionRule rule;
     const KeyBits* key_bits;
     const ProbeLse* probe_lse; // null means that blocks are scored by `pooled_k`
     const float* pooled_k;
-    const float* k_similarity; // read by heads whose threshold is not negative
+    const float* k_similarity; // read by heads whose sim_threshold is not negative
 
-    // `scores` may be the same memory as `tiles`: a row's scores are dead before it is listed.
-    float* scores;   // [B, Hq, Nq, Nk], scratch
-    uint8_t* map;    // [B, Hq, Nq, Nk], the Jenga form; always written
-    int32_t* tiles;  // [B, Hq, Nq, Nk], the VSA form
-    int32_t* counts; // [B, Hq, Nq, 2]; null means that no list is wanted
+    // `scores` may be the same memory as `indices`: a row's scores are dead before it is listed.
+    float* scores;    // [B, Hq, Nq, Nk], scratch
+    uint8_t* map;     // [B, Hq, Nq, Nk], the Jenga form; always written
+    int32_t* indices; // [B, Hq, Nq, Nk], the VSA form
+    int32_t* counts;  // [B, Hq, Nq, 2]; null means that no list is wanted
 
     // Quantising instances only.
     const float* k_centre; // [B, Hk, D]; null if K is not centred
@@ -172,10 +170,10 @@ struct BlockMapArgs {
     int32_t seq_q;
     int32_t seq_k;
     int32_t block_m;
-    int32_t band_low;
-    int32_t band_high;
+    int32_t min_offset;
+    int32_t max_offset;
     float scale;
-    int32_t fills; // whether to mark the dropped blocks that the band does not cut as kFilled
+    int32_t fills; // whether to mark the dropped blocks that the window does not cut as kFilled
 };
 
 static_assert(sizeof(KeyBits) == 16 && sizeof(PerHead) == 16);
@@ -187,7 +185,7 @@ static_assert(offsetof(KMeanArgs, heads_k) == 24 && sizeof(KMeanArgs) == 32);
 static_assert(offsetof(SelectionRule, dense_spans) == 40 && sizeof(SelectionRule) == 72);
 static_assert(offsetof(BlockMapArgs, rule) == 72 && offsetof(BlockMapArgs, scores) == 176);
 static_assert(offsetof(BlockMapArgs, heads_q) == 240 && sizeof(BlockMapArgs) == 280);
-static_assert(offsetof(TiltArgs, group_heads) == 40 && sizeof(TiltArgs) == 56);
+static_assert(offsetof(MeanQueryArgs, group_heads) == 40 && sizeof(MeanQueryArgs) == 56);
 static_assert(offsetof(GroupsArgs, heads_k) == 112 && sizeof(GroupsArgs) == 120);
 static_assert(offsetof(ProbeArgs, block_m) == 376 && sizeof(ProbeArgs) == 384);
 

@@ -44,15 +44,14 @@ public:
         launch_waves(kernel, args, problem_.key_blocks());
     }
 
-    void v_peaks(const Kernel& kernel) const {
+    void v_amax(const Kernel& kernel) const {
         VStatsArgs args = v_args();
-        args.peaks = buffers_.v_peaks;
+        args.amax = buffers_.v_amax;
         launch_waves(kernel, args, problem_.key_blocks());
     }
 
     void v_scale(const Kernel& kernel) const {
-        const VScaleArgs args{buffers_.v_peaks, buffers_.v_scale,
-                              count_blocks(problem_.seq_k, kBlockN)};
+        const VScaleArgs args{buffers_.v_amax, buffers_.v_scale, cdiv(problem_.seq_k, kBlockN)};
         launch_waves(kernel, args, problem_.k_sequences());
     }
 
@@ -63,9 +62,10 @@ public:
         launch_waves(kernel, args, problem_.key_blocks());
     }
 
-    void tilt(const Kernel& kernel) const {
-        const TiltArgs args{call_.q.operand(), buffers_.tilt,  problem_.heads_q / problem_.heads_k,
-                            problem_.heads_k,  problem_.seq_q, call_.tilt_scale};
+    void mean_query(const Kernel& kernel) const {
+        const MeanQueryArgs args{
+            call_.q.operand(), buffers_.mean_query, problem_.heads_q / problem_.heads_k,
+            problem_.heads_k,  problem_.seq_q,      call_.mean_query_scale};
         launch_waves(kernel, args, problem_.k_sequences());
     }
 
@@ -74,7 +74,7 @@ public:
         args.k = call_.k.operand();
         args.v = call_.v.operand();
         args.key_bits = buffers_.key_bits;
-        args.tilt = buffers_.tilt;
+        args.mean_query = buffers_.mean_query;
         args.centre = buffers_.k_centre;
         args.pooled_k = buffers_.group_k;
         args.pooled_v = buffers_.group_v;
@@ -109,38 +109,38 @@ public:
     }
 
     void probe(const Kernel& kernel) const {
-        // Few workgroups hold all the probing queries, so the keys are shared out too: until an
-        // MI300X's 304 compute units have several workgroups each, or the shares get short.
-        constexpr int64_t kWanted = 2048, kShortestShare = 8;
-        const int64_t runs =
-            problem_.q_sequences() * count_blocks(problem_.blocks_q(), kProbedBlocks);
+        // Few workgroups hold all the probing queries, so the keys are split too: until an
+        // MI300X's 304 compute units have several workgroups each, or the splits get short.
+        constexpr int64_t kWanted = 2048, kShortestSplit = 8;
+        const int64_t runs = problem_.q_sequences() * cdiv(problem_.blocks_q(), kProbedBlocks);
         ProbeArgs args{};
         describe_map(args.call);
         args.call.q = call_.q.operand();
         args.call.k = call_.k.operand();
-        args.amount = call_.amount.per_head();
+        args.threshold = call_.threshold.per_head();
         args.key_bits = buffers_.key_bits;
         args.lse = buffers_.probe_lse;
         args.block_m = problem_.block_m;
-        args.shares =
-            std::max<int64_t>(std::min(kWanted / runs, problem_.blocks_k() / kShortestShare), 1);
-        kernel.launch(args, runs * args.shares, kProbeThreads, call_.stream);
+        args.num_splits =
+            std::max<int64_t>(std::min(kWanted / runs, problem_.blocks_k() / kShortestSplit), 1);
+        kernel.launch(args, runs * args.num_splits, kProbeThreads, call_.stream);
     }
 
     void block_map(const Kernel& kernel) const {
         BlockMapArgs args{};
         describe_map(args);
-        const auto& [batch, head, row, column] = call_.keep.strides;
+        const auto& [batch, head, row, column] = call_.block_mask.strides;
         args.q = call_.q.operand();
-        args.keep = {pointer<const uint8_t>(call_.keep.address), batch, head, row, column};
+        args.block_mask = {pointer<const uint8_t>(call_.block_mask.address), batch, head, row,
+                           column};
         args.rule = selection_rule();
         args.key_bits = buffers_.key_bits;
         args.probe_lse = buffers_.probe_lse;
         args.pooled_k = buffers_.pooled_k;
         args.k_similarity = buffers_.k_similarity;
-        args.scores = reinterpret_cast<float*>(buffers_.tiles);
+        args.scores = reinterpret_cast<float*>(buffers_.indices);
         args.map = buffers_.map;
-        args.tiles = buffers_.tiles;
+        args.indices = buffers_.indices;
         args.k_centre = buffers_.k_centre;
         args.q8 = buffers_.q8;
         args.block_m = problem_.block_m;
@@ -161,7 +161,7 @@ public:
                      : call_.v.operand();
         args.out = call_.out.operand();
         args.lse = pointer<float>(call_.lse);
-        args.tiles = problem_.lists_tiles ? static_cast<void*>(buffers_.tiles) : buffers_.map;
+        args.lut = problem_.builds_lut ? static_cast<void*>(buffers_.indices) : buffers_.map;
         args.key_mask = pointer<const uint8_t>(call_.key_mask.address);
         args.key_mask_stride = call_.key_mask.strides[0];
         args.pv_thresholds = pointer<const float>(call_.pv_threshold.table);
@@ -192,8 +192,8 @@ private:
         args.heads_k = problem_.heads_k;
         args.seq_q = problem_.seq_q;
         args.seq_k = problem_.seq_k;
-        args.band_low = call_.band_low;
-        args.band_high = call_.band_high;
+        args.min_offset = call_.min_offset;
+        args.max_offset = call_.max_offset;
         args.scale = call_.scale;
     }
 
@@ -218,11 +218,11 @@ private:
 
     SelectionRule selection_rule() const {
         SelectionRule rule{};
-        rule.amount = call_.amount.per_head();
+        rule.threshold = call_.threshold.per_head();
         rule.sim_threshold = call_.sim_threshold.per_head();
         rule.dense_tokens = pointer<const int32_t>(call_.dense_tokens);
         rule.dense_spans = call_.dense_spans;
-        rule.by_mass = call_.by_mass;
+        rule.use_cdf = call_.use_cdf;
         rule.attention_sink = call_.attention_sink;
         rule.keep_diagonal = call_.keep_diagonal;
         rule.diagonal = call_.diagonal;

@@ -21,16 +21,16 @@ struct Problem {
 
     bool has_key_mask = false;
     bool selects = false;          // some head scores its blocks
-    bool tests_similarity = false; // some head also has a threshold that is not negative
+    bool tests_similarity = false; // some head also has a sim_threshold that is not negative
     bool probes = false;           // blocks are scored by the probe rather than by their means
     bool fills = false;
     bool centres_k = false;
-    bool lists_tiles = false; // VSA
+    bool builds_lut = false; // VSA
     bool int8_qk = false;
     bool fp8_v = false;
 
-    int64_t blocks_q() const { return count_blocks(seq_q, block_m); }
-    int64_t blocks_k() const { return count_blocks(seq_k, kBlockN); }
+    int64_t blocks_q() const { return cdiv(seq_q, block_m); }
+    int64_t blocks_k() const { return cdiv(seq_k, kBlockN); }
     int64_t q_sequences() const { return int64_t{batch} * heads_q; }
     int64_t k_sequences() const { return int64_t{batch} * heads_k; }
     int64_t map_rows() const { return q_sequences() * blocks_q(); }
@@ -64,23 +64,23 @@ struct Threshold {
 
 // The call's memory and the numbers that only kernels need.
 struct Arguments {
-    View q, k, v, out, key_mask, keep;
+    View q, k, v, out, key_mask, block_mask;
     Address lse = 0;
     Address workspace = 0;
     Address stream = 0;
 
     float scale = 0.0f;
-    float tilt_scale = 0.0f; // 0 pools the groups by plain means
-    int32_t band_low = 0;
-    int32_t band_high = 0;
+    float mean_query_scale = 0.0f; // 0 pools the groups by plain means
+    int32_t min_offset = 0;
+    int32_t max_offset = 0;
     int32_t diagonal = 0;
     bool causal = false;
 
-    bool by_mass = false;
+    bool use_cdf = false;
     bool attention_sink = false;
     bool keep_diagonal = false;
     bool round_up = false;
-    Threshold amount, sim_threshold, pv_threshold;
+    Threshold threshold, sim_threshold, pv_threshold;
     Address dense_tokens = 0;
     int32_t dense_spans = 0;
 };

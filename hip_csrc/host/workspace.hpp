@@ -17,18 +17,18 @@ struct Workspace {
     float* k_centre = nullptr;
     float* k_similarity = nullptr;
     uint8_t* map = nullptr;
-    int32_t* tiles = nullptr; // holds a row's scores before its list
+    int32_t* indices = nullptr; // holds a row's scores before its list
     int32_t* counts = nullptr;
     int8_t* q8 = nullptr;
     float* q_scale = nullptr;
     float* row_bias = nullptr;
     int8_t* k8 = nullptr;
     float* k_scale = nullptr;
-    float* v_peaks = nullptr;
+    float* v_amax = nullptr;
     float* v_scale = nullptr;
     uint8_t* v8 = nullptr;
     ProbeLse* probe_lse = nullptr;
-    float* tilt = nullptr;
+    float* mean_query = nullptr;
     uint16_t* group_k = nullptr;
     uint16_t* group_v = nullptr;
     float* group_biases = nullptr;
@@ -65,14 +65,14 @@ struct Workspace {
         place(k_centre, "k_centre", problem.centres_k, head_channels);
         place(k_similarity, "k_similarity", problem.tests_similarity, problem.key_blocks());
         place(map, "map", true, cells);
-        place(tiles, "tiles", problem.selects || problem.lists_tiles, cells);
-        place(counts, "counts", problem.lists_tiles, 2 * problem.map_rows());
+        place(indices, "indices", problem.selects || problem.builds_lut, cells);
+        place(counts, "counts", problem.builds_lut, 2 * problem.map_rows());
         place(q8, "q8", problem.int8_qk, queries * problem.head_dim);
         place(q_scale, "q_scale", problem.int8_qk, queries);
         place(row_bias, "row_bias", problem.int8_qk && problem.centres_k, queries);
         place(k8, "k8", problem.int8_qk, keys * problem.head_dim);
         place(k_scale, "k_scale", problem.int8_qk, problem.key_blocks());
-        place(v_peaks, "v_peaks", problem.fp8_v, block_channels);
+        place(v_amax, "v_amax", problem.fp8_v, block_channels);
         place(v_scale, "v_scale", problem.fp8_v, head_channels);
         place(v8, "v8", problem.fp8_v, block_channels * kBlockN);
         place(probe_lse, "probe_lse", problem.probes, cells);
@@ -80,7 +80,7 @@ struct Workspace {
         const Problem pooled = problem.over_groups();
         const int64_t groups = pooled.k_sequences() * pooled.seq_k;
         const bool fills = problem.fills;
-        place(tilt, "tilt", fills, head_channels);
+        place(mean_query, "mean_query", fills, head_channels);
         place(group_k, "group_k", fills, groups * problem.head_dim);
         place(group_v, "group_v", fills, groups * problem.head_dim);
         place(group_biases, "group_biases", fills, groups);
