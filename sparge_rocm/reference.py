@@ -1,32 +1,32 @@
 """What every back end must compute, in float64 and without regard for speed.
 
 Each function takes the arguments of its namesake in `sparge_rocm`. Quantisation is not modelled.
+
+This is the oracle, so it shares no arithmetic with the product: it reads the caller's arguments
+itself, and states every constant again. It calls the validator only to have bad input refused.
 """
 
-import dataclasses
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from sparge_rocm._call import (
-    FILL_GROUP,
-    MASS_FLOOR,
-    PROBE_ROWS,
-    TILT_ROWS,
-    Call,
-    evenly_spaced,
-    rounds_up,
-)
-from sparge_rocm._cells import ABSENT, Cells
+from sparge_rocm._config import SpargeConfig
 from sparge_rocm._pattern import BlockPattern
 from sparge_rocm._request import parse
-from sparge_rocm._tiles import unpack_bits
 
 __all__ = ["attn", "predict", "tolerance"]
 
-Rows = slice | list[int]
+_PROBE_ROWS = 4
+_MASS_FLOOR = 2.0**-64
+_FILL_GROUP = 32
+_MEAN_QUERY_ROWS = 32
+_DEFAULT_CDF, _DEFAULT_CAUSAL_CDF = 0.94, 0.99
+_CPU_MIN_TOKENS, _GPU_MIN_TOKENS = 4096, 8192
+
+_Rows = slice | list[int]
 
 
 def predict(
@@ -39,9 +39,9 @@ def predict(
     **options: Any,
 ) -> BlockPattern:
     """The kept blocks. A positive `margin` also keeps near-ties; a negative one drops them."""
-    call, _ = _call(q, k, None, attn_mask, is_causal, **options)
+    call = _read(q, k, None, attn_mask, is_causal, **options)
     keep, visible = _select(call, margin)
-    block_size = (call.options.block_m, call.options.block_n)
+    block_size = (call.config.block_m, call.config.block_n)
     return BlockPattern(keep, block_size, (call.seq_q, call.seq_k), visible.sum())
 
 
@@ -61,11 +61,12 @@ def attn(
     `chosen` replaces the prediction, to follow a back end through near-ties. Unlike `pattern`, it
     leaves fill on.
     """
-    call, cut = _call(q, k, v, attn_mask, is_causal, chosen=chosen, **options)
+    call = _read(q, k, v, attn_mask, is_causal, chosen, **options)
+    pattern = options.get("pattern") if chosen is None else None
     k, v, pooled_bias = _keys_and_values(call)
     parts = [
         _attend(_scores(call, rows, k), bias, v)
-        for rows, bias in _biases(call, cut, k, pooled_bias, warp_rows)
+        for rows, bias in _biases(call, pattern, k, pooled_bias, warp_rows)
     ]
     out, lse = (torch.cat(column, 2) for column in zip(*parts, strict=True))
     return out.transpose(1, 2) if options.get("layout") == "bshd" else out, lse
@@ -87,15 +88,17 @@ def tolerance(
     It is twice the error of PyTorch's own attention in the same dtype over the same cells, plus
     one rounding of the largest output.
     """
-    call, cut = _call(q, k, v, attn_mask, is_causal, chosen=chosen, **options)
+    call = _read(q, k, v, attn_mask, is_causal, chosen, **options)
+    pattern = options.get("pattern") if chosen is None else None
     k, v, pooled_bias = _keys_and_values(call)
     keys, values = k.to(q.dtype), v.to(q.dtype)
     error = largest = 0.0
-    for rows, bias in _biases(call, cut, k, pooled_bias, warp_rows):
+    sign = math.copysign(1, call.scale)  # not all of SDPA's kernels take a negative scale
+    for rows, bias in _biases(call, pattern, k, pooled_bias, warp_rows):
         bias = bias.to(q.dtype)  # for both sides, so that this rounding does not count as error
         exact, lse = _attend(_scores(call, rows, k), bias, v)
         own = torch.nn.functional.scaled_dot_product_attention(
-            call.q[:, :, rows], keys, values, bias, scale=call.options.scale
+            call.q[:, :, rows] * sign, keys, values, bias, scale=abs(call.scale)
         )
         own = torch.where(lse[..., None] > -math.inf, own, 0)
         error = max(error, float((own - exact).abs().max()))
@@ -103,55 +106,124 @@ def tolerance(
     return 2 * error + torch.finfo(q.dtype).eps * largest
 
 
-def _call(
-    *arguments: Any, chosen: BlockPattern | None = None, **options: Any
-) -> tuple[Call, Cells | None]:
-    request = parse(*arguments, **options)
-    if request.general_mask is not None:
+@dataclass(frozen=True)
+class _Call:
+    """The caller's arguments, with every default filled in."""
+
+    q: torch.Tensor  # [B, H, S, D]
+    k: torch.Tensor
+    v: torch.Tensor | None
+    real_keys: torch.Tensor  # bool [B, 1, Sk]
+    scale: float
+    left: float  # keys that a query sees on each side of its diagonal; may be infinite
+    right: float
+    diagonal: int  # query 0's diagonal key
+    config: SpargeConfig  # with its rule and its tile size
+    rounds_up: bool
+    given: BlockPattern | None
+
+    @property
+    def seq_q(self) -> int:
+        return self.q.shape[2]
+
+    @property
+    def seq_k(self) -> int:
+        return self.k.shape[2]
+
+    @property
+    def map_shape(self) -> tuple[int, ...]:
+        rows, columns = self.seq_q / self.config.block_m, self.seq_k / self.config.block_n
+        return *self.q.shape[:2], math.ceil(rows), math.ceil(columns)
+
+
+def _read(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor | None,
+    attn_mask: torch.Tensor | None,
+    is_causal: bool,
+    chosen: BlockPattern | None = None,
+    **options: Any,
+) -> _Call:
+    if parse(q, k, v, attn_mask, is_causal, **options).general_mask is not None:
         raise NotImplementedError("attn_mask must be key padding: a bool [B, 1, 1, Sk] mask")
-    if chosen is None:
-        return request.call, request.cells
-    return dataclasses.replace(request.call, keep=chosen._table_for(request.q, request.k)), None
+    if options.get("layout") == "bshd":
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), None if v is None else v.transpose(1, 2)
+    if chosen is not None:
+        parse(q, k, None, pattern=chosen)
+    real_keys = q.new_ones(len(q), 1, k.shape[2], dtype=torch.bool)
+    if attn_mask is not None:
+        real_keys = attn_mask.expand(*q.shape[:3], k.shape[2])[:, :1, 0]
+    left, right = (
+        math.inf if side is None or side == -1 else int(side)
+        for side in options.get("window") or (None, None)
+    )
+    right = 0 if is_causal else right
+    scale = options.get("scale")
+    scale = 1 / math.sqrt(q.shape[3]) if scale is None else float(scale)
+    diagonal = k.shape[2] - q.shape[2] if options.get("align") == "bottom_right" else 0
+    config, rounds_up = _settle_config(q, k, right == 0, options)
+    given = options.get("pattern") if chosen is None else chosen
+    return _Call(q, k, v, real_keys, scale, left, right, diagonal, config, rounds_up, given)
 
 
-def _query_blocks(call: Call) -> list[slice]:
-    block = call.options.block_m
+def _settle_config(
+    q: torch.Tensor, k: torch.Tensor, causal: bool, options: dict[str, Any]
+) -> tuple[SpargeConfig, bool]:
+    """The config that the call runs with, and whether nearly full rows are rounded up."""
+    config = options.get("config") or SpargeConfig()
+    if (pattern := options.get("pattern")) is not None:
+        block_m, block_n = (math.gcd(size, 128) for size in pattern.block_size)
+        return replace(config, fill=False, block_m=block_m, block_n=block_n), False
+    topk, cdf = options.get("topk"), options.get("cdf")
+    if topk is not None or cdf is not None:
+        config = replace(config, topk=topk, cdf=cdf)
+    has_rule, min_tokens = config.topk is not None or config.cdf is not None, config.min_tokens
+    if min_tokens is None:
+        min_tokens = 0 if has_rule else _CPU_MIN_TOKENS if q.is_cpu else _GPU_MIN_TOKENS
+    if min(q.shape[2], k.shape[2]) < min_tokens:
+        return replace(config, topk=1.0, cdf=None, fill=False, pv_skip="none"), False
+    if has_rule:
+        return config, False
+    cdf = _DEFAULT_CAUSAL_CDF if causal else _DEFAULT_CDF
+    return replace(config, cdf=cdf), config.predictor == "probe"
+
+
+def _middles(parts: int, tokens: int) -> list[int]:
+    return [math.floor((part + 0.5) * tokens / parts) for part in range(parts)]
+
+
+def _query_blocks(call: _Call) -> list[slice]:
+    block = call.config.block_m
     return [slice(start, min(start + block, call.seq_q)) for start in range(0, call.seq_q, block)]
 
 
-def _real_keys(call: Call) -> torch.Tensor:
-    """bool [B, 1, Sk]"""
-    if call.key_mask is None:
-        return call.q.new_ones(call.batch, 1, call.seq_k, dtype=torch.bool)
-    return call.key_mask[:, None]
+def _real_keys_only(call: _Call, x: torch.Tensor) -> torch.Tensor:
+    return torch.where(call.real_keys[..., None], x, 0)
 
 
-def _real_keys_only(call: Call, x: torch.Tensor) -> torch.Tensor:
-    return torch.where(_real_keys(call)[..., None], x, 0)
-
-
-def _in_band(call: Call, rows: Rows) -> torch.Tensor:
+def _in_window(call: _Call, rows: _Rows) -> torch.Tensor:
     """bool [rows, Sk]"""
     queries, keys = (torch.arange(n, device=call.q.device) for n in (call.seq_q, call.seq_k))
-    offset = keys - queries[rows, None]
-    return (call.band.low <= offset) & (offset <= call.band.high)
+    ahead = keys - (queries[rows, None] + call.diagonal)
+    return (-ahead.double() <= float(call.left)) & (ahead.double() <= float(call.right))
 
 
-def _seen(call: Call, rows: Rows) -> torch.Tensor:
+def _seen(call: _Call, rows: _Rows) -> torch.Tensor:
     """bool [B, 1, rows, Sk]: the pairs that the masks allow."""
-    return _in_band(call, rows) & _real_keys(call)[:, :, None]
+    return _in_window(call, rows) & call.real_keys[:, :, None]
 
 
-def _scores(call: Call, rows: Rows, k: torch.Tensor) -> torch.Tensor:
-    return call.options.scale * call.q[:, :, rows].double() @ k.mT
+def _scores(call: _Call, rows: _Rows, k: torch.Tensor) -> torch.Tensor:
+    return call.scale * call.q[:, :, rows].double() @ k.mT
 
 
-def _for_query_heads(call: Call, x: torch.Tensor) -> torch.Tensor:
-    return x.repeat_interleave(call.heads_q // call.heads_k, 1)
+def _for_query_heads(call: _Call, x: torch.Tensor) -> torch.Tensor:
+    return x.repeat_interleave(call.q.shape[1] // call.k.shape[1], 1)
 
 
-def _per_head(call: Call, values: list[float]) -> torch.Tensor:
-    return torch.tensor(values, dtype=torch.float64, device=call.q.device)[:, None, None]
+def _per_head(call: _Call, values: object) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float64, device=call.q.device).reshape(-1, 1, 1)
 
 
 def _in_blocks(x: torch.Tensor, block: int, padding: float = 0) -> torch.Tensor:
@@ -169,52 +241,53 @@ def _pool(x: torch.Tensor, real: torch.Tensor, block: int) -> tuple[torch.Tensor
     return mean, mean_unit.square().sum(-1)
 
 
-def _select(call: Call, margin: float = 0.0) -> tuple[torch.Tensor, torch.Tensor]:
+def _select(call: _Call, margin: float = 0.0) -> tuple[torch.Tensor, torch.Tensor]:
     """(kept, visible) as bool [B, Hq, Nq, Nk]."""
-    options, real = call.options, _real_keys(call)
-    rows = [_in_blocks(_seen(call, r).any(2), options.block_n).any(-1) for r in _query_blocks(call)]
+    config, real = call.config, call.real_keys
+    rows = [_in_blocks(_seen(call, r).any(2), config.block_n).any(-1) for r in _query_blocks(call)]
     visible = torch.stack(rows, 2).expand(call.map_shape)
-    if call.keep is not None:
-        return call.keep & visible, visible
+    if call.given is not None:
+        return _given_blocks(call, call.given) & visible, visible
 
     q, k = call.q.double(), _real_keys_only(call, call.k.double())
-    if options.smooth_k:
+    if config.smooth_k:
         k = k - k.sum(2, keepdim=True) / real.sum(-1).clamp(min=1)[..., None, None]
-    q_mean, q_similarity = _pool(q, real.new_ones(1, 1, call.seq_q), options.block_m)
-    k_mean, k_similarity = (_for_query_heads(call, x) for x in _pool(k, real, options.block_n))
-    threshold = _per_head(call, options.sim_threshold)
+    q_mean, q_similarity = _pool(q, real.new_ones(1, 1, call.seq_q), config.block_m)
+    k_mean, k_similarity = (_for_query_heads(call, x) for x in _pool(k, real, config.block_n))
+    threshold = _per_head(call, -1 if config.sim_threshold is None else config.sim_threshold)
     diverse_q = q_similarity[..., None] <= threshold
     diverse_k = k_similarity[:, :, None] <= threshold
 
     candidate = visible & ~diverse_k
-    scores = _probe(call) if options.predictor == "probe" else options.scale * q_mean @ k_mean.mT
+    scores = _probe(call) if config.predictor == "probe" else call.scale * q_mean @ k_mean.mT
     count = visible.sum(-1, keepdim=True)
     chosen = _best(call, scores.masked_fill(~candidate, -math.inf), count, margin)
     keep = (chosen | diverse_q | diverse_k | _forced(call)) & visible
-    if options.round_up:
-        keep = keep | (visible & rounds_up(keep.sum(-1, keepdim=True), count))
+    if call.rounds_up:
+        keep = keep | (visible & (count - keep.sum(-1, keepdim=True) <= 2 + count // 8))
     return keep, visible
 
 
-def _probe(call: Call) -> torch.Tensor:
+def _probe(call: _Call) -> torch.Tensor:
     """[B, Hq, Nq, Nk]: the log of the softmax mass that a few rows of a query block give."""
     k = _for_query_heads(call, call.k.double())
-    offsets, masses = evenly_spaced(PROBE_ROWS, call.options.block_m), []
+    offsets, masses = _middles(_PROBE_ROWS, call.config.block_m), []
     for block in _query_blocks(call):
         rows = [min(block.start + offset, block.stop - 1) for offset in offsets]
         weights = _scores(call, rows, k).where(_seen(call, rows), -math.inf).softmax(-1)
-        masses.append(_in_blocks(weights.nan_to_num(), call.options.block_n).sum((2, 4)))
-    return torch.stack(masses, 2).clamp(min=MASS_FLOOR).log()
+        masses.append(_in_blocks(weights.nan_to_num(), call.config.block_n).sum((2, 4)))
+    return torch.stack(masses, 2).clamp(min=_MASS_FLOOR).log()
 
 
-def _best(call: Call, scores: torch.Tensor, visible: torch.Tensor, margin: float) -> torch.Tensor:
+def _best(call: _Call, scores: torch.Tensor, visible: torch.Tensor, margin: float) -> torch.Tensor:
     """A block is chosen if those ranked ahead of it do not fill the budget."""
     ranked, order = scores.sort(dim=-1, descending=True, stable=True)
     ahead = order.argsort(-1)
     if margin:
         ahead = torch.searchsorted(-ranked, -(scores + margin)) - int(margin < 0)
-    amount = _per_head(call, call.options.amount)
-    if call.options.by_mass:
+    topk, cdf = call.config.topk, call.config.cdf
+    amount = _per_head(call, cdf if topk is None else topk)
+    if topk is None:
         mass = torch.nn.functional.pad(ranked.softmax(-1).nan_to_num().cumsum(-1), (1, 0))
         within = mass.gather(-1, ahead.clamp(min=0)) < amount + margin
     else:
@@ -222,34 +295,34 @@ def _best(call: Call, scores: torch.Tensor, visible: torch.Tensor, margin: float
     return within | (ahead == 0) | (amount >= 1)
 
 
-def _forced(call: Call) -> torch.Tensor:
+def _forced(call: _Call) -> torch.Tensor:
     """bool [Nq, Nk]: the blocks kept whatever their scores."""
-    options, diagonal = call.options, call.band.diagonal
-    forced = call.q.new_zeros(call.blocks_q, call.blocks_k, dtype=torch.bool)
-    forced[:, 0] = options.attention_sink
-    for i, rows in enumerate(_query_blocks(call) if options.keep_diagonal else []):
-        first = (rows.start + diagonal) // options.block_n - call.causal
-        last = (rows.stop - 1 + diagonal) // options.block_n
+    config, diagonal = call.config, call.diagonal
+    forced = call.q.new_zeros(call.map_shape[2:], dtype=torch.bool)
+    forced[:, 0] = config.attention_sink
+    for i, rows in enumerate(_query_blocks(call) if config.keep_diagonal else []):
+        first = (rows.start + diagonal) // config.block_n - (call.right == 0)
+        last = (rows.stop - 1 + diagonal) // config.block_n
         forced[i, max(first, 0) : max(last + 1, 0)] = True
     dense_q, dense_k = forced.new_zeros(call.seq_q), forced.new_zeros(call.seq_k)
-    for start, stop in zip(options.dense_tokens[::2], options.dense_tokens[1::2], strict=True):
+    for start, stop in config.dense_tokens:
         dense_q[start:stop] = dense_k[start:stop] = True
-    dense_rows = _in_blocks(dense_q, options.block_m).any(-1)
-    return forced | dense_rows[:, None] | _in_blocks(dense_k, options.block_n).any(-1)
+    dense_rows = _in_blocks(dense_q, config.block_m).any(-1)
+    return forced | dense_rows[:, None] | _in_blocks(dense_k, config.block_n).any(-1)
 
 
-def _skipped(call: Call, scores: torch.Tensor, seen: torch.Tensor, warp_rows: int) -> torch.Tensor:
+def _skipped(call: _Call, scores: torch.Tensor, seen: torch.Tensor, warp_rows: int) -> torch.Tensor:
     """PV-skip for one query block: bool [B, Hq, rows, Nk].
 
     Kernels visit the tiles that need no masking first, then the others, each in ascending order.
     """
-    options = call.options
-    top = _in_blocks(scores, options.block_n, -math.inf).amax(-1) * math.log2(math.e)
-    masked = ~_in_blocks(seen.all(2, keepdim=True), options.block_n).all(-1)
+    config = call.config
+    top = _in_blocks(scores, config.block_n, -math.inf).amax(-1) * math.log2(math.e)
+    masked = ~_in_blocks(seen.all(2, keepdim=True), config.block_n).all(-1)
     order = masked.argsort(dim=-1, stable=True).expand(top.shape)
-    threshold = _per_head(call, options.pv_threshold)
+    threshold = _per_head(call, config.pv_threshold)
     skipped = torch.zeros_like(top, dtype=torch.bool)
-    group = warp_rows if options.pv_skip == "warp" else options.block_m
+    group = warp_rows if config.pv_skip == "warp" else config.block_m
     for start in range(0, top.shape[2], group):
         rows = slice(start, start + group)
         visited = top[:, :, rows].gather(-1, order[:, :, rows])
@@ -260,60 +333,84 @@ def _skipped(call: Call, scores: torch.Tensor, seen: torch.Tensor, warp_rows: in
     return skipped
 
 
-def _pool_groups(call: Call, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
+def _pool_groups(call: _Call, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
     """Fill's keys and values [B, Hk, groups, D], and the log of their weights [B, Hk, groups].
 
     A group's keys are averaged by the softmax that the mean query gives them, and its weight is
     the exponential of their entropy. That is exact for the mean query, and for equal keys.
     """
-    sample = call.q[:, :, evenly_spaced(TILT_ROWS, call.seq_q)].double()
-    mean_q = sample.unflatten(1, (call.heads_k, -1)).mean((2, 3)).nan_to_num(0, 0, 0)
-    scores = (call.tilt_scale * k @ mean_q[..., None])[..., 0].where(_real_keys(call), -math.inf)
-    weights = _in_blocks(scores, FILL_GROUP, -math.inf).softmax(-1).nan_to_num()
-    means = [(_in_blocks(x.mT, FILL_GROUP) * weights[:, :, None]).sum(-1).mT for x in (k, v)]
+    sample = call.q[:, :, _middles(_MEAN_QUERY_ROWS, call.seq_q)].double()
+    mean_q = sample.unflatten(1, (call.k.shape[1], -1)).mean((2, 3)).nan_to_num(0, 0, 0)
+    scale = 0 if call.right == 0 else call.scale  # the mean query knows later tokens
+    scores = (scale * k @ mean_q[..., None])[..., 0].where(call.real_keys, -math.inf)
+    weights = _in_blocks(scores, _FILL_GROUP, -math.inf).softmax(-1).nan_to_num()
+    means = [(_in_blocks(x.mT, _FILL_GROUP) * weights[:, :, None]).sum(-1).mT for x in (k, v)]
     entropy = torch.special.entr(weights).sum(-1).where(weights.any(-1), -math.inf)
     return [*(x.to(call.q.dtype).double() for x in means), entropy]
 
 
-def _keys_and_values(call: Call) -> list[torch.Tensor]:
+def _keys_and_values(call: _Call) -> list[torch.Tensor]:
     """For each query head: K and V, each followed by any pooled groups; and those groups' bias."""
     assert call.v is not None
     k, v = (_real_keys_only(call, x.double()) for x in (call.k, call.v))
     bias = k[:, :, :0, 0]
-    if call.options.fill:
+    if call.config.fill:
         pooled_k, pooled_v, bias = _pool_groups(call, k, v)
         k, v = torch.cat([k, pooled_k], 2), torch.cat([v, pooled_v], 2)
     return [_for_query_heads(call, x) for x in (k, v, bias)]
 
 
-def _times_counted(call: Call, cut: Cells, block: int, rows: slice) -> torch.Tensor:
-    """[B|1, H|1, rows, Sk]: how many of a tile's listings keep each cell."""
-    cuts = cut.cuts[:, :, block]
-    kept = unpack_bits(cut.by_query[cuts]) & (cuts != ABSENT)[..., None, None]
-    times = kept.sum(2, dtype=torch.float64).transpose(2, 3).flatten(3)
-    return times[:, :, : rows.stop - rows.start, : call.seq_k]
+def _given_blocks(call: _Call, pattern: BlockPattern) -> torch.Tensor:
+    """The pattern in tiles, each of which lies in the block of its first token."""
+    rows = torch.arange(0, call.seq_q, call.config.block_m) // pattern.block_size[0]
+    columns = torch.arange(0, call.seq_k, call.config.block_n) // pattern.block_size[1]
+    return pattern.to_mask()[:, :, rows][..., columns]
+
+
+def _times_counted(call: _Call, pattern: BlockPattern | None, rows: slice) -> torch.Tensor:
+    """[B, Hq, rows, Sk], or 1: how often FlexAttention's lists and `mask_mod` count each cell."""
+    if pattern is None or pattern._listing is None:
+        return call.q.new_ones((), dtype=torch.float64)
+    from torch.nn.attention.flex_attention import create_mask
+
+    full, partial, mask_mod = pattern._listing
+    cells = create_mask(
+        lambda b, h, query, key: mask_mod(b, h, query + rows.start, key),
+        *call.q.shape[:2],
+        rows.stop - rows.start,
+        call.seq_k,
+        full.device,
+    )
+    block_m, block_n = pattern.block_size
+    row, columns = rows.start // block_m, torch.arange(call.seq_k) // block_n
+    times = full[:, :, row, None, columns] + partial[:, :, row, None, columns] * cells
+    return times.to(call.q.device, torch.float64)
 
 
 def _biases(
-    call: Call, cut: Cells | None, k: torch.Tensor, pooled_bias: torch.Tensor, warp_rows: int
+    call: _Call,
+    pattern: BlockPattern | None,
+    k: torch.Tensor,
+    pooled_bias: torch.Tensor,
+    warp_rows: int,
 ) -> Iterator[tuple[slice, torch.Tensor]]:
     """For each query block: its rows, and what they add to their scores with `k` (-inf hides)."""
-    keep, block_n = _select(call)[0], call.options.block_n
+    keep, block_n = _select(call)[0], call.config.block_n
 
     def by_key(blocks: torch.Tensor) -> torch.Tensor:
         return blocks.repeat_interleave(block_n, -1)[..., : call.seq_k]
 
     for i, rows in enumerate(_query_blocks(call)):
-        times = k.new_ones(()) if cut is None else _times_counted(call, cut, i, rows)
+        times = _times_counted(call, pattern, rows)
         seen = _seen(call, rows) & (times > 0)
         cells = seen & by_key(keep[:, :, i, None])
-        if call.options.pv_skip != "none":
+        if call.config.pv_skip != "none":
             scores = _scores(call, rows, k[:, :, : call.seq_k]).where(cells, -math.inf)
             cells = cells & ~by_key(_skipped(call, scores, seen, warp_rows))
         bias = times.log().where(cells, -math.inf)
-        if call.options.fill:
-            uncut = _in_blocks(_in_band(call, rows).all(0), block_n, True).all(-1)
-            filled = by_key(uncut & ~keep[:, :, i])[..., ::FILL_GROUP]
+        if call.config.fill:
+            uncut = _in_blocks(_in_window(call, rows).all(0), block_n, True).all(-1)
+            filled = by_key(uncut & ~keep[:, :, i])[..., ::_FILL_GROUP]
             pooled = pooled_bias.where(filled, -math.inf)[:, :, None]
             bias = torch.cat([bias, pooled.expand(*cells.shape[:3], -1)], -1)
         yield rows, bias
