@@ -29,7 +29,7 @@ class AttentionSpec(KernelSpec):
     """An unmasked instance still handles a ragged last tile. 8-bit and fill ones are masked."""
 
     family: ClassVar[str] = "attention"
-    header: ClassVar[str] = "kernels/attention.hpp"
+    header: ClassVar[str] = "kernels/attention/block_fwd.hpp"
     type_fields: ClassVar[tuple[str, ...]] = ("dtype", "block_m", "quant")
 
     pipeline: str = "vsa"
@@ -75,7 +75,7 @@ class StockDenseSpec(KernelSpec):
     """CK's own dense kernel (fp16, d = 128, qr_async). It serves only for comparison."""
 
     family: ClassVar[str] = "stock_ck_dense"
-    header: ClassVar[str] = "kernels/attention_stock.hpp"
+    header: ClassVar[str] = "kernels/attention/stock_dense.hpp"
 
     block_m: int = labelled("m", 128)
     mfma: int = labelled("mfma", 32)  # rows of the MFMA, and so of a wave

@@ -31,14 +31,14 @@ def _in_cpp(value: str | int | bool) -> str:
 @dataclass(frozen=True)
 class KeyBitsSpec(_PredictionSpec):
     family = "keybits"
-    header = "kernels/key_bits.hpp"
+    header = "kernels/predict/key_bits.hpp"
     template = "KeyBitsKernel"
 
 
 @dataclass(frozen=True)
 class KStatsSpec(_PredictionSpec):
     family = "kstats"
-    header = "kernels/k_stats.hpp"
+    header = "kernels/predict/k_stats.hpp"
     template = "KStatsKernel"
 
     dtype: str
@@ -49,7 +49,7 @@ class KStatsSpec(_PredictionSpec):
 @dataclass(frozen=True)
 class KMeanSpec(_PredictionSpec):
     family = "kmean"
-    header = "kernels/k_mean.hpp"
+    header = "kernels/predict/k_mean.hpp"
     template = "KMeanKernel"
 
     head_dim: int = labelled("d")
@@ -58,7 +58,7 @@ class KMeanSpec(_PredictionSpec):
 @dataclass(frozen=True)
 class VStatsSpec(_PredictionSpec):
     family = "vstats"
-    header = "kernels/v_stats.hpp"
+    header = "kernels/predict/v_stats.hpp"
     template = "VStatsKernel"
 
     dtype: str
@@ -68,7 +68,7 @@ class VStatsSpec(_PredictionSpec):
 @dataclass(frozen=True)
 class VScaleSpec(_PredictionSpec):
     family = "vscale"
-    header = "kernels/v_scale.hpp"
+    header = "kernels/predict/v_scale.hpp"
     template = "VScaleKernel"
 
     head_dim: int = labelled("d")
@@ -77,8 +77,8 @@ class VScaleSpec(_PredictionSpec):
 @dataclass(frozen=True)
 class TiltSpec(_PredictionSpec):
     family = "tilt"
-    header = "kernels/tilt.hpp"
-    template = "TiltKernel"
+    header = "kernels/predict/mean_query.hpp"
+    template = "MeanQueryKernel"
 
     dtype: str
     head_dim: int = labelled("d")
@@ -87,7 +87,7 @@ class TiltSpec(_PredictionSpec):
 @dataclass(frozen=True)
 class GroupsSpec(_PredictionSpec):
     family = "groups"
-    header = "kernels/groups.hpp"
+    header = "kernels/predict/groups.hpp"
     template = "GroupsKernel"
 
     dtype: str
@@ -97,7 +97,7 @@ class GroupsSpec(_PredictionSpec):
 @dataclass(frozen=True)
 class ProbeSpec(_PredictionSpec):
     family = "probe"
-    header = "kernels/probe.hpp"
+    header = "kernels/predict/probe.hpp"
     template = "ProbeKernel"
 
     dtype: str
@@ -111,7 +111,7 @@ class ProbeSpec(_PredictionSpec):
 @dataclass(frozen=True)
 class BlockMapSpec(_PredictionSpec):
     family = "blockmap"
-    header = "kernels/block_map.hpp"
+    header = "kernels/predict/block_map.hpp"
     template = "BlockMapKernel"
 
     dtype: str

@@ -19,7 +19,7 @@ struct GroupBiases {
 
     // The scores of hidden groups still need masking, since those groups may hold anything.
     template <class Panel>
-    CK_TILE_DEVICE void add_to(Panel (&scores)[kKeyPanels]) const {
+    CK_TILE_DEVICE void add_fill_bias(Panel (&scores)[kKeyPanels]) const {
         const int own = (fresh_lane() & kPanel) / 2;
 #pragma unroll
         for (int panel = 0; panel < kKeyPanels; ++panel) {
@@ -42,14 +42,14 @@ struct GroupBiases {
 };
 
 // Scans a row of the map for the pooled tiles that cover a filled block.
-class FillWalk {
+class FillIterator {
     static constexpr int kBlockGroups = kTileKeys / kGroupKeys;
     static constexpr int kTileBlocks = kTileKeys / kBlockGroups;
     static_assert(kTileBlocks == 32);
 
 public:
-    CK_TILE_DEVICE FillWalk(const AttentionArgs& args, int64_t key_head, int64_t map_row,
-                            int blocks_k)
+    CK_TILE_DEVICE FillIterator(const AttentionArgs& args, int64_t key_head, int64_t map_row,
+                                int blocks_k)
         : map_(args.pooled.map + map_row * blocks_k), blocks_(blocks_k),
           groups_(count_groups(args.seq_k)), biases_(args.pooled.biases + key_head * groups_) {}
 

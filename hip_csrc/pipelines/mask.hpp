@@ -10,8 +10,8 @@ template <bool Masked>
 class RowMask {
 public:
     CK_TILE_DEVICE RowMask(const AttentionArgs& args, int batch, int row)
-        : seq_k_(args.seq_k), first_(Masked ? row + args.band_low : 0),
-          end_(Masked ? ck::min(row + args.band_high + 1, args.seq_k) : args.seq_k),
+        : seq_k_(args.seq_k), first_(Masked ? row + args.min_offset : 0),
+          end_(Masked ? ck::min(row + args.max_offset + 1, args.seq_k) : args.seq_k),
           real_(Masked && args.key_mask ? args.key_mask + batch * args.key_mask_stride : nullptr) {}
 
     CK_TILE_DEVICE RealKeys real_keys(int block) const {
@@ -24,19 +24,19 @@ public:
     }
 
     // From here on only `RealKeys` hides anything.
-    CK_TILE_DEVICE void lift_band() {
+    CK_TILE_DEVICE void lift_window() {
         first_ = 0;
         end_ = seq_k_;
     }
 
     // Hidden scores are replaced rather than added to, since a hidden key may hold anything.
     template <class Scores>
-    CK_TILE_DEVICE void apply(Scores (&scores)[kKeyPanels], int block, RealKeys real) const {
+    CK_TILE_DEVICE void apply_mask(Scores (&scores)[kKeyPanels], int block, RealKeys real) const {
         const int own = lane_half() * kPerLane;
 #pragma unroll
         for (int panel = 0; panel < kKeyPanels; ++panel) {
             const uint32_t seen =
-                real.of_panel(panel) >> own & in_band(block * kTileKeys + panel * kPanel + own);
+                real.of_panel(panel) >> own & in_window(block * kTileKeys + panel * kPanel + own);
 #pragma unroll
             for (int i = 0; i < kPerLane; ++i) {
                 float& score = scores[panel].get_thread_buffer()[i];
@@ -54,7 +54,7 @@ private:
     }
 
     // One bit for each of the 16 keys from `key` on.
-    CK_TILE_DEVICE uint32_t in_band(int key) const {
+    CK_TILE_DEVICE uint32_t in_window(int key) const {
         const auto before = [&](int limit) {
             return (1u << ck::clamp(limit - key, 0, kPerLane)) - 1;
         };

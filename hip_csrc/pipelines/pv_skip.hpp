@@ -13,7 +13,7 @@ public:
                                         : args.pv_threshold),
           voters_(__builtin_amdgcn_ballot_w64(row < args.seq_q)) {}
 
-    // `rise` is the tile's maximum less the running one: -inf if the row sees nothing in the tile.
+    // `rise` is tile_max - row_max: -inf if the row sees nothing in the tile.
     CK_TILE_DEVICE void cast(float rise) {
         if constexpr (C::kPvSkip != PvSkip::none) {
             needed_ = (__builtin_amdgcn_ballot_w64(!(rise + threshold_ <= 0)) & voters_) != 0;

@@ -4,7 +4,7 @@
 #include <cfloat>
 
 #include "ck_tile/ops/reduce/block/block_reduce.hpp"
-#include "pipelines/stage.hpp"
+#include "pipelines/lds_stage.hpp"
 
 namespace sparge::attention {
 
@@ -65,7 +65,7 @@ public:
     using Panel = typename Gemm::C;
     using Weights = typename Gemm::A;
 
-    static CK_TILE_DEVICE float row_max(const Panel (&scores)[kKeyPanels]) {
+    static CK_TILE_DEVICE float tile_max(const Panel (&scores)[kKeyPanels]) {
         const auto larger = [](float a, float b) { return __builtin_fmaxf(a, b); };
         PerRow result = per_row(scores[0].get_thread_buffer()[0]); // NaN if all are NaN
 #pragma unroll
@@ -80,29 +80,29 @@ public:
     static CK_TILE_DEVICE float log_sum_exp(const Panel (&scores)[kKeyPanels]) {
         OnlineSoftmax softmax;
         Panel output[C::kChannelPanels] = {};
-        softmax.admit(row_max(scores), output);
+        softmax.rescale(tile_max(scores), output);
 #pragma unroll
         for (const Panel& panel : scores) {
             Weights weights;
-            softmax.weigh(panel, weights);
+            softmax.exp_scores(panel, weights);
         }
         return softmax.finish(output);
     }
 
-    CK_TILE_DEVICE float running_max() const { return max_; }
+    CK_TILE_DEVICE float row_max() const { return row_max_; }
 
-    // Moves the sum and the output to the scale of a tile whose largest score is `tile_max`.
-    CK_TILE_DEVICE void admit(float tile_max, Panel (&output)[C::kChannelPanels]) {
+    // Moves the row sum and the output to the scale of a tile whose largest score is `tile_max`.
+    CK_TILE_DEVICE void rescale(float tile_max, Panel (&output)[C::kChannelPanels]) {
         const float before = origin();
-        max_ = __builtin_fmaxf(max_, tile_max);
+        row_max_ = __builtin_fmaxf(row_max_, tile_max);
         const float factor = __builtin_amdgcn_exp2f(before - origin());
-        sums_[0] *= factor;
-        sums_[1] *= factor;
+        row_sum_[0] *= factor;
+        row_sum_[1] *= factor;
         multiply(output, factor);
     }
 
-    // Turns scores of the admitted tile into weights, and counts them in the sum.
-    CK_TILE_DEVICE void weigh(const Panel& scores, Weights& weights) {
+    // Turns scores into weights, and adds them to the row sum. `rescale` must have seen their tile.
+    CK_TILE_DEVICE void exp_scores(const Panel& scores, Weights& weights) {
         // In phases, because a packed operation that feeds the very next one costs a wait state.
         Pair pairs[kPerLane / 2];
 #pragma unroll
@@ -117,8 +117,8 @@ public:
         __builtin_amdgcn_sched_barrier(0);
 #pragma unroll
         for (int i = 0; i < kPerLane / 4; ++i) {
-            sums_[0] += pairs[2 * i];
-            sums_[1] += pairs[2 * i + 1];
+            row_sum_[0] += pairs[2 * i];
+            row_sum_[1] += pairs[2 * i + 1];
             const auto four = round_weights<typename C::PvElement>(pairs[2 * i], pairs[2 * i + 1]);
             __builtin_memcpy(&weights.get_thread_buffer()[4 * i], &four, sizeof(four));
         }
@@ -126,12 +126,12 @@ public:
 
     // Normalises the output and returns lse. An empty row gives zeros and -inf.
     CK_TILE_DEVICE float finish(Panel (&output)[C::kChannelPanels]) const {
-        const Pair share = sums_[0] + sums_[1];
-        PerRow total = per_row(share.x + share.y);
-        ck::block_tile_reduce_xor_sync(total, [](float a, float b) { return a + b; });
-        const float sum = total.get_thread_buffer()[0];
-        multiply(output, sum == 0 ? 0 : __builtin_amdgcn_rcpf(sum));
-        return (origin() + __builtin_amdgcn_logf(sum)) * float(M_LN2);
+        const Pair partial = row_sum_[0] + row_sum_[1];
+        PerRow reduced = per_row(partial.x + partial.y);
+        ck::block_tile_reduce_xor_sync(reduced, [](float a, float b) { return a + b; });
+        const float row_sum = reduced.get_thread_buffer()[0];
+        multiply(output, row_sum == 0 ? 0 : __builtin_amdgcn_rcpf(row_sum));
+        return (origin() + __builtin_amdgcn_logf(row_sum)) * float(M_LN2);
     }
 
 private:
@@ -147,11 +147,11 @@ private:
     // The score that gets weight 1. fp8 has so little range that the largest weight is made 2^7
     // instead, unless the maximum is too large for that to be exact enough to stay below 240.
     CK_TILE_DEVICE float origin() const {
-        return C::kFp8 && __builtin_fabsf(max_) < 0x1p22f ? max_ - 7 : max_;
+        return C::kFp8 && __builtin_fabsf(row_max_) < 0x1p22f ? row_max_ - 7 : row_max_;
     }
 
-    float max_ = -FLT_MAX; // finite, so that a row that has seen no key yet forms no inf - inf
-    Pair sums_[2] = {};    // this lane's share
+    float row_max_ = -FLT_MAX; // finite, so that a row that has seen no key yet forms no inf - inf
+    Pair row_sum_[2] = {};     // this lane's part
 };
 
 } // namespace sparge::attention

@@ -3,22 +3,22 @@
 #pragma once
 
 #include "ck_tile/ops/epilogue/default_2d_epilogue.hpp"
-#include "pipelines/feed.hpp"
+#include "pipelines/block_iterator.hpp"
 #include "pipelines/fill.hpp"
+#include "pipelines/kv_pipeline.hpp"
 #include "pipelines/mask.hpp"
-#include "pipelines/placement.hpp"
-#include "pipelines/product.hpp"
 #include "pipelines/pv_skip.hpp"
+#include "pipelines/qk_gemm.hpp"
+#include "pipelines/scheduler.hpp"
 #include "pipelines/softmax.hpp"
-#include "pipelines/walk.hpp"
 
 namespace sparge::attention {
 
 template <class C>
 class SparsePipeline {
     using PvGemm = PanelGemm<typename C::PvElement, C::kWaves>;
-    using Keys = typename Feed<C>::Keys;
-    using Values = typename Feed<C>::Values;
+    using Keys = typename KvPipeline<C>::Keys;
+    using Values = typename KvPipeline<C>::Values;
     using Panel = typename PvGemm::C;
     using Scores = Panel[kKeyPanels];
 
@@ -26,22 +26,22 @@ public:
     CK_TILE_DEVICE explicit SparsePipeline(const AttentionArgs& args)
         : args_(args), blocks_q_(ck::integer_divide_ceil(args.seq_q, C::kBlockM)),
           blocks_k_(ck::integer_divide_ceil(args.seq_k, kTileKeys)),
-          at_(Placement::of(args, blocks_q_)), row_(at_.q_block * C::kBlockM + lane_row()),
-          walk_(args, map_row(), blocks_k_), block_(walk_.next()),
-          feed_(args.k, args.v, args.seq_k, at_.batch, at_.kv_head, block_),
-          mask_(args, at_.batch, row_), vote_(args, at_.head, row_) {}
+          work_(WorkTile::schedule(args, blocks_q_)), row_(work_.q_block * C::kBlockM + lane_row()),
+          iterator_(args, map_row(), blocks_k_), block_(iterator_.next()),
+          kv_pipeline_(args.k, args.v, args.seq_k, work_.batch, work_.kv_head, block_),
+          mask_(args, work_.batch, row_), vote_(args, work_.head, row_) {}
 
     CK_TILE_DEVICE void run() {
         load_queries();
         // Were Q still in flight, the compiler would wait for it inside the loop, on every tile.
-        feed_.drain();
-        FillWalk fill(args_, key_head(), map_row(), blocks_k_);
+        kv_pipeline_.drain();
+        FillIterator fill(args_, key_head(), map_row(), blocks_k_);
         // A second copy of the loop, for the pooled tiles, would not fit in the registers.
 #pragma nounroll
         do {
             while (block_ >= 0) {
                 const bool pooled = C::kFill && fill.started();
-                const bool masked = pooled || walk_.masked();
+                const bool masked = pooled || iterator_.masked();
                 GroupBiases biases;
                 if (pooled) {
                     biases = fill.biases();
@@ -49,52 +49,53 @@ public:
                     next_block_ = fill.next();
                 } else {
                     real_keys_ = masked ? mask_.real_keys(block_) : RealKeys{};
-                    next_block_ = walk_.next();
+                    next_block_ = iterator_.next();
                 }
                 Scores scores;
                 score(scores, pooled);
                 if (masked) {
                     if (pooled) {
-                        biases.add_to(scores);
+                        biases.add_fill_bias(scores);
                     }
-                    mask_.apply(scores, block_, real_keys_);
+                    mask_.apply_mask(scores, block_, real_keys_);
                 }
-                absorb(scores, pooled);
-                feed_.next_tile();
+                online_softmax(scores, pooled);
+                kv_pipeline_.next_tile();
                 block_ = next_block_;
             }
-            feed_.drain();
+            kv_pipeline_.drain();
         } while (C::kFill && start_filling(fill));
         store();
     }
 
 private:
     // Turns from the kept tiles to the pooled ones. False if none is left to visit.
-    CK_TILE_DEVICE bool start_filling(FillWalk& fill) {
+    CK_TILE_DEVICE bool start_filling(FillIterator& fill) {
         block_ = fill.next();
         if (block_ < 0) {
             return false;
         }
-        mask_.lift_band();
-        stage_barrier<0>(); // the new feed takes over slots that other waves may still be reading
-        feed_ = Feed<C>(args_.pooled.k, args_.pooled.v, count_groups(args_.seq_k), at_.batch,
-                        at_.kv_head, block_, /*midway=*/true);
+        mask_.lift_window();
+        stage_barrier<0>(); // the new loads go to slots that other waves may still be reading
+        kv_pipeline_ = KvPipeline<C>(args_.pooled.k, args_.pooled.v, count_groups(args_.seq_k),
+                                     work_.batch, work_.kv_head, block_, /*midway=*/true);
         return true;
     }
 
-    CK_TILE_DEVICE int64_t map_row() const { return query_head() * blocks_q_ + at_.q_block; }
+    CK_TILE_DEVICE int64_t map_row() const { return query_head() * blocks_q_ + work_.q_block; }
     CK_TILE_DEVICE int64_t query_head() const {
-        return int64_t{at_.batch} * args_.heads_q + at_.head;
+        return int64_t{work_.batch} * args_.heads_q + work_.head;
     }
     CK_TILE_DEVICE int64_t key_head() const {
-        return int64_t{at_.batch} * args_.heads_k + at_.kv_head;
+        return int64_t{work_.batch} * args_.heads_k + work_.kv_head;
     }
 
     // Columns 32 * panel and on of this workgroup's rows of Q or of the output.
     template <class T, class Tensor>
     CK_TILE_DEVICE auto block_window(const AttentionOperand& operand, int panel) const {
-        const Blocks<T, C::kBlockM, C::kHeadDim> blocks(operand, at_.batch, at_.head, args_.seq_q);
-        return blocks[at_.q_block].template window<T, C::kBlockM, kPanel>(
+        const Blocks<T, C::kBlockM, C::kHeadDim> blocks(operand, work_.batch, work_.head,
+                                                        args_.seq_q);
+        return blocks[work_.q_block].template window<T, C::kBlockM, kPanel>(
             0, panel * kPanel, Tensor::get_tile_distribution());
     }
 
@@ -112,7 +113,7 @@ private:
 
     template <int N>
     CK_TILE_DEVICE LdsByte* acquire() {
-        return feed_.template acquire<N>(block_, real_keys_, next_block_);
+        return kv_pipeline_.template acquire<N>(block_, real_keys_, next_block_);
     }
 
     // The tile's scores in log2 units.
@@ -128,7 +129,7 @@ private:
         }
         typename QkGemm<C>::C products[kKeyPanels] = {};
         ck::static_for<0, Keys::kStages, 1>{}(
-            [&](auto stage) { multiply_keys<C, stage>(products, queries_, acquire<stage>()); });
+            [&](auto stage) { qk_gemm<C, stage>(products, queries_, acquire<stage>()); });
 #pragma unroll
         for (int i = 0; i < kKeyPanels; ++i) {
             scores[i] = ck::cast_tile<float>(products[i]);
@@ -138,10 +139,10 @@ private:
 
     // Adds the tile to the softmax and the output. A wave that skips it still takes part in every
     // stage, because the others need its share of V and its arrival at the barriers.
-    CK_TILE_DEVICE void absorb(Scores& scores, bool pooled) {
-        const float tile_max = softmax_.row_max(scores);
+    CK_TILE_DEVICE void online_softmax(Scores& scores, bool pooled) {
+        const float tile_max = softmax_.tile_max(scores);
         // A pooled tile is never skipped.
-        vote_.cast(C::kFill && pooled ? INFINITY : tile_max - softmax_.running_max());
+        vote_.cast(C::kFill && pooled ? INFINITY : tile_max - softmax_.row_max());
 
         bool needed;
         typename PvGemm::A weights[kKeyPanels];
@@ -154,12 +155,12 @@ private:
                 return;
             }
             if constexpr (stage == 0) {
-                softmax_.admit(tile_max, output_);
+                softmax_.rescale(tile_max, output_);
             }
 #pragma unroll
             for (int i = 0; i < Values::kStagePanels; ++i) {
                 if (const PanelIndex at = Values::panel(stage, i); at.channels == 0) {
-                    softmax_.weigh(scores[at.keys], weights[at.keys]);
+                    softmax_.exp_scores(scores[at.keys], weights[at.keys]);
                 }
             }
 #pragma unroll
@@ -207,13 +208,13 @@ private:
     const AttentionArgs& args_;
     const int blocks_q_;
     const int blocks_k_;
-    const Placement at_;
+    const WorkTile work_;
     const int row_; // this lane's query
-    Walk<C> walk_;
+    BlockIterator<C> iterator_;
     int block_;
     RealKeys real_keys_;
     int next_block_;
-    Feed<C> feed_;
+    KvPipeline<C> kv_pipeline_;
     RowMask<C::kMasked> mask_;
     SkipVote<C> vote_;
     OnlineSoftmax<C> softmax_;

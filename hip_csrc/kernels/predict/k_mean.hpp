@@ -1,7 +1,7 @@
 // The mean of a head's real keys, from the means of its blocks.
 #pragma once
 
-#include "kernels/prediction/token_set.hpp"
+#include "kernels/predict/token_set.hpp"
 
 namespace sparge::prediction {
 
@@ -11,7 +11,7 @@ struct KMeanKernel : WaveKernel<KMeanArgs> {
     using PerChannel = typename Slice::PerChannel;
 
     CK_TILE_DEVICE static void run(const Args& args) {
-        const index_t blocks = count_blocks(args.seq_k, kBlockN);
+        const index_t blocks = cdiv(args.seq_k, kBlockN);
         const RealKeys keys(args.key_bits, blockIdx.x / args.heads_k, args.seq_k);
         const float* pooled = args.pooled + int64_t{blockIdx.x} * blocks * kHeadDim;
 

@@ -1,7 +1,7 @@
-// From a choice of blocks to the two forms that the attention kernels walk.
+// From a choice of blocks to the two forms that the attention kernels iterate over.
 #pragma once
 
-#include "kernels/prediction/map_row.hpp"
+#include "kernels/predict/map_row.hpp"
 
 namespace sparge::prediction {
 
@@ -10,24 +10,24 @@ struct TileCounts {
 };
 
 // Writes a whole row of the map. The whole wave calls chosen(block), in ascending order, for the
-// row's reach and up to 63 blocks beyond it.
+// row's visible range and up to 63 blocks beyond it.
 template <typename Chosen>
 CK_TILE_DEVICE TileCounts write_map(const MapRow& row, uint8_t* map, bool fills, Chosen chosen) {
-    const BlockRange reach = row.reach();
-    const BlockRange all{0, count_blocks(row.keys.seq_k, kBlockN)};
+    const BlockRange visible_range = row.visible_range();
+    const BlockRange all{0, cdiv(row.keys.seq_k, kBlockN)};
     all.for_each([&](index_t block) {
-        if (all.contains(block) && !reach.contains(block)) {
+        if (all.contains(block) && !visible_range.contains(block)) {
             map[block] = kDropped;
         }
     });
     TileCounts counts;
-    reach.for_each([&](index_t block) {
+    visible_range.for_each([&](index_t block) {
         const TileKind kind = row.kind(block);
         const bool visible = kind != kDropped, kept = chosen(block) && visible;
         counts.visible += count_votes(ballot(visible));
         counts.kept += count_votes(ballot(kept));
         counts.full += count_votes(ballot(kept && kind == kFull));
-        if (reach.contains(block)) {
+        if (visible_range.contains(block)) {
             map[block] = kept ? kind : fills && visible && row.covers(block) ? kFilled : kDropped;
         }
     });
@@ -35,8 +35,8 @@ CK_TILE_DEVICE TileCounts write_map(const MapRow& row, uint8_t* map, bool fills,
 }
 
 // Compacts a row of the map into the VSA list: its `full` full tiles, then the masked ones.
-CK_TILE_DEVICE void write_list(const uint8_t* map, BlockRange range, index_t full, int32_t* tiles,
-                               int32_t* counts) {
+CK_TILE_DEVICE void write_lut(const uint8_t* map, BlockRange range, index_t full, int32_t* indices,
+                              int32_t* counts) {
     index_t next_full = 0;
     index_t next_masked = full;
     range.for_each([&](index_t block) {
@@ -44,7 +44,7 @@ CK_TILE_DEVICE void write_list(const uint8_t* map, BlockRange range, index_t ful
         const auto append = [&](bool listed, index_t& next) {
             const uint64_t votes = ballot(listed);
             if (listed) {
-                tiles[next + votes_before(votes)] = block;
+                indices[next + votes_before(votes)] = block;
             }
             next += count_votes(votes);
         };

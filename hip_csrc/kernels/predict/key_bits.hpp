@@ -1,13 +1,13 @@
 // Packs the key mask into bits, so that a single lane can tell what a tile's queries see.
 #pragma once
 
-#include "kernels/prediction/wave.hpp"
+#include "kernels/predict/wave.hpp"
 
 namespace sparge::prediction {
 
 struct KeyBitsKernel : WaveKernel<KeyBitsArgs> {
     CK_TILE_DEVICE static void run(const Args& args) {
-        const uint32_t blocks = count_blocks(args.seq_k, kBlockN);
+        const uint32_t blocks = cdiv(args.seq_k, kBlockN);
         const uint8_t* mask = args.key_mask + blockIdx.x / blocks * args.key_mask_stride;
         KeyBits bits;
         static_for<0, kBlockN / kWaveSize, 1>{}([&](auto word) {

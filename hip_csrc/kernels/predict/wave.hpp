@@ -29,8 +29,8 @@ struct Sum {
 struct Max {
     CK_TILE_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
 };
-struct Peak {
-    CK_TILE_DEVICE float operator()(float peak, float b) const { return fmaxf(peak, fabsf(b)); }
+struct AbsMax {
+    CK_TILE_DEVICE float operator()(float amax, float b) const { return fmaxf(amax, fabsf(b)); }
 };
 
 CK_TILE_DEVICE index_t lane() { return threadIdx.x; }

@@ -1,7 +1,7 @@
 // The two predictors. Each writes scores[block] for the blocks of `range`.
 #pragma once
 
-#include "kernels/prediction/map_row.hpp"
+#include "kernels/predict/map_row.hpp"
 
 namespace sparge::prediction {
 
@@ -31,24 +31,25 @@ CK_TILE_DEVICE void score_by_probe(const ProbeLse* lse, BlockRange range, float*
         });
     };
 
-    float tops[kProbeRows], sums[kProbeRows] = {};
+    float row_max[kProbeRows], row_sum[kProbeRows] = {};
     const auto weight = [&](const ProbeLse& tile, index_t row) {
-        return __builtin_amdgcn_exp2f((tile.of_row[row] - tops[row]) * log2e_v<float>);
+        return __builtin_amdgcn_exp2f((tile.of_row[row] - row_max[row]) * log2e_v<float>);
     };
-    for_each_row([&](auto row) { tops[row] = -kInfinity; });
+    for_each_row([&](auto row) { row_max[row] = -kInfinity; });
     for_each_tile([&](index_t, const ProbeLse& tile) {
-        for_each_row([&](auto row) { tops[row] = fmaxf(tops[row], tile.of_row[row]); });
+        for_each_row([&](auto row) { row_max[row] = fmaxf(row_max[row], tile.of_row[row]); });
     });
-    for_each_row([&](auto row) { tops[row] = wave_reduce(tops[row], Max{}); });
+    for_each_row([&](auto row) { row_max[row] = wave_reduce(row_max[row], Max{}); });
     for_each_tile([&](index_t, const ProbeLse& tile) {
-        for_each_row([&](auto row) { sums[row] += weight(tile, row); });
+        for_each_row([&](auto row) { row_sum[row] += weight(tile, row); });
     });
-    for_each_row([&](auto row) { sums[row] = wave_reduce(sums[row], Sum{}); });
+    for_each_row([&](auto row) { row_sum[row] = wave_reduce(row_sum[row], Sum{}); });
     for_each_tile([&](index_t block, const ProbeLse& tile) {
         float mass = 0.0f;
         for_each_row([&](auto row) {
             // The sum is NaN for a query that sees no key, or a key that is NaN.
-            mass += sums[row] > 0.0f ? weight(tile, row) * __builtin_amdgcn_rcpf(sums[row]) : 0.0f;
+            mass += row_sum[row] > 0.0f ? weight(tile, row) * __builtin_amdgcn_rcpf(row_sum[row])
+                                        : 0.0f;
         });
         scores[block] = __builtin_amdgcn_logf(fmaxf(mass, kMassFloor)) * float(M_LN2);
     });

@@ -1,7 +1,7 @@
-// The fp8 scale of each channel of V, from the peaks of its blocks.
+// The fp8 scale of each channel of V, from the largest magnitudes in its blocks.
 #pragma once
 
-#include "kernels/prediction/quantising.hpp"
+#include "kernels/predict/quantising.hpp"
 
 namespace sparge::prediction {
 
@@ -10,12 +10,12 @@ struct VScaleKernel : WaveKernel<VScaleArgs> {
     using Slice = WaveTile<kHeadDim>;
 
     CK_TILE_DEVICE static void run(const Args& args) {
-        const float* peaks = args.peaks + int64_t{blockIdx.x} * args.blocks_k * kHeadDim;
+        const float* amax = args.amax + int64_t{blockIdx.x} * args.blocks_k * kHeadDim;
         auto scales = filled<typename Slice::PerChannel>(0.0f);
         for (index_t start = 0; start < args.blocks_k; start += Slice::kRows) {
             // Rows past the last block read as zeros.
             const auto slice =
-                load_tile(Slice::window(peaks + int64_t{start} * kHeadDim, args.blocks_k - start));
+                load_tile(Slice::window(amax + int64_t{start} * kHeadDim, args.blocks_k - start));
             Slice::sweep([&](auto element, auto, auto channel) {
                 scales(channel) = fmaxf(scales[channel], slice[element] * (1.0f / kFp8Max));
             });

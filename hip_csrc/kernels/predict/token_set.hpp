@@ -1,7 +1,7 @@
 // Sets of the tokens of one block.
 #pragma once
 
-#include "kernels/prediction/wave.hpp"
+#include "kernels/predict/wave.hpp"
 
 namespace sparge::prediction {
 
@@ -38,7 +38,7 @@ struct RealKeys {
     index_t seq_k;
 
     CK_TILE_DEVICE RealKeys(const KeyBits* table_, int64_t batch, index_t seq_k_)
-        : table(table_), first_block(batch * count_blocks(seq_k_, kBlockN)), seq_k(seq_k_) {}
+        : table(table_), first_block(batch * cdiv(seq_k_, kBlockN)), seq_k(seq_k_) {}
 
     CK_TILE_DEVICE TokenSet of_block(index_t block) const {
         if (table) {

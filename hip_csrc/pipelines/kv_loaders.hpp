@@ -3,8 +3,8 @@
 // `request` starts a stage's global loads, and `land` finishes the stage after they have arrived.
 #pragma once
 
+#include "pipelines/lds_stage.hpp"
 #include "pipelines/rows.hpp"
-#include "pipelines/stage.hpp"
 
 namespace sparge::attention {
 
@@ -15,10 +15,10 @@ struct PanelIndex {
 
 // Cuts the [Height, Width] tiles of one head into stages, taking a tile's panels row by row.
 template <class T, int Height, int Width, int Waves, bool RowsAreKeys>
-class Stream {
+class TileLoader {
 public:
     using Tiles = Blocks<T, Height, Width>;
-    static constexpr int kStagePanels = Stage<Waves>::kRowBytes / (kPanel * sizeof(T));
+    static constexpr int kStagePanels = LdsStage<Waves>::kRowBytes / (kPanel * sizeof(T));
     static constexpr int kStages = Height / kPanel * (Width / kPanel) / kStagePanels;
 
     // What panel `i` of a stage holds.
@@ -31,14 +31,14 @@ public:
 protected:
     static constexpr int kRowBytes = Width * sizeof(T);
 
-    CK_TILE_DEVICE explicit Stream(const Tiles& tiles) : tiles_(tiles) {}
+    CK_TILE_DEVICE explicit TileLoader(const Tiles& tiles) : tiles_(tiles) {}
 
     // The tile from the stage's first element on. Stage 0 must be asked for first.
     CK_TILE_DEVICE Rows source(int block, int stage) {
         if (stage == 0) {
             return tile_ = tiles_[block];
         }
-        const int start = stage * Stage<Waves>::kRowBytes;
+        const int start = stage * LdsStage<Waves>::kRowBytes;
         return tile_.from(start / kRowBytes * kPanel, start % kRowBytes);
     }
 
@@ -49,8 +49,8 @@ private:
 
 // Copies tiles straight to LDS, with no registers in between.
 template <class T, int Height, int Width, int Waves, bool RowsAreKeys>
-class DirectStream : public Stream<T, Height, Width, Waves, RowsAreKeys> {
-    using Base = Stream<T, Height, Width, Waves, RowsAreKeys>;
+class DirectLoader : public TileLoader<T, Height, Width, Waves, RowsAreKeys> {
+    using Base = TileLoader<T, Height, Width, Waves, RowsAreKeys>;
 
     // A load's immediate offset moves both its LDS and its global address. Using it for the line
     // saves an update of M0 per load. The lanes' offsets undo it on the global side, and to keep
@@ -60,14 +60,14 @@ class DirectStream : public Stream<T, Height, Width, Waves, RowsAreKeys> {
 public:
     static constexpr int kDirectLoads = kWaveLines;
 
-    CK_TILE_DEVICE DirectStream(const typename Base::Tiles& tiles, bool midway)
+    CK_TILE_DEVICE DirectLoader(const typename Base::Tiles& tiles, bool midway)
         : Base(tiles.starting_early(kHeadroom)), first_line_(ck::get_warp_id() * kWaveLines) {
         const int in_line = (midway ? fresh_lane() : threadIdx.x % kWaveSize) * 4;
-        const int in_row = in_line % Stage<Waves>::kRowBytes;
+        const int in_row = in_line % LdsStage<Waves>::kRowBytes;
 #pragma unroll
         for (int i = 0; i < kWaveLines; ++i) {
             const int row =
-                first_line_ + i + in_line / Stage<Waves>::kRowBytes * Stage<Waves>::kLines;
+                first_line_ + i + in_line / LdsStage<Waves>::kRowBytes * LdsStage<Waves>::kLines;
             const int source_row =
                 in_row / Base::kRowBytes * kPanel + (RowsAreKeys ? key_in_row(row) : row);
             offsets_[i] =
@@ -109,8 +109,8 @@ private:
 // Brings 16-bit V through registers, where it is transposed: the MFMA wants a channel's keys
 // side by side. Each wave moves one panel of a stage, and each lane 4 keys x 4 channels of it.
 template <class T, int HeadDim, int Waves>
-class TransposingStream : public Stream<T, kTileKeys, HeadDim, Waves, true> {
-    using Base = Stream<T, kTileKeys, HeadDim, Waves, true>;
+class TransposingLoader : public TileLoader<T, kTileKeys, HeadDim, Waves, true> {
+    using Base = TileLoader<T, kTileKeys, HeadDim, Waves, true>;
     static_assert(Base::kStagePanels == Waves);
 
     // Elements move in pairs: of channels before the transposition, and of keys after it.
@@ -132,7 +132,7 @@ class TransposingStream : public Stream<T, kTileKeys, HeadDim, Waves, true> {
 public:
     static constexpr int kDirectLoads = 0;
 
-    CK_TILE_DEVICE TransposingStream(const typename Base::Tiles& tiles, bool /*midway*/)
+    CK_TILE_DEVICE TransposingLoader(const typename Base::Tiles& tiles, bool /*midway*/)
         : Base(tiles), panel_(ck::get_warp_id()) {}
 
     CK_TILE_DEVICE void request(int block, int stage, LdsByte*) {
@@ -146,7 +146,7 @@ public:
         if (!real.all()) {
             clear_padding(held_, real.of_panel(Base::panel(stage, panel_).keys));
         }
-        const auto window = Stage<Waves>::template panel_window<Two, kTwos>(slot, panel_);
+        const auto window = LdsStage<Waves>::template panel_window<Two, kTwos>(slot, panel_);
         ck::make_tile_window(window, ByChannel{}).store(transpose(held_));
     }
 
@@ -183,21 +183,21 @@ private:
 };
 
 // Takes V's place in a kernel that only scores.
-struct NoStream {
+struct NoLoader {
     using Tiles = Blocks<char, kTileKeys, 1>;
     static constexpr int kStages = 0;
     static constexpr int kDirectLoads = 0;
 
-    CK_TILE_DEVICE NoStream(const Tiles&, bool /*midway*/) {}
+    CK_TILE_DEVICE NoLoader(const Tiles&, bool /*midway*/) {}
 };
 
 template <class C>
-using KeyStream = DirectStream<typename C::QkElement, kTileKeys, C::kHeadDim, C::kWaves, true>;
+using KeyLoader = DirectLoader<typename C::QkElement, kTileKeys, C::kHeadDim, C::kWaves, true>;
 
 // fp8 V was transposed when it was quantised.
 template <class C>
-using ValueStream =
-    std::conditional_t<C::kFp8, DirectStream<ck::fp8_t, C::kHeadDim, kTileKeys, C::kWaves, false>,
-                       TransposingStream<typename C::Element, C::kHeadDim, C::kWaves>>;
+using ValueLoader =
+    std::conditional_t<C::kFp8, DirectLoader<ck::fp8_t, C::kHeadDim, kTileKeys, C::kWaves, false>,
+                       TransposingLoader<typename C::Element, C::kHeadDim, C::kWaves>>;
 
 } // namespace sparge::attention

@@ -1,8 +1,8 @@
-// V in fp8, in two passes: the peaks of each block, and then, given the scales, its values.
+// V in fp8, in two passes: each block's largest magnitudes, then, given the scales, its values.
 #pragma once
 
-#include "kernels/prediction/pooling.hpp"
-#include "kernels/prediction/quantising.hpp"
+#include "kernels/predict/pooling.hpp"
+#include "kernels/predict/quantising.hpp"
 
 namespace sparge::prediction {
 
@@ -14,23 +14,23 @@ struct VStatsKernel : WaveKernel<VStatsArgs> {
     CK_TILE_DEVICE static void run(const Args& args) {
         const KeyBlockPlace place(args.seq_k);
         const auto block = place.block_of<Block>(args.v, args);
-        if (args.peaks) {
-            find_peaks(block, args.peaks + int64_t{blockIdx.x} * kHeadDim);
+        if (args.amax) {
+            find_amax(block, args.amax + int64_t{blockIdx.x} * kHeadDim);
         } else {
             quantise(block, args.v_scale + int64_t{place.sequence} * kHeadDim,
                      args.v8 + int64_t{blockIdx.x} * kHeadDim * kBlockN);
         }
     }
 
-    CK_TILE_DEVICE static void find_peaks(const Block& block, float* target) {
-        auto peaks = filled<typename Slice::PerChannel>(0.0f);
+    CK_TILE_DEVICE static void find_amax(const Block& block, float* target) {
+        auto amax = filled<typename Slice::PerChannel>(0.0f);
         block.for_each_slice([&](index_t, const auto& values) {
             Slice::sweep([&](auto element, auto, auto channel) {
-                peaks(channel) = Peak{}(peaks[channel], values[element]);
+                amax(channel) = AbsMax{}(amax[channel], values[element]);
             });
         });
-        block_tile_reduce_xor_sync(peaks, Max{});
-        Slice::store_channels(target, peaks);
+        block_tile_reduce_xor_sync(amax, Max{});
+        Slice::store_channels(target, amax);
     }
 
     // The whole tile is written, with zeros past the end of the sequence.

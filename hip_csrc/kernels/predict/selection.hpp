@@ -5,7 +5,7 @@
 // last score kept can be found one bit at a time.
 #pragma once
 
-#include "kernels/prediction/map_row.hpp"
+#include "kernels/predict/map_row.hpp"
 
 namespace sparge::prediction {
 
@@ -49,17 +49,17 @@ public:
         return range_.contains(block) ? scores_[block] : kStruckOut;
     }
 
-    CK_TILE_DEVICE Cutoff top(float count) const {
-        return reach(fminf(count, candidates_), [](float) { return 1.0f; });
+    CK_TILE_DEVICE Cutoff top_k(float count) const {
+        return cutoff_at(fminf(count, candidates_), [](float) { return 1.0f; });
     }
 
     // `fraction` is below 1, and `scale` turns a score into a logit.
-    CK_TILE_DEVICE Cutoff by_mass(float fraction, float scale) const {
+    CK_TILE_DEVICE Cutoff cdf(float fraction, float scale) const {
         const auto weight = [best = best_, log2_scale = scale * log2e_v<float>](float score) {
             return __builtin_amdgcn_exp2f((score - best) * log2_scale);
         };
-        return reach(fraction * weigh([](float score) { return score > kStruckOut; }, weight),
-                     weight);
+        return cutoff_at(
+            fraction * mass_above([](float score) { return score > kStruckOut; }, weight), weight);
     }
 
 private:
@@ -74,23 +74,23 @@ private:
     }
 
     // Adds in the same order every time, so the sum cannot grow when fewer scores are included.
-    template <typename Includes, typename Weight>
-    CK_TILE_DEVICE float weigh(Includes includes, Weight weight) const {
+    template <typename IsAbove, typename Weight>
+    CK_TILE_DEVICE float mass_above(IsAbove is_above, Weight weight) const {
         float sum = 0.0f;
-        const auto add = [&](float score) { sum += includes(score) ? weight(score) : 0.0f; };
+        const auto add = [&](float score) { sum += is_above(score) ? weight(score) : 0.0f; };
         static_for<0, kResident, 1>{}([&](auto i) { add(resident_[i]); });
         constexpr index_t kStep = kResident * kWaveSize;
         for (index_t start = range_.begin + kStep; start < range_.end; start += kStep) {
-            float streamed[kResident];
+            float loaded[kResident];
             static_for<0, kResident, 1>{}(
-                [&](auto i) { streamed[i] = score(start + i * kWaveSize + lane()); });
-            static_for<0, kResident, 1>{}([&](auto i) { add(streamed[i]); });
+                [&](auto i) { loaded[i] = score(start + i * kWaveSize + lane()); });
+            static_for<0, kResident, 1>{}([&](auto i) { add(loaded[i]); });
         }
         return wave_reduce(sum, Sum{});
     }
 
     template <typename Weight>
-    CK_TILE_DEVICE Cutoff reach(float target, Weight weight) const {
+    CK_TILE_DEVICE Cutoff cutoff_at(float target, Weight weight) const {
         if (candidates_ == 0) {
             return {kInfinity, 0};
         }
@@ -99,12 +99,13 @@ private:
 #pragma nounroll
         for (uint32_t bit = 1u << 31; bit != 0; bit >>= 1) {
             const float bar = float_of_rank(rank | bit);
-            if (weigh([&](float score) { return score >= bar; }, weight) >= target) {
+            if (mass_above([&](float score) { return score >= bar; }, weight) >= target) {
                 rank |= bit;
             }
         }
         const float last = float_of_rank(rank);
-        const float missing = target - weigh([&](float score) { return score > last; }, weight);
+        const float missing =
+            target - mass_above([&](float score) { return score > last; }, weight);
         const float ties = ceilf(missing / weight(last));
         return {last, static_cast<index_t>(fminf(ties, candidates_))};
     }

@@ -1,7 +1,7 @@
 // Statistics of one block of Q, K or V, gathered in a single pass over its tokens.
 #pragma once
 
-#include "kernels/prediction/token_set.hpp"
+#include "kernels/predict/token_set.hpp"
 
 namespace sparge::prediction {
 
@@ -53,7 +53,7 @@ struct KeyBlockPlace {
     index_t rows;
 
     CK_TILE_DEVICE explicit KeyBlockPlace(index_t seq_k) {
-        const uint32_t blocks = count_blocks(seq_k, kBlockN);
+        const uint32_t blocks = cdiv(seq_k, kBlockN);
         sequence = blockIdx.x / blocks;
         first_key = blockIdx.x % blocks * kBlockN;
         rows = min(seq_k - first_key, kBlockN);

@@ -9,10 +9,10 @@
 namespace sparge::attention {
 
 // VSA: reads a list of block numbers.
-class ListWalk {
+class LutIterator {
 public:
-    CK_TILE_DEVICE ListWalk(const AttentionArgs& args, int64_t map_row, int blocks_k)
-        : list_(static_cast<const int32_t*>(args.tiles) + map_row * blocks_k),
+    CK_TILE_DEVICE LutIterator(const AttentionArgs& args, int64_t map_row, int blocks_k)
+        : list_(static_cast<const int32_t*>(args.lut) + map_row * blocks_k),
           full_(load_uniform(args.counts + 2 * map_row)),
           count_(load_uniform(args.counts + 2 * map_row + 1)) {}
 
@@ -32,10 +32,10 @@ private:
 
 // Jenga: scans a row of the map, 64 entries at a time, once for each kind of tile. Dropped blocks
 // cost nothing but their share of that load, and no length is too long.
-class MapWalk {
+class MapIterator {
 public:
-    CK_TILE_DEVICE MapWalk(const AttentionArgs& args, int64_t map_row, int blocks_k)
-        : map_(static_cast<const uint8_t*>(args.tiles) + map_row * blocks_k), length_(blocks_k),
+    CK_TILE_DEVICE MapIterator(const AttentionArgs& args, int64_t map_row, int blocks_k)
+        : map_(static_cast<const uint8_t*>(args.lut) + map_row * blocks_k), length_(blocks_k),
           first_masked_(blocks_k) {}
 
     CK_TILE_DEVICE int next() {
@@ -78,6 +78,6 @@ private:
 };
 
 template <class C>
-using Walk = std::conditional_t<C::kTraversal == Traversal::vsa, ListWalk, MapWalk>;
+using BlockIterator = std::conditional_t<C::kTraversal == Traversal::vsa, LutIterator, MapIterator>;
 
 } // namespace sparge::attention

@@ -8,7 +8,7 @@ namespace sparge::attention {
 // MI300X deals workgroups round-robin to 8 chiplets (XCDs), each with its own L2 cache.
 constexpr uint32_t kChiplets = 8;
 
-struct Placement {
+struct WorkTile {
     int batch;
     int head;
     int kv_head;
@@ -17,7 +17,7 @@ struct Placement {
     // Each chiplet works through its own run of consecutive heads, so that a head's K and V stay
     // in one L2, as do those of a GQA group. The heads left over are shared by all chiplets, since
     // none should idle. Later Q blocks go first: under a causal mask they take longest.
-    static CK_TILE_DEVICE Placement of(const AttentionArgs& args, uint32_t blocks_q) {
+    static CK_TILE_DEVICE WorkTile schedule(const AttentionArgs& args, uint32_t blocks_q) {
         const uint32_t heads = args.launch_heads;
         const uint32_t run = args.batch * heads / kChiplets * blocks_q;
         const uint32_t id = blockIdx.x;

@@ -1,7 +1,7 @@
 // 8-bit operands for the attention kernels.
 #pragma once
 
-#include "kernels/prediction/wave.hpp"
+#include "kernels/predict/wave.hpp"
 
 namespace sparge::prediction {
 

@@ -1,8 +1,8 @@
 // The mean and the self-similarity of each block of K, and the block in int8.
 #pragma once
 
-#include "kernels/prediction/pooling.hpp"
-#include "kernels/prediction/quantising.hpp"
+#include "kernels/predict/pooling.hpp"
+#include "kernels/predict/quantising.hpp"
 
 namespace sparge::prediction {
 
@@ -19,12 +19,12 @@ struct KStatsKernel : WaveKernel<KStatsArgs> {
         }
 
         const bool quantises = kQuantises && args.k8;
-        float peak = 0.0f;
+        float amax = 0.0f;
         const auto stats = pool(keys, args.similarity != nullptr, [&](index_t, const auto& values) {
             if (quantises) {
                 const auto rotated = rotate<Slice>(values);
                 Slice::sweep(
-                    [&](auto element, auto, auto) { peak = Peak{}(peak, rotated[element]); });
+                    [&](auto element, auto, auto) { amax = AbsMax{}(amax, rotated[element]); });
             }
         });
         if (args.pooled) {
@@ -34,7 +34,7 @@ struct KStatsKernel : WaveKernel<KStatsArgs> {
             args.similarity[blockIdx.x] = stats.similarity;
         }
         if (quantises) {
-            quantise(args, place, keys, wave_reduce(peak, Max{}) * (1.0f / kInt8Max));
+            quantise(args, place, keys, wave_reduce(amax, Max{}) * (1.0f / kInt8Max));
         }
     }
 

@@ -1,8 +1,8 @@
-// One key and one value that stand in for a group: its means under the typical query's softmax.
+// One key and one value that stand in for a group: its means under the mean query's softmax.
 // With the entropy of that softmax added to its score, the stand-in is exact for that query.
 #pragma once
 
-#include "kernels/prediction/pooling.hpp"
+#include "kernels/predict/pooling.hpp"
 
 namespace sparge::prediction {
 
@@ -32,7 +32,7 @@ public:
         const int64_t offset = int64_t{blockIdx.x} * kHeadDim;
 
         const auto keys = load(args.k);
-        PerRow weights = Slice::dot_rows(keys, Slice::load_channels(args.tilt + head_offset));
+        PerRow weights = Slice::dot_rows(keys, Slice::load_channels(args.mean_query + head_offset));
         const float entropy = softmax(weights, real);
         if (lane() == 0) {
             args.biases[blockIdx.x] = entropy;
@@ -48,11 +48,13 @@ private:
     // Turns the real keys' scores into weights, and returns their entropy: -inf if there is none.
     CK_TILE_DEVICE static float softmax(PerRow& scores, uint32_t real) {
         const auto is_real = [&](auto row) { return real >> Slice::row_number(row) & 1; };
-        float top = -kInfinity, sum = 0.0f, moment = 0.0f;
-        sweep_tile(scores, [&](auto row) { top = is_real(row) ? fmaxf(top, scores[row]) : top; });
-        top = wave_reduce(top, Max{});
+        float row_max = -kInfinity, sum = 0.0f, moment = 0.0f;
         sweep_tile(scores, [&](auto row) {
-            const float score = is_real(row) ? scores[row] - top : -__FLT_MAX__;
+            row_max = is_real(row) ? fmaxf(row_max, scores[row]) : row_max;
+        });
+        row_max = wave_reduce(row_max, Max{});
+        sweep_tile(scores, [&](auto row) {
+            const float score = is_real(row) ? scores[row] - row_max : -__FLT_MAX__;
             scores(row) = __builtin_amdgcn_exp2f(score);
             sum += scores[row];
             moment += scores[row] * score;

@@ -2,10 +2,10 @@
 // attention pipeline without V, on queries gathered from many blocks.
 #pragma once
 
-#include "kernels/prediction/map_row.hpp"
-#include "pipelines/feed.hpp"
+#include "kernels/predict/map_row.hpp"
+#include "pipelines/kv_pipeline.hpp"
 #include "pipelines/mask.hpp"
-#include "pipelines/product.hpp"
+#include "pipelines/qk_gemm.hpp"
 #include "pipelines/softmax.hpp"
 
 namespace sparge::prediction {
@@ -28,10 +28,10 @@ public:
         const Place place(args);
         const MapRow rows{place.first_block * args.block_m,
                           min((place.first_block + kProbedBlocks) * args.block_m, call.seq_q) - 1,
-                          call.band_low, call.band_high,
+                          call.min_offset, call.max_offset,
                           RealKeys(args.key_bits, place.batch, call.seq_k)};
-        const BlockRange range = rows.reach().share(place.share, args.shares);
-        if (range.begin >= range.end || args.amount.of(place.head) >= 1.0f) {
+        const BlockRange range = rows.visible_range().split(place.split, args.num_splits);
+        if (range.begin >= range.end || args.threshold.of(place.head) >= 1.0f) {
             return;
         }
 
@@ -41,49 +41,49 @@ public:
             min(q_block * args.block_m + (2 * probe + 1) * args.block_m / (2 * kProbeRows),
                 call.seq_q - 1);
         const int64_t map_row = place.q_sequence * place.blocks_q + q_block;
-        ProbeLse* const lse = args.lse + map_row * count_blocks(call.seq_k, kBlockN);
+        ProbeLse* const lse = args.lse + map_row * cdiv(call.seq_k, kBlockN);
         const bool stores = q_block < place.blocks_q && attention::lane_half() == 0;
         const attention::RowMask<C::kMasked> mask(call, place.batch, query);
 
-        attention::Feed<C, attention::NoStream> feed(call.k, call.v, call.seq_k, place.batch,
-                                                     place.kv_head, range.begin);
+        attention::KvPipeline<C, attention::NoLoader> kv_pipeline(
+            call.k, call.v, call.seq_k, place.batch, place.kv_head, range.begin);
         Queries queries;
         gather(queries, call.q, place, query);
-        feed.drain();
+        kv_pipeline.drain();
         for (index_t block = range.begin; block < range.end; ++block) {
             const index_t next_block = block + 1 < range.end ? block + 1 : -1;
             typename Softmax::Panel scores[attention::kKeyPanels] = {};
-            static_for<0, attention::KeyStream<C>::kStages, 1>{}([&](auto stage) {
-                attention::multiply_keys<C, stage>(
-                    scores, queries, feed.template acquire<stage>(block, {}, next_block));
+            static_for<0, attention::KeyLoader<C>::kStages, 1>{}([&](auto stage) {
+                attention::qk_gemm<C, stage>(
+                    scores, queries, kv_pipeline.template acquire<stage>(block, {}, next_block));
             });
             attention::multiply(scores, call.scale * log2e_v<float>);
             if (const TokenSet real = rows.keys.of_block(block);
                 !(real.all() && rows.covers(block))) {
-                mask.apply(scores, block, {real.low, real.high});
+                mask.apply_mask(scores, block, {real.low, real.high});
             }
-            const float total = Softmax::log_sum_exp(scores);
+            const float tile_lse = Softmax::log_sum_exp(scores);
             if (stores) {
-                lse[block].of_row[probe] = total;
+                lse[block].of_row[probe] = tile_lse;
             }
-            feed.next_tile();
+            kv_pipeline.next_tile();
         }
-        feed.drain();
+        kv_pipeline.drain();
     }
 
 private:
     struct Place {
-        index_t blocks_q, share, first_block;
+        index_t blocks_q, split, first_block;
         int64_t q_sequence; // the index in a [B, Hq] table
         index_t batch, head, kv_head;
 
         CK_TILE_DEVICE explicit Place(const Args& args) {
             const uint32_t heads = args.call.heads_q;
-            blocks_q = count_blocks(args.call.seq_q, args.block_m);
-            const uint32_t runs = count_blocks(blocks_q, kProbedBlocks);
-            const uint32_t sequence = blockIdx.x / args.shares / runs;
-            share = blockIdx.x % args.shares;
-            first_block = blockIdx.x / args.shares % runs * kProbedBlocks;
+            blocks_q = cdiv(args.call.seq_q, args.block_m);
+            const uint32_t runs = cdiv(blocks_q, kProbedBlocks);
+            const uint32_t sequence = blockIdx.x / args.num_splits / runs;
+            split = blockIdx.x % args.num_splits;
+            first_block = blockIdx.x / args.num_splits % runs * kProbedBlocks;
             q_sequence = sequence;
             batch = sequence / heads;
             head = sequence % heads;

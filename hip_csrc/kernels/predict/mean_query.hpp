@@ -1,12 +1,12 @@
-// A typical query for each KV head, by which fill weights the keys within a group.
+// The mean query of each KV head, by which fill weights the keys within a group.
 #pragma once
 
-#include "kernels/prediction/wave.hpp"
+#include "kernels/predict/wave.hpp"
 
 namespace sparge::prediction {
 
 template <typename T, index_t kHeadDim>
-struct TiltKernel : WaveKernel<TiltArgs> {
+struct MeanQueryKernel : WaveKernel<MeanQueryArgs> {
     CK_TILE_DEVICE static void run(const Args& args) {
         const uint32_t batch = blockIdx.x / args.heads_k;
         const index_t first_head = blockIdx.x % args.heads_k * args.group_heads;
@@ -16,14 +16,15 @@ struct TiltKernel : WaveKernel<TiltArgs> {
 #pragma nounroll
             for (index_t head = first_head; head < first_head + args.group_heads; ++head) {
 #pragma unroll 8
-                for (index_t i = 0; i < kTiltRows; ++i) {
-                    const int64_t row = uint64_t(2 * i + 1) * args.seq_q / (2 * kTiltRows);
+                for (index_t i = 0; i < kMeanQueryRows; ++i) {
+                    const int64_t row = uint64_t(2 * i + 1) * args.seq_q / (2 * kMeanQueryRows);
                     sum += type_convert<float>(token_of<T>(args.q, batch, head, row)[channel]);
                 }
             }
-            const float tilt = sum / (kTiltRows * args.group_heads) * (args.scale * log2e_v<float>);
-            args.tilt[int64_t{blockIdx.x} * kHeadDim + channel] =
-                fabsf(tilt) < kInfinity ? tilt : 0.0f;
+            const float mean_query =
+                sum / (kMeanQueryRows * args.group_heads) * (args.scale * log2e_v<float>);
+            args.mean_query[int64_t{blockIdx.x} * kHeadDim + channel] =
+                fabsf(mean_query) < kInfinity ? mean_query : 0.0f;
         }
     }
 };

@@ -2,11 +2,11 @@
 // A quantising instance also writes the row's queries in int8 as it pools them.
 #pragma once
 
-#include "kernels/prediction/listing.hpp"
-#include "kernels/prediction/pooling.hpp"
-#include "kernels/prediction/quantising.hpp"
-#include "kernels/prediction/scoring.hpp"
-#include "kernels/prediction/selection.hpp"
+#include "kernels/predict/block_lut.hpp"
+#include "kernels/predict/pooling.hpp"
+#include "kernels/predict/quantising.hpp"
+#include "kernels/predict/scoring.hpp"
+#include "kernels/predict/selection.hpp"
 
 namespace sparge::prediction {
 
@@ -19,25 +19,25 @@ public:
         const Place place(args);
         const index_t first_query = place.block * args.block_m;
         const MapRow row{first_query, min(first_query + args.block_m, args.seq_q) - 1,
-                         args.band_low, args.band_high,
+                         args.min_offset, args.max_offset,
                          RealKeys(args.key_bits, place.batch, args.seq_k)};
 
-        const float threshold = args.rule.sim_threshold.of(place.head);
-        bool selects = !args.keep.data && args.rule.amount.of(place.head) < 1.0f &&
+        const float sim_threshold = args.rule.sim_threshold.of(place.head);
+        bool selects = !args.block_mask.data && args.rule.threshold.of(place.head) < 1.0f &&
                        !meets_dense_tokens(args.rule, args.seq_q, row.first_query, row.last_query);
-        if ((selects && (!args.probe_lse || threshold >= 0.0f)) || kQuantises) {
-            const auto q = pool_queries(args, place, row, selects && threshold >= 0.0f);
-            selects = selects && q.similarity > threshold;
+        if ((selects && (!args.probe_lse || sim_threshold >= 0.0f)) || kQuantises) {
+            const auto q = pool_queries(args, place, row, selects && sim_threshold >= 0.0f);
+            selects = selects && q.similarity > sim_threshold;
             if (selects && !args.probe_lse) {
                 score_by_means<Slice>(q.mean, args.pooled_k + place.key_offset * kHeadDim,
-                                      row.reach(), args.scores + place.map_offset);
+                                      row.visible_range(), args.scores + place.map_offset);
             }
         }
 
         TileCounts counts;
         if (selects) {
             if (args.probe_lse) {
-                score_by_probe(args.probe_lse + place.map_offset, row.reach(),
+                score_by_probe(args.probe_lse + place.map_offset, row.visible_range(),
                                args.scores + place.map_offset);
             }
             counts = select(args, place, row);
@@ -48,8 +48,8 @@ public:
         }
         if (args.counts) {
             publish_to_wave(); // the list overwrites the scores of other lanes
-            write_list(args.map + place.map_offset, row.reach(), counts.full,
-                       args.tiles + place.map_offset, args.counts + 2 * int64_t{blockIdx.x});
+            write_lut(args.map + place.map_offset, row.visible_range(), counts.full,
+                      args.indices + place.map_offset, args.counts + 2 * int64_t{blockIdx.x});
         }
     }
 
@@ -68,7 +68,7 @@ private:
 
         CK_TILE_DEVICE explicit Place(const Args& args) {
             const uint32_t blocks_q = uint32_t(args.seq_q + args.block_m - 1) / args.block_m;
-            const int64_t blocks_k = count_blocks(args.seq_k, kBlockN);
+            const int64_t blocks_k = cdiv(args.seq_k, kBlockN);
             const uint32_t sequence = blockIdx.x / blocks_q;
             batch = sequence / args.heads_q;
             head = sequence % args.heads_q;
@@ -107,7 +107,7 @@ private:
                                         const Values& values) {
         const auto rotated = rotate<Slice>(values);
         auto scales = filled<PerRow>(0.0f);
-        block_tile_reduce(scales, rotated, sequence<1>{}, Peak{});
+        block_tile_reduce(scales, rotated, sequence<1>{}, AbsMax{});
         block_tile_reduce_xor_sync(scales, Max{});
         tile_elementwise_inout([](float& scale) { scale *= 1.0f / kInt8Max; }, scales);
         store_int8<Slice>(args.q8 + token * kHeadDim, rows, rotated, scales);
@@ -116,37 +116,41 @@ private:
         Slice::store_rows(args.q_scale + token, rows, scales);
     }
 
-    // This and `select` write the row of the map. Without a given map, the row is dense.
+    // This and `select` write the row of the map. Without a block mask, the row is dense.
     CK_TILE_DEVICE static TileCounts take_given(const Args& args, const Place& place,
                                                 const MapRow& row) {
-        const KeepMap& keep = args.keep;
-        const int64_t offset = place.batch * keep.batch_stride + place.head * keep.head_stride +
-                               place.block * keep.row_stride;
+        const BlockMask& block_mask = args.block_mask;
+        const int64_t offset = place.batch * block_mask.batch_stride +
+                               place.head * block_mask.head_stride +
+                               place.block * block_mask.row_stride;
         return write_map(row, args.map + place.map_offset, args.fills, [&](index_t block) {
-            return row.reach().contains(block) &&
-                   (!keep.data || keep.data[offset + block * keep.column_stride] != 0);
+            return row.visible_range().contains(block) &&
+                   (!block_mask.data ||
+                    block_mask.data[offset + block * block_mask.column_stride] != 0);
         });
     }
 
     CK_TILE_DEVICE static TileCounts select(const Args& args, const Place& place,
                                             const MapRow& row) {
         const SelectionRule& rule = args.rule;
-        const float threshold = rule.sim_threshold.of(place.head);
+        const float sim_threshold = rule.sim_threshold.of(place.head);
         const auto is_similar = [&](index_t block) {
-            return threshold < 0.0f || args.k_similarity[place.key_offset + block] > threshold;
+            return sim_threshold < 0.0f ||
+                   args.k_similarity[place.key_offset + block] > sim_threshold;
         };
         index_t visible = 0;
-        const Selector selector(args.scores + place.map_offset, row.reach(), [&](index_t block) {
-            const bool seen = row.kind(block) != kDropped;
-            visible += count_votes(ballot(seen));
-            return seen && is_similar(block);
-        });
-        const float amount = rule.amount.of(place.head);
-        Cutoff cutoff = rule.by_mass ? selector.by_mass(amount, args.probe_lse ? 1.0f : args.scale)
-                                     : selector.top(floorf(amount * visible));
+        const Selector selector(args.scores + place.map_offset, row.visible_range(),
+                                [&](index_t block) {
+                                    const bool seen = row.kind(block) != kDropped;
+                                    visible += count_votes(ballot(seen));
+                                    return seen && is_similar(block);
+                                });
+        const float threshold = rule.threshold.of(place.head);
+        Cutoff cutoff = rule.use_cdf ? selector.cdf(threshold, args.probe_lse ? 1.0f : args.scale)
+                                     : selector.top_k(floorf(threshold * visible));
         return write_map(row, args.map + place.map_offset, args.fills, [&](index_t block) {
             const bool selected = cutoff.admits(selector.score(block));
-            return row.reach().contains(block) &&
+            return row.visible_range().contains(block) &&
                    (selected || !is_similar(block) || is_forced(rule, row, block));
         });
     }

@@ -2,7 +2,7 @@
 // kept whatever their score.
 #pragma once
 
-#include "kernels/prediction/token_set.hpp"
+#include "kernels/predict/token_set.hpp"
 
 namespace sparge::prediction {
 
@@ -13,8 +13,8 @@ struct BlockRange {
     CK_TILE_DEVICE bool contains(index_t block) const { return begin <= block && block < end; }
 
     // One of `count` nearly equal parts.
-    CK_TILE_DEVICE BlockRange share(index_t part, index_t count) const {
-        const index_t size = count_blocks(max(end - begin, 0), count);
+    CK_TILE_DEVICE BlockRange split(index_t part, index_t count) const {
+        const index_t size = cdiv(max(end - begin, 0), count);
         return {begin + part * size, min(begin + (part + 1) * size, end)};
     }
 
@@ -34,32 +34,32 @@ CK_TILE_DEVICE index_t block_of_key(index_t key) { return key >> integer_log2_fl
 
 struct MapRow {
     index_t first_query, last_query;
-    index_t band_low, band_high;
+    index_t min_offset, max_offset;
     RealKeys keys;
 
-    // The blocks that the band touches.
-    CK_TILE_DEVICE BlockRange reach() const {
-        return {block_of_key(max(first_query + band_low, 0)),
-                block_of_key(min(last_query + band_high, keys.seq_k - 1)) + 1};
+    // The blocks that the window touches.
+    CK_TILE_DEVICE BlockRange visible_range() const {
+        return {block_of_key(max(first_query + min_offset, 0)),
+                block_of_key(min(last_query + max_offset, keys.seq_k - 1)) + 1};
     }
 
-    // Whether the band lets every query see the whole block, up to the end of the sequence.
+    // Whether the window lets every query see the whole block, up to the end of the sequence.
     CK_TILE_DEVICE bool covers(index_t block) const {
         const index_t first_key = block * kBlockN;
-        return min(first_key + kBlockN, keys.seq_k) - 1 - first_query <= band_high &&
-               first_key - last_query >= band_low;
+        return min(first_key + kBlockN, keys.seq_k) - 1 - first_query <= max_offset &&
+               first_key - last_query >= min_offset;
     }
 
     // kDropped if no query sees a key of the block, which may be any number.
     CK_TILE_DEVICE TileKind kind(index_t block) const {
-        if (!reach().contains(block)) {
+        if (!visible_range().contains(block)) {
             return kDropped;
         }
         const index_t first_key = block * kBlockN;
         const TokenSet real = keys.of_block(block);
-        const TokenSet in_band = TokenSet::first(last_query + band_high + 1 - first_key) &
-                                 ~TokenSet::first(first_query + band_low - first_key);
-        return covers(block) && real.all() ? kFull : (real & in_band).any() ? kMasked : kDropped;
+        const TokenSet in_window = TokenSet::first(last_query + max_offset + 1 - first_key) &
+                                   ~TokenSet::first(first_query + min_offset - first_key);
+        return covers(block) && real.all() ? kFull : (real & in_window).any() ? kMasked : kDropped;
     }
 };
 

@@ -1,24 +1,24 @@
 // The schedule of the loads: K's stages and then V's, for one tile after another.
 #pragma once
 
-#include "pipelines/streams.hpp"
+#include "pipelines/kv_loaders.hpp"
 
 namespace sparge::attention {
 
 // While stage s is multiplied, stage s + 1 lands and stage s + 2 is requested. The stages past a
 // tile's last are the first of the next tile, wherever that lies, so a jump adds no wait.
-template <class C, class Values_ = ValueStream<C>>
-class Feed {
+template <class C, class Values_ = ValueLoader<C>>
+class KvPipeline {
 public:
-    using Keys = KeyStream<C>;
+    using Keys = KeyLoader<C>;
     using Values = Values_;
 
     static constexpr int kStages = Keys::kStages + Values::kStages;
 
-    // Requests the first two stages of tile `block`, of a sequence of `length` keys. A feed that
-    // starts `midway` through a kernel takes no registers before it starts.
-    CK_TILE_DEVICE Feed(const AttentionOperand& k, const AttentionOperand& v, int length, int batch,
-                        int kv_head, int block, bool midway = false)
+    // Requests the first two stages of tile `block`, of a sequence of `length` keys. A pipeline
+    // that starts `midway` through a kernel takes no registers before it starts.
+    CK_TILE_DEVICE KvPipeline(const AttentionOperand& k, const AttentionOperand& v, int length,
+                              int batch, int kv_head, int block, bool midway = false)
         : keys_({k, batch, kv_head, length}, midway),
           values_(value_tiles(v, length, batch, kv_head), midway) {
         request<0>(block, ring_.slot(0));

@@ -20,7 +20,7 @@ constexpr int kWaveLines = 8;
 // that registers and LDS allow every shape two waves per SIMD. With two waves, rows r and r + 16
 // share a line.
 template <int Waves>
-struct Stage {
+struct LdsStage {
     static constexpr int kLines = Waves * kWaveLines;
     static constexpr int kRowBytes = kLines * kLineBytes / kPanel;
     static constexpr int kBytes = kLines * kLinePitch;
@@ -52,7 +52,7 @@ public:
     static constexpr int kSlots = 3;
 
     CK_TILE_DEVICE StageRing() {
-        __shared__ __attribute__((aligned(16))) char memory[kSlots][Stage<Waves>::kBytes];
+        __shared__ __attribute__((aligned(16))) char memory[kSlots][LdsStage<Waves>::kBytes];
         for (int i = 0; i < kSlots; ++i) {
             slots_[i] = (LdsByte*)memory[i];
         }
@@ -117,7 +117,7 @@ struct PanelGemm {
     using C = decltype(Block::MakeCBlockTile());
 
     static CK_TILE_DEVICE void accumulate(C& c, const A& a, LdsByte* stage, int panel) {
-        Block{}(c, a, Stage<Waves>::template panel_window<T>(stage, panel));
+        Block{}(c, a, LdsStage<Waves>::template panel_window<T>(stage, panel));
     }
 
     // Has the compiler keep the LDS reads of the last `Panels` products a few MFMAs ahead of their
