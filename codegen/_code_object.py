@@ -68,10 +68,6 @@ class Kernel:
         return int(self.metadata[".vgpr_count"])
 
     @property
-    def agprs(self) -> int:
-        return int(self.metadata.get(".agpr_count", 0))
-
-    @property
     def sgprs(self) -> int:
         return int(self.metadata[".sgpr_count"])
 

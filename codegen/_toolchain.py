@@ -56,11 +56,6 @@ def llvm_tool(name: str) -> Path:
     return program
 
 
-def amd_assembly_kernels() -> Path:
-    """The directory of AMD's prebuilt attention kernels for the MI300X."""
-    return ensure(_pins.CK) / "aiter_meta/hsa/gfx942/fmha_v3_fwd/MI300"
-
-
 def ck_root() -> Path:
     """The directory that holds include/ck_tile."""
     return chosen_ck_root() or ensure(_pins.CK) / "aiter_meta/3rdparty/composable_kernel"

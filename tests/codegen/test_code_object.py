@@ -2,15 +2,15 @@ import sys
 from pathlib import Path
 
 import pytest
+from emulator.foreign_kernels import amd_code_object
 from toy_kernel import ToySpec
 
-from sparge_rocm.codegen import _toolchain
 from sparge_rocm.codegen._build import build
 from sparge_rocm.codegen._code_object import CodeObject
 
 
 def amd_kernel():
-    return (_toolchain.amd_assembly_kernels() / "fwd_hd128_bf16.co").read_bytes()
+    return amd_code_object("fwd_hd128_bf16")
 
 
 def test_it_reads_a_kernel_that_amd_assembled():

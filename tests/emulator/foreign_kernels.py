@@ -5,15 +5,21 @@ import struct
 
 import torch
 
+from sparge_rocm.codegen import _pins, _toolchain
 from sparge_rocm.codegen._code_object import CodeObject
-from sparge_rocm.codegen._toolchain import amd_assembly_kernels
 
 HEAD_DIM = 128
 
 
+def amd_code_object(name):
+    """One of AMD's prebuilt attention kernels for the MI300X, which come with CK's headers."""
+    directory = _toolchain.ensure(_pins.CK) / "aiter_meta/hsa/gfx942/fmha_v3_fwd/MI300"
+    return (directory / f"{name}.co").read_bytes()
+
+
 def amd_assembly(gpu, name, q, k, v):
     """Run one of aiter's bf16 kernels on contiguous [1, H, S, 128] tensors; return (out, lse)."""
-    code = (amd_assembly_kernels() / f"{name}.co").read_bytes()
+    code = amd_code_object(name)
     kernel = CodeObject.parse(code).kernel()
     _, heads, length, _ = q.shape
     causal = "causal" in name
