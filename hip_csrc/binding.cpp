@@ -1,11 +1,11 @@
-// sparge_rocm._C: workspace sizing and the stage launchers. sparge_rocm/_C.pyi gives the types.
+// sparge_rocm._C: workspace sizing and plans of launches. sparge_rocm/_C.pyi gives the types.
 #include <algorithm>
 #include <vector>
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "host/launcher.hpp"
+#include "host/plan.hpp"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -20,12 +20,14 @@ void bind_runtime(py::module_& module) {
     py::register_exception<HipError>(module, "HipError", PyExc_RuntimeError);
     py::class_<Runtime>(module, "Runtime")
         .def(py::init<const std::map<std::string, Address>&>(), "entry_points"_a);
-    py::class_<Kernel>(module, "Kernel")
+    py::class_<Kernel, Plan::Loaded>(module, "Kernel")
         .def(py::init<const Runtime&, std::string, std::string>(), "runtime"_a, "code_object"_a,
              "name"_a);
 }
 
-std::map<std::string, std::pair<int64_t, int64_t>> workspace_layout(const Problem& problem) {
+std::map<std::string, std::pair<int64_t, int64_t>> workspace_layout(Problem problem,
+                                                                    int32_t seq_k) {
+    problem.seq_k = seq_k;
     std::map<std::string, std::pair<int64_t, int64_t>> layout;
     Workspace(problem, 0, [&](const char* name, int64_t offset, int64_t bytes) {
         layout[name] = {offset, offset + bytes};
@@ -53,11 +55,11 @@ void bind_problem(py::module_& module) {
         .def_readwrite("int8_qk", &Problem::int8_qk)
         .def_readwrite("fp8_v", &Problem::fp8_v)
         .def("workspace_bytes", [](const Problem& problem) { return Workspace(problem, 0).bytes; })
-        .def("workspace_layout", &workspace_layout);
+        .def("workspace_layout", &workspace_layout, "seq_k"_a);
 }
 
-View make_view(Address address, const std::vector<int64_t>& strides) {
-    View view{address};
+View make_view(const std::vector<int64_t>& strides) {
+    View view;
     if (strides.size() > view.strides.size()) {
         throw std::invalid_argument("a view has at most 4 strides");
     }
@@ -66,7 +68,7 @@ View make_view(Address address, const std::vector<int64_t>& strides) {
 }
 
 void bind_arguments(py::module_& module) {
-    py::class_<View>(module, "View").def(py::init(&make_view), "address"_a, "strides"_a);
+    py::class_<View>(module, "View").def(py::init(&make_view), "strides"_a);
     py::class_<Threshold>(module, "Threshold")
         .def(py::init<Address, float>(), "table"_a = 0, "value"_a = 0.0f);
     py::class_<Arguments>(module, "Arguments")
@@ -77,14 +79,8 @@ void bind_arguments(py::module_& module) {
         .def_readwrite("out", &Arguments::out)
         .def_readwrite("key_mask", &Arguments::key_mask)
         .def_readwrite("block_mask", &Arguments::block_mask)
-        .def_readwrite("lse", &Arguments::lse)
-        .def_readwrite("workspace", &Arguments::workspace)
-        .def_readwrite("stream", &Arguments::stream)
         .def_readwrite("scale", &Arguments::scale)
         .def_readwrite("mean_query_scale", &Arguments::mean_query_scale)
-        .def_readwrite("min_offset", &Arguments::min_offset)
-        .def_readwrite("max_offset", &Arguments::max_offset)
-        .def_readwrite("diagonal", &Arguments::diagonal)
         .def_readwrite("causal", &Arguments::causal)
         .def_readwrite("use_cdf", &Arguments::use_cdf)
         .def_readwrite("attention_sink", &Arguments::attention_sink)
@@ -97,35 +93,23 @@ void bind_arguments(py::module_& module) {
         .def_readwrite("dense_spans", &Arguments::dense_spans);
 }
 
-void bind_launcher(py::module_& module) {
-    py::class_<Launcher>(module, "Launcher")
-        .def(py::init<const Problem&, const Arguments&>(), "problem"_a, "arguments"_a)
-        .def("key_bits", &Launcher::key_bits, WithoutGil())
-        .def("k_pool", &Launcher::k_pool, WithoutGil())
-        .def("k_mean", &Launcher::k_mean, WithoutGil())
-        .def("k_stats", &Launcher::k_stats, WithoutGil())
-        .def("v_amax", &Launcher::v_amax, WithoutGil())
-        .def("v_scale", &Launcher::v_scale, WithoutGil())
-        .def("v_quantise", &Launcher::v_quantise, WithoutGil())
-        .def("mean_query", &Launcher::mean_query, WithoutGil())
-        .def("groups", &Launcher::groups, WithoutGil())
-        .def("group_k_quantise", &Launcher::group_k_quantise, WithoutGil())
-        .def("group_v_quantise", &Launcher::group_v_quantise, WithoutGil())
-        .def("probe", &Launcher::probe, WithoutGil())
-        .def("block_map", &Launcher::block_map, WithoutGil())
-        .def("attention", &Launcher::attention, "kernel"_a, "head_remap"_a, "heads"_a,
-             WithoutGil());
+void bind_plan(py::module_& module) {
+    using Stages = std::vector<std::pair<std::string, Plan::Loaded>>;
+    py::class_<Plan>(module, "Plan")
+        .def(py::init<const Problem&, const Arguments&, const Stages&,
+                      std::vector<Plan::HeadGroup>>())
+        .def("launch", &Plan::launch, WithoutGil());
 }
 
 } // namespace
 
 PYBIND11_MODULE(_C, module) {
-    module.doc() = "Workspace sizing and stage launchers of the CK back end.";
+    module.doc() = "Workspace sizing and plans of launches of the CK back end.";
     module.attr("BLOCK_N") = sparge::kBlockN;
     module.attr("MAX_TOKEN_STRIDE") = sparge::kMaxTokenStride;
     module.attr("MAX_THREADS") = Kernel::kMaxThreads;
     bind_runtime(module);
     bind_problem(module);
     bind_arguments(module);
-    bind_launcher(module);
+    bind_plan(module);
 }

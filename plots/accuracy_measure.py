@@ -16,9 +16,9 @@ from tqdm import tqdm
 
 import sparge_rocm
 from sparge_rocm import BlockPattern, SpargeConfig
-from sparge_rocm._accuracy import relative_l1
-from sparge_rocm._request import parse
-from sparge_rocm.backends.torch._predict import block_stats
+from sparge_rocm._core.util import relative_l1
+from sparge_rocm._validate import parse
+from sparge_rocm.backends.torch.predict import block_stats
 
 Row = dict[str, str | int | float]
 
@@ -70,7 +70,7 @@ def predict(layer: Layer, config: SpargeConfig = DEFAULT) -> BlockPattern:
 def spargeattn_ranks(layer: Layer) -> torch.Tensor:
     """Each block's place in its row under SpargeAttn's rule: the sink, then by pooled score."""
     config = SpargeConfig(predictor="mean", min_tokens=0)
-    scores = block_stats(parse(layer.q, layer.k, None, config=config).call).scores
+    scores = block_stats(parse(layer.q, layer.k, None, config=config).problem).scores
     visible = predict(layer, dataclasses.replace(config, topk=1.0)).to_mask()
     scores[..., 0] = math.inf
     return (

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 import sparge_rocm
 from sparge_rocm import SpargeConfig, TokenOrder
-from sparge_rocm._accuracy import relative_l1
+from sparge_rocm._core.util import relative_l1
 
 PICTURES = ("coffee", "chelsea")
 LAYERS = (3, 7, 11)

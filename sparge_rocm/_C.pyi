@@ -28,15 +28,15 @@ class Problem:
     probes: bool
     fills: bool
     centres_k: bool
-    lists_tiles: bool
+    builds_lut: bool
     int8_qk: bool
     fp8_v: bool
     def workspace_bytes(self) -> int: ...
-    def workspace_layout(self) -> dict[str, tuple[int, int]]:
+    def workspace_layout(self, seq_k: int) -> dict[str, tuple[int, int]]:
         """The first byte of each buffer, and the byte after its last."""
 
 class View:
-    def __init__(self, address: int, strides: Sequence[int]) -> None: ...
+    def __init__(self, strides: Sequence[int]) -> None: ...
 
 class Threshold:
     def __init__(self, table: int = 0, value: float = 0.0) -> None: ...
@@ -47,39 +47,28 @@ class Arguments:
     v: View
     out: View
     key_mask: View
-    keep: View
-    lse: int
-    workspace: int
-    stream: int
+    block_mask: View
     scale: float
-    tilt_scale: float
-    band_low: int
-    band_high: int
-    diagonal: int
+    mean_query_scale: float
     causal: bool
-    by_mass: bool
+    use_cdf: bool
     attention_sink: bool
     keep_diagonal: bool
     round_up: bool
-    amount: Threshold
+    threshold: Threshold
     sim_threshold: Threshold
     pv_threshold: Threshold
     dense_tokens: int
     dense_spans: int
 
-class Launcher:
-    def __init__(self, problem: Problem, arguments: Arguments) -> None: ...
-    def key_bits(self, kernel: Kernel, /) -> None: ...
-    def k_pool(self, kernel: Kernel, /) -> None: ...
-    def k_mean(self, kernel: Kernel, /) -> None: ...
-    def k_stats(self, kernel: Kernel, /) -> None: ...
-    def v_peaks(self, kernel: Kernel, /) -> None: ...
-    def v_scale(self, kernel: Kernel, /) -> None: ...
-    def v_quantise(self, kernel: Kernel, /) -> None: ...
-    def tilt(self, kernel: Kernel, /) -> None: ...
-    def groups(self, kernel: Kernel, /) -> None: ...
-    def group_k_quantise(self, kernel: Kernel, /) -> None: ...
-    def group_v_quantise(self, kernel: Kernel, /) -> None: ...
-    def probe(self, kernel: Kernel, /) -> None: ...
-    def block_map(self, kernel: Kernel, /) -> None: ...
-    def attention(self, kernel: Kernel, head_remap: int, heads: int) -> None: ...
+class Plan:
+    def __init__(
+        self,
+        problem: Problem,
+        arguments: Arguments,
+        stages: Sequence[tuple[str, Kernel]],
+        head_groups: Sequence[tuple[Kernel, int, int]],
+        /,
+    ) -> None: ...
+    def launch(self, *call: int | Sequence[int]) -> None:
+        """Queue every stage. hip_csrc/host/plan.hpp lists the arguments."""

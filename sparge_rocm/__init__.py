@@ -7,18 +7,20 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from sparge_rocm import _old_modules
+
 if TYPE_CHECKING:
-    from sparge_rocm._api import attn, backend_for, predict, warmup, workspace_size
-    from sparge_rocm._calibrate import calibrate
-    from sparge_rocm._config import SpargeConfig
-    from sparge_rocm._config_file import load_configs, save_configs
-    from sparge_rocm._index import index_attn
-    from sparge_rocm._merge import merge_attn
-    from sparge_rocm._mla import sparse_mla
-    from sparge_rocm._pattern import BlockPattern
-    from sparge_rocm._qsa import qsa_attn, qsa_select
-    from sparge_rocm._ranges import RangePlan, range_attn
-    from sparge_rocm._token_order import TokenOrder
+    from sparge_rocm._api.attn import attn, backend_for, predict, warmup, workspace_size
+    from sparge_rocm._api.indexed import index_attn, sparse_mla
+    from sparge_rocm._api.merge import merge_attn
+    from sparge_rocm._api.qsa import qsa_attn, qsa_select
+    from sparge_rocm._api.ranges import range_attn
+    from sparge_rocm._calibration.config_file import load_configs, save_configs
+    from sparge_rocm._calibration.search import calibrate
+    from sparge_rocm._core.config import SpargeConfig
+    from sparge_rocm._patterns.block_pattern import BlockPattern
+    from sparge_rocm._patterns.range_plan import RangePlan
+    from sparge_rocm._patterns.token_order import TokenOrder
 
 __all__ = [
     "BlockPattern",
@@ -41,17 +43,26 @@ __all__ = [
     "workspace_size",
 ]
 
-_HOMES = (
-    "_api",
-    "_calibrate",
-    "_config_file",
-    "_index",
-    "_merge",
-    "_mla",
-    "_qsa",
-    "_ranges",
-    "_token_order",
-)
+_HOMES = {
+    "BlockPattern": "_patterns.block_pattern",
+    "RangePlan": "_patterns.range_plan",
+    "SpargeConfig": "_core.config",
+    "TokenOrder": "_patterns.token_order",
+    "attn": "_api.attn",
+    "backend_for": "_api.attn",
+    "calibrate": "_calibration.search",
+    "index_attn": "_api.indexed",
+    "load_configs": "_calibration.config_file",
+    "merge_attn": "_api.merge",
+    "predict": "_api.attn",
+    "qsa_attn": "_api.qsa",
+    "qsa_select": "_api.qsa",
+    "range_attn": "_api.ranges",
+    "save_configs": "_calibration.config_file",
+    "sparse_mla": "_api.indexed",
+    "warmup": "_api.attn",
+    "workspace_size": "_api.attn",
+}
 _SUBPACKAGES = ("codegen", "compat", "distributed", "emulator", "integrations", "reference")
 
 
@@ -61,9 +72,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    for home in _HOMES:
-        defined = vars(importlib.import_module(f"{__name__}.{home}"))
-        globals().update({public: defined[public] for public in __all__ if public in defined})
+    for public, home in _HOMES.items():
+        globals()[public] = getattr(importlib.import_module(f"{__name__}.{home}"), public)
     return globals()[name]
 
 
@@ -71,5 +81,6 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
+_old_modules.register()
 if "torch" in sys.modules:  # then it costs nothing, and `import sparge_rocm` registers the ops
     __getattr__("attn")

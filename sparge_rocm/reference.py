@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from sparge_rocm._config import SpargeConfig
-from sparge_rocm._pattern import BlockPattern
-from sparge_rocm._request import parse
+from sparge_rocm._core.config import SpargeConfig
+from sparge_rocm._patterns.block_pattern import BlockPattern
+from sparge_rocm._validate import parse
 
 __all__ = ["attn", "predict", "tolerance"]
 
@@ -145,7 +145,7 @@ def _read(
     chosen: BlockPattern | None = None,
     **options: Any,
 ) -> _Call:
-    if parse(q, k, v, attn_mask, is_causal, **options).general_mask is not None:
+    if parse(q, k, v, attn_mask, is_causal=is_causal, **options).general_mask is not None:
         raise NotImplementedError("attn_mask must be key padding: a bool [B, 1, 1, Sk] mask")
     if options.get("layout") == "bshd":
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), None if v is None else v.transpose(1, 2)
@@ -369,14 +369,15 @@ def _given_blocks(call: _Call, pattern: BlockPattern) -> torch.Tensor:
 
 def _times_counted(call: _Call, pattern: BlockPattern | None, rows: slice) -> torch.Tensor:
     """[B, Hq, rows, Sk], or 1: how often FlexAttention's lists and `mask_mod` count each cell."""
-    if pattern is None or pattern._listing is None:
+    if pattern is None or pattern._flex_blocks is None:
         return call.q.new_ones((), dtype=torch.float64)
     from torch.nn.attention.flex_attention import create_mask
 
-    full, partial, mask_mod = pattern._listing
+    full, partial, mask_mod = pattern._flex_blocks
     cells = create_mask(
         lambda b, h, query, key: mask_mod(b, h, query + rows.start, key),
-        *call.q.shape[:2],
+        call.q.shape[0],
+        call.q.shape[1],
         rows.stop - rows.start,
         call.seq_k,
         full.device,

@@ -6,7 +6,8 @@ import torch
 from support.runners import GPU_RUNNERS, RUNNERS
 from triton.runtime.jit import DependenciesFinder
 
-from sparge_rocm import _notice
+from sparge_rocm._core import util
+from sparge_rocm.backends import dispatch
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -45,5 +46,6 @@ def gpu_runner(request):
 @pytest.fixture
 def notices(caplog):
     """The log, with nothing said yet."""
-    _notice._said.clear()
+    util._warned.clear()
+    dispatch.plan_slot.cache_clear()
     return caplog

@@ -1,3 +1,3 @@
-"""The kernels behind `attn`. Nothing here is public: choose one with `backend=`."""
+"""The kernels. Nothing here is public: choose a back end with `backend=`."""
 
 __all__: list[str] = []

@@ -14,8 +14,8 @@ import torch
 from tqdm import tqdm
 
 import sparge_rocm
-from sparge_rocm import _calibrate
-from sparge_rocm._config import SpargeConfig
+from sparge_rocm._calibration import search
+from sparge_rocm._core.config import SpargeConfig
 from sparge_rocm.cli import _capture, _qkv
 from sparge_rocm.cli._arguments import positive_integer
 from sparge_rocm.cli._capture import Activations
@@ -85,7 +85,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    _calibrate.check_budget(args.max_l1)
+    search.check_budget(args.max_l1)
     config = SpargeConfig(topk=1.0 if args.rule == "topk" else None, **dict(args.set))
     if not args.output.parent.is_dir() or args.output.is_dir():
         raise ValueError(f"--output {args.output} must name a file in a directory that exists")
@@ -123,13 +123,13 @@ def _setting(text: str) -> tuple[str, Any]:
 
 def _fit_layer(
     saved: list[Activations], config: SpargeConfig, args: argparse.Namespace, device: str
-) -> tuple[_calibrate.Calibration, float]:
+) -> tuple[search.Calibration, float]:
     """The calibration, and its mean density over the samples."""
     causal = _shared("causal", [x["causal"] if args.causal is None else args.causal for x in saved])
     scales = [x["q"].shape[3] ** -0.5 if x["scale"] is None else x["scale"] for x in saved]
     arguments = {"is_causal": causal, "scale": _shared("scale", scales)}
     samples = [_operands(x, device) for x in saved]
-    result = _calibrate.fit(samples, args.max_l1, config, arguments)
+    result = search.fit(samples, args.max_l1, config, arguments)
     sparse = dataclasses.replace(result.config, min_tokens=0)
     patterns = (sparge_rocm.predict(q, k, config=sparse, **arguments) for q, k, _ in samples)
     return result, statistics.fmean(pattern.density for pattern in patterns)

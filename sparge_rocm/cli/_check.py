@@ -11,10 +11,10 @@ import torch
 from tqdm import tqdm
 
 from sparge_rocm import emulator
-from sparge_rocm.backends.ck import _hip
-from sparge_rocm.backends.ck._device import device_of
-from sparge_rocm.backends.ck._support import DTYPE_NAMES
-from sparge_rocm.backends.ck._trial import Outcome, Trial
+from sparge_rocm.backends.ck import hip
+from sparge_rocm.backends.ck.device import device_of
+from sparge_rocm.backends.ck.launch import DTYPE_NAMES
+from sparge_rocm.backends.ck.self_check import Outcome, Trial
 from sparge_rocm.codegen import _attention, _build, _catalog
 from sparge_rocm.codegen._attention import AttentionSpec
 from sparge_rocm.codegen._errors import BuildError
@@ -129,7 +129,7 @@ def _on_gpu() -> _Target:
         device = device_of(torch.device("cuda", torch.cuda.current_device()))
     if device is None:
         raise RuntimeError(
-            f"There is no AMD GPU to check: {_hip.missing_device() or 'torch cannot use it'}. "
+            f"There is no AMD GPU to check: {hip.missing_device() or 'torch cannot use it'}. "
             "Add --emulate to check the kernels in the emulator."
         )
     where = f"on {torch.cuda.get_device_name(device.memory)} ({device.arch})"

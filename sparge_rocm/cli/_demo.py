@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import sparge_rocm
-from sparge_rocm._accuracy import relative_l1
-from sparge_rocm._config import default_cdf
+from sparge_rocm._core.config import default_cdf
+from sparge_rocm._core.util import relative_l1
 from sparge_rocm.cli import _block_map, _capture, _qkv, _timing
 from sparge_rocm.cli._arguments import positive_integer, require_directory
 from sparge_rocm.cli._capture import Activations

@@ -5,7 +5,7 @@ import struct
 
 import torch
 
-from sparge_rocm.backends._simulation import SimulatedDevice
+from sparge_rocm._core.device import SimulatedDevice
 from sparge_rocm.codegen import _build
 from sparge_rocm.codegen._attention import StockDenseSpec
 

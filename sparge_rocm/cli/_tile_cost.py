@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from sparge_rocm import BlockPattern, SpargeConfig, attn
-from sparge_rocm.backends.ck._support import DTYPE_NAMES
+from sparge_rocm.backends.ck.launch import DTYPE_NAMES
 from sparge_rocm.cli import _stock_dense
 from sparge_rocm.codegen._attention import AttentionSpec, StockDenseSpec
 from sparge_rocm.emulator import _trace

@@ -7,8 +7,9 @@ from typing import TypeVar
 
 import torch
 
-from sparge_rocm import _checks, _notice
-from sparge_rocm._config_file import FilePath
+from sparge_rocm._calibration.config_file import FilePath
+from sparge_rocm._core import checks
+from sparge_rocm._core.util import warn_once
 from sparge_rocm.compat._tuner import SparseAttentionMeansim, read_fields
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -39,7 +40,7 @@ def load_sparse_attention_state_dict(
         multigpu: Either value serves a model on any devices, since thresholds stay on the CPU.
         verbose: Print the keys that were loaded.
     """
-    _checks.flag("multigpu", multigpu)
+    checks.flag("multigpu", multigpu)
     saved, layers = _dictionary(saved_state_dict), _layers(model)
     states = {prefix: state for prefix in layers if (state := read_fields(saved, prefix))}
     if not states:
@@ -52,9 +53,9 @@ def load_sparse_attention_state_dict(
         layers[prefix].load_state_dict(state)
     loaded = [prefix + name for prefix, state in states.items() for name in state]
     if skipped := [prefix.rstrip(".") for prefix in layers if prefix not in states]:
-        _notice.once(f"saved_state_dict has no thresholds for {', '.join(skipped)}")
+        warn_once(f"saved_state_dict has no thresholds for {', '.join(skipped)}")
     if unused := sorted(set(saved) - set(loaded), key=str):
-        _notice.once(f"the model has no module for {len(unused)} saved keys, such as {unused[0]}")
+        warn_once(f"the model has no module for {len(unused)} saved keys, such as {unused[0]}")
     if verbose:
         print("\n".join(loaded))
     return model

@@ -2,12 +2,12 @@
 
 import torch
 
-from sparge_rocm import _checks
-from sparge_rocm._call import count_blocks
-from sparge_rocm._checks import Threshold
-from sparge_rocm._config import SpargeConfig
-from sparge_rocm._pattern import BlockPattern
-from sparge_rocm._request import parse
+from sparge_rocm._core import checks
+from sparge_rocm._core.checks import Threshold
+from sparge_rocm._core.config import SpargeConfig
+from sparge_rocm._core.util import cdiv
+from sparge_rocm._patterns.block_pattern import BlockPattern
+from sparge_rocm._validate import parse
 from sparge_rocm.compat import _translate
 from sparge_rocm.compat._translate import Result
 
@@ -110,8 +110,8 @@ def block_sparse_sage2_attn_cuda(
     config = SpargeConfig(
         smooth_k=smooth_k, attention_sink=attention_sink, **_translate.pv_settings(pvthreshd)
     )
-    request = parse(tensors[0], tensors[1], tensors[2], layout=layout)
-    pattern = _pattern(mask_id, request.q.shape[2], request.k.shape[2], attention_sink)
+    problem = parse(tensors[0], tensors[1], tensors[2], layout=layout).problem
+    pattern = _pattern(mask_id, problem.seq_q, problem.seq_k, attention_sink)
     return _translate.attend(
         tensors,
         dropout_p,
@@ -125,9 +125,9 @@ def block_sparse_sage2_attn_cuda(
 
 
 def _pattern(mask_id: torch.Tensor | None, seq_q: int, seq_k: int, sink: bool) -> BlockPattern:
-    _checks.tensor("mask_id", mask_id)
+    checks.tensor("mask_id", mask_id)
     assert mask_id is not None
-    grids = {(m, n): (count_blocks(seq_q, m), count_blocks(seq_k, n)) for m, n in _MASK_BLOCKS}
+    grids = {(m, n): (cdiv(seq_q, m), cdiv(seq_k, n)) for m, n in _MASK_BLOCKS}
     for block_size, grid in grids.items():
         if tuple(mask_id.shape[2:]) == grid:
             keep = mask_id != 0

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from sparge_rocm import _autocast, _checks
-from sparge_rocm._api import attn, backend_for, predict
-from sparge_rocm._checks import Threshold
-from sparge_rocm._config import SpargeConfig
+from sparge_rocm._api.attn import attn, backend_for, predict
+from sparge_rocm._core import checks
+from sparge_rocm._core.checks import Threshold
+from sparge_rocm._core.config import SpargeConfig
 
 Result = torch.Tensor | tuple[torch.Tensor, float]
 """The output, with its sparsity if that was asked for."""
@@ -21,15 +21,15 @@ _OUTPUT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def layout(tensor_layout: str) -> str:
-    _checks.choice("tensor_layout", tensor_layout, tuple(_LAYOUTS))
+    checks.choice("tensor_layout", tensor_layout, tuple(_LAYOUTS))
     return _LAYOUTS[tensor_layout]
 
 
 def operands(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """fp32 on a GPU becomes fp16, as in SpargeAttn. `attn` would run it dense."""
     for name, x in (("q", q), ("k", k), ("v", v)):
-        _checks.tensor(name, x)
-    cast = _autocast.cast(q, k, v)
+        checks.tensor(name, x)
+    cast = checks.autocast(q, k, v)
     return tuple(x.half() if x.is_cuda and x.dtype == torch.float32 else x for x in cast)
 
 
@@ -43,7 +43,7 @@ def result_dtype(q: torch.Tensor, output_dtype: torch.dtype) -> torch.dtype:
 
 
 def pv_settings(pvthreshd: Threshold) -> dict[str, Any]:
-    threshold = _checks.threshold("pvthreshd", pvthreshd, 0.0, math.inf)
+    threshold = checks.threshold("pvthreshd", pvthreshd, 0.0, math.inf)
     if (min(threshold) if isinstance(threshold, tuple) else threshold) >= PV_OFF:
         return {}
     return {"pv_skip": "block", "pv_threshold": threshold}
@@ -64,12 +64,12 @@ def config(
         raise ValueError(
             f"cdfthreshd={cdfthreshd!r} and topk={topk!r}; exactly one of them must be None"
         )
-    _checks.flag("is_causal", is_causal)
-    similarity = _checks.threshold("simthreshd1", simthreshd1, -math.inf, math.inf)
+    checks.flag("is_causal", is_causal)
+    similarity = checks.threshold("simthreshd1", simthreshd1, -math.inf, math.inf)
     values = similarity if isinstance(similarity, tuple) else (similarity,)
     return SpargeConfig(
         topk=topk,
-        cdf=None if cdfthreshd is None else _checks.threshold("cdfthreshd", cdfthreshd, 0.0, 1.0),
+        cdf=None if cdfthreshd is None else checks.threshold("cdfthreshd", cdfthreshd, 0.0, 1.0),
         predictor="mean",
         fill=False,
         sim_threshold=[max(-1.0, min(value, 1.0)) for value in values],
@@ -88,7 +88,7 @@ def attend(
     **arguments: Any,
 ) -> Result:
     """`arguments` are `attn`'s. Without a pattern among them, they are also `predict`'s."""
-    _checks.flag("return_sparsity", return_sparsity)
+    checks.flag("return_sparsity", return_sparsity)
     if not return_sparsity:
         return attn(*tensors, dropout_p=dropout_p, **arguments).to(dtype)
     if backend_for(*tensors, dropout_p=dropout_p, **arguments) == "sdpa":

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from sparge_rocm import _calibrate, _checks
-from sparge_rocm._config import SpargeConfig
-from sparge_rocm._sample import Sample
+from sparge_rocm._calibration import search
+from sparge_rocm._calibration.sample import Sample
+from sparge_rocm._core import checks
+from sparge_rocm._core.config import SpargeConfig
 from sparge_rocm.compat import _translate
 from sparge_rocm.compat._translate import PV_OFF, Result
 
@@ -75,19 +76,19 @@ class SparseAttentionMeansim(torch.nn.Module):
         tune_pv: bool = True,
     ) -> None:
         super().__init__()
-        _checks.choice("sim_rule", sim_rule, tuple(_SAMPLES))
-        _checks.flag("tune_pv", tune_pv)
+        checks.choice("sim_rule", sim_rule, tuple(_SAMPLES))
+        checks.flag("tune_pv", tune_pv)
         if rearrange_kwargs:
             raise NotImplementedError(
                 f"rearrange_kwargs={rearrange_kwargs!r} has no effect in SpargeAttn; leave it out, "
                 "and reorder tokens with sparge_rocm.TokenOrder"
             )
         self.sim_rule, self.tune_pv = sim_rule, tune_pv
-        self.l1, self.pv_l1 = _checks.number("l1", l1, 0.0), _checks.number("pv_l1", pv_l1)
+        self.l1, self.pv_l1 = checks.number("l1", l1, 0.0), checks.number("pv_l1", pv_l1)
         if self.pv_l1 <= self.l1:
             raise ValueError(f"pv_l1={pv_l1!r} includes the error of l1={l1!r}, and must exceed it")
-        self.cos_sim = _checks.number("cos_sim", cos_sim, -1.0, 1.0)
-        self.rmse = _checks.number("rmse", rmse, 0.0)
+        self.cos_sim = checks.number("cos_sim", cos_sim, -1.0, 1.0)
+        self.rmse = checks.number("rmse", rmse, 0.0)
         self.tuning_sparsity: torch.Tensor | None = None
         self.num_data_passed = 0
 
@@ -109,7 +110,7 @@ class SparseAttentionMeansim(torch.nn.Module):
         With `tune_mode`, or TUNE_MODE set in the environment, it raises the thresholds until this
         input meets the budgets too, and returns dense attention.
         """
-        _checks.flag("tune_mode", tune_mode)
+        checks.flag("tune_mode", tune_mode)
         tensors, layout = _translate.operands(q, k, v), _translate.layout(tensor_layout)
         arguments = {"attn_mask": mask, "is_causal": is_causal, "scale": scale, "layout": layout}
         if tune_mode or os.environ.get("TUNE_MODE"):
@@ -145,12 +146,12 @@ class SparseAttentionMeansim(torch.nn.Module):
                 f"q has {sample.heads} heads but the thresholds are for "
                 f"{len(before['is_sparse'])}; use one SparseAttentionMeansim for each layer"
             )
-        found = _calibrate.fit_samples([sample], base, "cdf", budgets[self.sim_rule]).config
+        found = search.fit_samples([sample], base, "cdf", budgets[self.sim_rule]).config
         cdf = before["cdfthreshd"].maximum(torch.tensor(found.cdf, device="cpu"))
         pv = torch.full_like(cdf, _UNTUNED_PV)
         if self.tune_pv:
             skipping = Sample(tensors, replace(base, pv_skip="block"), arguments)
-            pv = cdf.new_tensor(_calibrate.fit_pv_thresholds(skipping, cdf.tolist(), self.pv_l1))
+            pv = cdf.new_tensor(search.fit_pv_thresholds(skipping, cdf.tolist(), self.pv_l1))
 
         kept, visible = (
             sample.select(amounts).sum((0, 2, 3)).cpu() for amounts in (cdf.tolist(), [1.0])
@@ -199,7 +200,7 @@ def read_fields(saved: Mapping[str, Any], prefix: str) -> dict[str, torch.Tensor
     if missing := [prefix + name for name in FIELDS if name not in found]:
         raise ValueError(f"the state dict lacks {', '.join(missing)}; a layer needs all its fields")
     for name, x in found.items():
-        _checks.tensor(prefix + name, x)
+        checks.tensor(prefix + name, x)
         if x.dim() != 1 or x.shape != found["is_sparse"].shape:
             raise ValueError(
                 f"{prefix}{name} has shape {tuple(x.shape)} and is_sparse has "
@@ -214,9 +215,9 @@ def read_fields(saved: Mapping[str, Any], prefix: str) -> dict[str, torch.Tensor
 
 
 def _config(
-    similarity: _checks.Threshold,
-    cdf: _checks.Threshold,
-    pv: _checks.Threshold,
+    similarity: checks.Threshold,
+    cdf: checks.Threshold,
+    pv: checks.Threshold,
     smooth_k: bool,
     is_causal: bool,
 ) -> SpargeConfig:

@@ -8,9 +8,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from sparge_rocm import _autocast, _checks, _dense, _merge, _ops, _serve
-from sparge_rocm._call import count_blocks
-from sparge_rocm._request import Request
+from sparge_rocm._api import dense
+from sparge_rocm._api.attn import execute, with_luts
+from sparge_rocm._api.merge import merge
+from sparge_rocm._core import checks
+from sparge_rocm._core.problem import Grads
+from sparge_rocm._core.util import cdiv
+from sparge_rocm._ops import block
+from sparge_rocm._validate import Request
 from sparge_rocm.distributed._shards import Shards, agree, eager, with_tables
 
 
@@ -40,9 +45,9 @@ def ring_attn(
     arguments = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
     arguments |= attn_arguments
     own = {"the function": "ring_attn", "zigzag": zigzag}
-    call = agree(_autocast.cast(q, k, v), group, shards, arguments, own)
-    _checks.flag("zigzag", zigzag)
-    if cause := _dense.only_sdpa_serves(call.whole):
+    call = agree(checks.autocast(q, k, v), group, shards, arguments, own)
+    checks.flag("zigzag", zigzag)
+    if cause := dense.only_sdpa_serves(call.whole):
         raise NotImplementedError(
             f"{cause} runs on dense SDPA, which gives no lse to merge; use ulysses_attn"
         )
@@ -85,17 +90,17 @@ class _Ring(NamedTuple):
     def check_pattern(self) -> None:
         if (pattern := self.call.whole.pattern) is None:
             return
-        for chunks, block in zip((self.queries, self.keys), pattern._tile_size, strict=True):
+        for chunks, size in zip((self.queries, self.keys), pattern._tile_size, strict=True):
             for chunk in itertools.chain(*chunks):
-                if chunk.whole.start % block:
+                if chunk.whole.start % size:
                     raise ValueError(
                         f"pattern has blocks of {pattern.block_size}, but a shard starts at token "
-                        f"{chunk.whole.start}; split at multiples of {block}, or use ulysses_attn"
+                        f"{chunk.whole.start}; split at multiples of {size}, or use ulysses_attn"
                     )
 
     def pairs(self, source: int) -> Iterator[tuple[_Chunk, _Chunk]]:
-        """My queries and that rank's keys, where the band lets them meet."""
-        low, high, _ = self.call.whole.call.band
+        """My queries and that rank's keys, where the window lets them meet."""
+        low, high, _ = self.call.whole.problem.window
         for rows, columns in itertools.product(self.queries[self.call.rank], self.keys[source]):
             q, k = rows.whole, columns.whole
             if k.start - q.stop < high and k.stop - q.start > low:
@@ -105,13 +110,14 @@ class _Ring(NamedTuple):
         self, q: torch.Tensor, held: Sequence[torch.Tensor], rows: _Chunk, columns: _Chunk
     ) -> Request:
         """These rows and columns of the whole call."""
-        whole, queries, keys = self.call.whole, rows.whole, columns.whole
+        whole, queries, keys = self.call.whole.problem, rows.whole, columns.whole
         options = whole.options
         tile_rows, tile_columns = (
-            slice(span.start // tile, count_blocks(span.stop, tile))
+            slice(span.start // tile, cdiv(span.stop, tile))
             for span, tile in ((queries, options.block_m), (keys, options.block_n))
         )
-        return with_tables(whole, lambda x: x[:, :, tile_rows][..., tile_columns])._replace(
+        request = with_tables(self.call.whole, lambda x: x[:, :, tile_rows][..., tile_columns])
+        return request.with_problem(
             q=q[:, :, rows.local],
             k=held[0][:, :, columns.local],
             v=held[1][:, :, columns.local],
@@ -119,7 +125,7 @@ class _Ring(NamedTuple):
             options=options._replace(
                 bottom_right=False,
                 is_part=True,
-                shift=whole.call.band.diagonal + queries.start - keys.start,
+                shift=whole.window.diagonal + queries.start - keys.start,
                 attention_sink=options.attention_sink and keys.start == 0,
                 dense_tokens=_within(options.dense_tokens, whole.q.shape[2], queries)
                 + _within(options.dense_tokens, whole.k.shape[2], keys),
@@ -164,7 +170,7 @@ class _Ring(NamedTuple):
         return arrival
 
 
-def _within(bounds: list[int], tokens: int, chunk: slice) -> list[int]:
+def _within(bounds: Sequence[int], tokens: int, chunk: slice) -> tuple[int, ...]:
     """`Options.dense_tokens` of a whole sequence, as positions in one of its chunks."""
     result = []
     for start, stop in zip(bounds[::2], bounds[1::2], strict=True):
@@ -172,7 +178,7 @@ def _within(bounds: list[int], tokens: int, chunk: slice) -> list[int]:
         first, end = max(span.start, chunk.start), min(span.stop, chunk.stop)
         if first < end:
             result += [first - chunk.start, end - chunk.start]
-    return result
+    return tuple(result)
 
 
 class _Attend(torch.autograd.Function):
@@ -187,9 +193,9 @@ class _Attend(torch.autograd.Function):
         lse = q.new_full(q.shape[:3], -math.inf, dtype=wide)
         for source, held in ring.visits(k, v):
             for rows, columns in ring.pairs(source):
-                part, part_lse = _serve.attend(ring.part(q, held, rows, columns), bshd=False)
+                part, part_lse = execute(ring.part(q, held, rows, columns))
                 mine = (slice(None), slice(None), rows.local)
-                out[mine], lse[mine] = _merge.merge([out[mine], part], [lse[mine], part_lse])
+                out[mine], lse[mine] = merge([out[mine], part], [lse[mine], part_lse])
         out = (out.transpose(1, 2) if bshd else out).to(q.dtype).contiguous()
         ctx.ring, ctx.bshd = ring, bshd
         ctx.save_for_backward(q, k, v, out, lse)
@@ -199,7 +205,7 @@ class _Attend(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: torch.Tensor, d_lse: torch.Tensor) -> tuple[Any, ...]:
         ring, (q, k, v, out, lse) = ctx.ring, ctx.saved_tensors
-        _ops.require_exact(ring.call.whole.options)
+        block.require_exact(ring.call.whole.problem.options)
         if ctx.bshd:
             out, d_out = out.transpose(1, 2), d_out.transpose(1, 2)
         wide = torch.promote_types(q.dtype, torch.float32)
@@ -209,9 +215,9 @@ class _Attend(torch.autograd.Function):
             sums = [x.new_zeros(x.shape, dtype=wide) for x in held]
             for rows, columns in ring.pairs(source):
                 # Under the merged out and lse, the parts' gradients add up to the whole call's.
-                gradients = torch.ops.sparge_rocm.attn_backward.default(
-                    *(x[:, :, rows.local] for x in (out, lse, d_out, d_lse)),
-                    *_serve.op_arguments(ring.part(q, held, rows, columns), True, bshd=False),
+                gradients = block.differentiate(
+                    with_luts(ring.part(q, held, rows, columns)),
+                    Grads(*(x[:, :, rows.local] for x in (out, lse, d_out, d_lse))),
                 )
                 spans = (rows.local, columns.local, columns.local)
                 for total, span, gradient in zip((dq, *sums), spans, gradients, strict=True):

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from sparge_rocm import _checks, _serve
-from sparge_rocm._pattern import BlockPattern
-from sparge_rocm._request import Request, parse
+from sparge_rocm._api.attn import kernel_problem, prepare
+from sparge_rocm._core import checks
+from sparge_rocm._core.problem import BlockProblem
+from sparge_rocm._patterns.block_pattern import BlockPattern
+from sparge_rocm._validate import Request, parse
+from sparge_rocm.backends import dispatch
 
 _REFUSALS = (NotImplementedError, TypeError, ValueError)
 
@@ -46,7 +49,7 @@ def agree(
         raise ValueError("there is no process group; call torch.distributed.init_process_group")
     if (rank := dist.get_rank(group)) < 0:
         raise ValueError(f"group does not hold this process, rank {dist.get_rank()}")
-    _checks.tensor("q", tensors[0])
+    checks.tensor("q", tensors[0])
     if shards is None:
         local, tokens_q, tokens_k = _compare(tensors, group, arguments, own)
     else:
@@ -60,33 +63,37 @@ def agree(
         for x, tokens in zip(operands, (tokens_q, tokens_k, tokens_k), strict=True)
     )
     arguments = {**arguments, "scale": local.options.scale, "layout": "bhsd"}
-    whole = _serve.checked(q, k, v, **arguments)
-    if whole.options.backend != "auto":  # a rank with nothing to compute would miss its refusal
-        _serve.backend_of(whole)
+    whole = prepare(q, k, v, **arguments)
+    if whole.problem.options.backend != "auto" and (problem := kernel_problem(whole)) is not None:
+        dispatch.backend_for("block_fwd", problem)  # an idle rank would miss the refusal
     return Shards(group, rank, tokens_q, tokens_k, operands, whole)
 
 
 def with_tables(request: Request, cut: Callable[[torch.Tensor], torch.Tensor]) -> Request:
     """The request with part of its pattern. `cut` takes [B, H|1, query tiles, ..., key tiles]."""
-    if request.keep is None:
+    if (block_mask := request.problem.block_mask) is None:
         return request
-    cells = request.cells and request.cells._replace(cuts=cut(request.cells.cuts))
-    return request._replace(keep=cut(request.keep), cells=cells, pattern=None)
+    masks = request.element_masks
+    masks = masks and masks._replace(mask_ids=cut(masks.mask_ids))
+    return request.with_problem(block_mask=cut(block_mask))._replace(
+        element_masks=masks, pattern=None
+    )
 
 
-def _local(tensors: Sequence[torch.Tensor], arguments: Mapping[str, Any]) -> Request:
+def _local(tensors: Sequence[torch.Tensor], arguments: Mapping[str, Any]) -> BlockProblem:
     if arguments.get("workspace") is not None:
         raise NotImplementedError("workspace= serves calls on one device only; leave it out")
     q, k, v = tensors
-    _checks.tensor("v", v)
-    return parse(q, k, v, scale=arguments.get("scale"), layout=arguments.get("layout", "bhsd"))
+    checks.tensor("v", v)
+    scale, layout = arguments.get("scale"), arguments.get("layout", "bhsd")
+    return parse(q, k, v, scale=scale, layout=layout).problem
 
 
-def _stated(shards: Sequence[int], local: Request, rank: int, ranks: int) -> list[int]:
+def _stated(shards: Sequence[int], local: BlockProblem, rank: int, ranks: int) -> list[int]:
     if not (
         isinstance(shards, Sequence)
         and len(shards) == ranks
-        and all(_checks.is_integer(tokens) and tokens >= 0 for tokens in shards)
+        and all(checks.is_integer(tokens) and tokens >= 0 for tokens in shards)
         and shards[rank] == local.q.shape[2] == local.k.shape[2]
     ):
         raise ValueError(
@@ -101,10 +108,10 @@ def _compare(
     group: dist.ProcessGroup | None,
     arguments: Mapping[str, Any],
     own: Mapping[str, Any],
-) -> tuple[Request, list[int], list[int]]:
+) -> tuple[BlockProblem, list[int], list[int]]:
     """Exchange the lengths, with a checksum of all that must be equal."""
     device, ranks = tensors[0].device, dist.get_world_size(group)
-    local: Request | Exception
+    local: BlockProblem | Exception
     try:
         local = _local(tensors, arguments)
     except _REFUSALS as error:
@@ -135,7 +142,7 @@ def _compare(
     return local, tokens_q, tokens_k
 
 
-def _facts(local: Request, arguments: Mapping[str, Any]) -> dict[str, str]:
+def _facts(local: BlockProblem, arguments: Mapping[str, Any]) -> dict[str, str]:
     device = local.q.device
 
     def describe(name: str, x: Any) -> str:

@@ -7,9 +7,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sparge_rocm import _autocast, _blocks, _checks, _dense, _notice, _ops, _serve
-from sparge_rocm._call import Options
-from sparge_rocm._request import Request
+from sparge_rocm._api import dense
+from sparge_rocm._api.attn import execute
+from sparge_rocm._core import checks
+from sparge_rocm._core.block_mask import classify_all
+from sparge_rocm._core.options import Options
+from sparge_rocm._core.util import warn_once
+from sparge_rocm._ops import block
+from sparge_rocm._validate import Request
 from sparge_rocm.distributed._balance import Assignment, assign
 from sparge_rocm.distributed._exchange import Exchange, runs
 from sparge_rocm.distributed._shards import Shards, agree, eager, with_tables
@@ -47,7 +52,7 @@ def ulysses_attn(
     arguments = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
     arguments |= attn_arguments
     own = {"the function": "ulysses_attn", "balance": balance}
-    call = agree(_autocast.cast(q, k, v), group, shards, arguments, own)
+    call = agree(checks.autocast(q, k, v), group, shards, arguments, own)
     bshd, return_lse = arguments.get("layout") == "bshd", arguments.get("return_lse", False)
     mask = call.whole.general_mask
     if mask is not None and mask.requires_grad and torch.is_grad_enabled():
@@ -58,12 +63,12 @@ def ulysses_attn(
     heads = _assignment(call, _costs(call, balance))
     request = _my_heads(call, heads, call.local, bshd)
     if request.by_sdpa:
-        out, lse = _dense.attend(request).transpose(1, 2), None
+        out, lse = dense.attend(request).transpose(1, 2), None
     else:
-        out, lse = _serve.attend(request, bshd=True)
+        out, lse = execute(request.with_problem(bshd=True))
     back = Exchange(group, call.rank, call.tokens_q, heads.q, bshd)
     results = out, lse if return_lse else None
-    out, lse = _Return.apply(back, call.whole.options, *results)  # type: ignore[no-untyped-call]
+    out, lse = _Return.apply(back, call.whole.problem.options, *results)  # type: ignore[no-untyped-call]
     return (out, lse.float()) if return_lse else out
 
 
@@ -81,31 +86,34 @@ def kept_blocks(
     """How many blocks `ulysses_attn` keeps in each query head, on every rank. The host waits."""
     arguments = {"attn_mask": attn_mask, "is_causal": is_causal, **attn_arguments}
     own = {"the function": "kept_blocks"}
-    return _kept_blocks(agree(_autocast.cast(q, k, k), group, shards, arguments, own))
+    return _kept_blocks(agree(checks.autocast(q, k, k), group, shards, arguments, own))
 
 
 @torch.no_grad()
 def _kept_blocks(call: Shards) -> list[int]:
-    whole, count = call.whole, call.whole.q.shape[1]
-    if whole.call.is_empty:
+    whole = call.whole.problem
+    count = whole.heads_q
+    if whole.is_empty:
         return [0] * count
-    if whole.keep is not None or whole.options.keeps_all:
-        keep = _blocks.classify_all(whole.call)[0].expand(whole.call.map_shape)
-        return (keep if whole.keep is None else keep & whole.keep).sum((0, 2, 3)).tolist()
+    if whole.block_mask is not None or whole.options.keeps_all:
+        kept = classify_all(whole)[0].expand(whole.map_shape)
+        return (
+            (kept if whole.block_mask is None else kept & whole.block_mask).sum((0, 2, 3)).tolist()
+        )
     heads = _assignment(call, [1] * count)
     mine = _my_heads(call, heads, call.local[:2], bshd=False)
-    keep, _ = torch.ops.sparge_rocm.predict(mine.q, mine.k, mine.key_mask, *mine.options)
-    counts = keep.new_zeros(count, dtype=torch.int64)
-    counts[heads.q[call.rank]] = keep.sum((0, 2, 3))
+    kept, _ = block.predict(mine.problem)
+    counts = kept.new_zeros(count, dtype=torch.int64)
+    counts[heads.q[call.rank]] = kept.sum((0, 2, 3))
     dist.all_reduce(counts, group=call.group)
     return counts.tolist()
 
 
 def _costs(call: Shards, balance: bool | Costs) -> Sequence[float]:
-    count = call.whole.q.shape[1]
+    count = call.whole.problem.heads_q
     if isinstance(balance, bool):
         return _kept_blocks(call) if balance else [1] * count
-    costs = _checks.threshold("balance", balance, 0.0, sys.float_info.max)
+    costs = checks.threshold("balance", balance, 0.0, sys.float_info.max)
     if not isinstance(costs, tuple) or len(costs) != count:
         raise ValueError(
             f"balance={balance!r} must be True, False or a cost for each of {count} query heads"
@@ -114,13 +122,13 @@ def _costs(call: Shards, balance: bool | Costs) -> Sequence[float]:
 
 
 def _assignment(call: Shards, costs: Sequence[float]) -> Assignment:
-    whole, options = call.whole, call.whole.options
+    whole, options = call.whole.problem, call.whole.problem.options
     group = max(1, whole.q.shape[1] // max(1, whole.k.shape[1]))
     # Fill pools a KV head's keys by a query that is the mean over all of its query heads.
-    whole_groups = options.fill and not options.keeps_all and whole.call.tilt_scale != 0
+    whole_groups = options.fill and not options.keeps_all and whole.mean_query_scale != 0
     heads = assign(costs, group, call.ranks, whole_groups)
     if not all(heads.q):
-        _notice.once(
+        warn_once(
             "ulysses_attn leaves ranks idle: there are fewer heads than ranks (KV heads, for a "
             "call that fills and is not causal); use fewer ranks, fill=False or ring_attn"
         )
@@ -136,22 +144,22 @@ def _my_heads(
     q, k, *v = ((keys if i else queries).differentiably_to_heads(x) for i, x in enumerate(tensors))
     whole, mine = call.whole, heads.q[call.rank]
 
-    def pick(values: list[float]) -> list[float]:
-        return [values[head] for head in mine] if len(values) > 1 and mine else values[:1]
+    def pick(values: tuple[float, ...]) -> tuple[float, ...]:
+        return tuple(values[head] for head in mine) if len(values) > 1 and mine else values[:1]
 
     def cut(table: torch.Tensor) -> torch.Tensor:
         if table.shape[1] == 1:
             return table[:, : len(mine)]
         return torch.cat([table[:, :0], *(table[:, run] for _, run in runs(mine))], 1)
 
-    mask, options = whole.general_mask, whole.options
-    return with_tables(whole, cut)._replace(
+    mask, options = whole.general_mask, whole.problem.options
+    request = with_tables(whole, cut)._replace(general_mask=None if mask is None else cut(mask))
+    return request.with_problem(
         q=q,
         k=k,
         v=v[0] if v else None,
-        general_mask=None if mask is None else cut(mask),
         options=options._replace(
-            amount=pick(options.amount),
+            threshold=pick(options.threshold),
             sim_threshold=pick(options.sim_threshold),
             pv_threshold=pick(options.pv_threshold),
         ),
@@ -174,7 +182,7 @@ class _Return(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: torch.Tensor, d_lse: torch.Tensor | None) -> tuple[Any, ...]:
-        _ops.require_exact(ctx.options)  # on every rank, even one whose own heads are exact
+        block.require_exact(ctx.options)  # on every rank, even one whose own heads are exact
         back = ctx.back
         d_out = back.to_heads(d_out.transpose(1, 2) if back.bshd else d_out).transpose(1, 2)
         return None, None, d_out, None if d_lse is None else back.to_heads(d_lse[..., None])[..., 0]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..backends._simulation import simulated_device
+from .._core.device import simulated_device
 from . import _hip
 from ._assembly import Instruction
 from ._controls import Controls

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sparge_rocm import _checks
-from sparge_rocm._api import attn
-from sparge_rocm._checks import Threshold
-from sparge_rocm._config import Span, SpargeConfig
-from sparge_rocm._config_file import FilePath, load_configs
-from sparge_rocm._request import BACKENDS
+from sparge_rocm._api.attn import attn
+from sparge_rocm._calibration.config_file import FilePath, load_configs
+from sparge_rocm._core import checks
+from sparge_rocm._core.checks import BACKENDS, Threshold
+from sparge_rocm._core.config import Span, SpargeConfig
 from sparge_rocm.integrations._log import Log, Tensors
 
 _KEEP_ALL = SpargeConfig(topk=1.0, predictor="mean", fill=False)
@@ -107,9 +106,9 @@ class Layers:
         if topk is not None or cdf is not None:
             self._default = replace(self._default, topk=topk, cdf=cdf)
         self._named = _named(configs, dense_layers)
-        _checks.choice("backend", backend, BACKENDS)
+        checks.choice("backend", backend, BACKENDS)
         self._backend = backend
-        _checks.flag("report", report)
+        checks.flag("report", report)
         self._log = Log(report, record) if report or record is not False else None
 
     @property
@@ -196,7 +195,7 @@ def _named(configs: object, dense_layers: object) -> dict[str, SpargeConfig | No
 
 
 def _key(argument: str, key: object) -> str:
-    if not isinstance(key, str) and not _checks.is_integer(key):
+    if not isinstance(key, str) and not checks.is_integer(key):
         raise TypeError(f"{argument} holds {key!r}; a layer is given by its name or its number")
     return str(key)
 

@@ -7,12 +7,12 @@ understands. But it holds only a description, and its cells are built when somet
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map
+from torch.fx.node import map_aggregate
 from transformers import masking_utils
 from transformers.utils import is_tracing
 
-from sparge_rocm import _blocks
-from sparge_rocm._call import UNBOUNDED, Band
+from sparge_rocm._core.options import UNBOUNDED, Window
+from sparge_rocm._core.torch_internals import call_on_base_class
 
 _T = torch.Tensor
 # These read no cell. The compiler asks for most of them when a mask enters a graph.
@@ -49,8 +49,7 @@ class LazyMask(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs)
+            return call_on_base_class(func, cls, args, kwargs)
         mask = args[0] if args else None
         if isinstance(mask, LazyMask) and mask.cells is None:
             if func in (_T.contiguous, _T.detach):
@@ -59,7 +58,7 @@ class LazyMask(torch.Tensor):
                 moved = torch.empty(0, dtype=mask.dtype, device=mask.device).to(*args[1:], **kwargs)
                 if moved.is_floating_point():
                     return _lazy(mask.description, mask.shape, moved.dtype, moved.device)
-        args, kwargs = tree_map(cells_of, (args, kwargs))
+        args, kwargs = map_aggregate((args, kwargs), cells_of)
         return func(*args, **kwargs)
 
 
@@ -69,9 +68,9 @@ def cells_of(mask: Any) -> Any:
     if mask.cells is None:
         described, (batch, _, rows, columns) = mask.description, mask.shape
         left, right = described.window or (UNBOUNDED, 0 if described.causal else UNBOUNDED)
-        band = Band.of(rows, described.keys, left, right, True)
+        window = Window.of(rows, described.keys, left, right, True)
         queries, keys = (torch.arange(n, device=mask.device) for n in (rows, columns))
-        seen = _blocks.in_band(queries[:, None], keys, band)
+        seen = window.holds(queries[:, None], keys)
         if described.padding is not None:
             real = torch.nn.functional.pad(described.padding, (0, columns - described.keys))
             seen = seen & real[:, None, None]

@@ -5,19 +5,16 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from tqdm import tqdm
 
-from sparge_rocm import _autocast, _checks
-from sparge_rocm._api import backend_for, predict
-from sparge_rocm._calibrate import calibrate, check_budget
-from sparge_rocm._config import SpargeConfig
-from sparge_rocm._config_file import FilePath
-
-if TYPE_CHECKING:
-    from sparge_rocm.integrations._layers import Layer
+from sparge_rocm._api.attn import backend_for, predict
+from sparge_rocm._calibration.config_file import FilePath
+from sparge_rocm._calibration.search import calibrate, check_budget
+from sparge_rocm._core import checks
+from sparge_rocm._core.config import SpargeConfig
 
 Tensors = tuple[torch.Tensor, ...]
 """(q, k, v)"""
@@ -26,10 +23,22 @@ Masks = Mapping[str, Any]
 """`attn`'s arguments that say which keys a query sees, and its scale."""
 
 
+class Observed(Protocol):
+    """What the log reads of a layer."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def config(self) -> SpargeConfig | None: ...
+    @property
+    def backend(self) -> str: ...
+    def full_config(self) -> SpargeConfig | None: ...
+
+
 class Sample(NamedTuple):
     tensors: Tensors  # on the CPU
     device: torch.device
-    layer: "Layer"
+    layer: Observed
     masks: Masks
 
     def self_contained(self) -> Iterator[dict[str, Any]]:
@@ -55,7 +64,7 @@ class Sample(NamedTuple):
 
 class Log:
     def __init__(self, report: bool, record: bool | Collection[int]) -> None:
-        numbers = isinstance(record, Collection) and all(map(_checks.is_integer, record))
+        numbers = isinstance(record, Collection) and all(map(checks.is_integer, record))
         if not numbers and not isinstance(record, bool):
             raise TypeError(
                 f"record={record!r} must be True, False or the numbers of the calls to keep, "
@@ -100,13 +109,13 @@ class Log:
 
     @torch.no_grad()
     def _observe(
-        self, layer: "Layer", q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, masks: Masks
+        self, layer: Observed, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, masks: Masks
     ) -> SpargeConfig | None:
         """Note a call, and give the config to run it with. Its mask is at most key padding."""
         name, config = layer.name, layer.full_config()
         if config is not None and self._record is not False:
             if self._record is True or self._calls[name] in self._record:
-                copies = (x.to("cpu", copy=True).contiguous() for x in _autocast.cast(q, k, v))
+                copies = (x.to("cpu", copy=True).contiguous() for x in checks.autocast(q, k, v))
                 if masks["attn_mask"] is not None:
                     masks = {**masks, "attn_mask": masks["attn_mask"].clone()}
                 sample = Sample(tuple(copies), q.device, layer, masks)

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from sparge_rocm import _checks, _notice
+from sparge_rocm._core import checks
+from sparge_rocm._core.util import warn_once
 from sparge_rocm.integrations._layers import Layer, Layers
 
 _SDPA = F.scaled_dot_product_attention
@@ -83,9 +84,9 @@ def redirect_sdpa(model: torch.nn.Module | None = None, **settings: Any) -> Iter
         with mode:
             yield layers
     if not mode.reached:
-        _notice.once("redirect_sdpa saw no scaled_dot_product_attention call on this thread")
+        warn_once("redirect_sdpa saw no scaled_dot_product_attention call on this thread")
     elif unused := layers._unknown(mode.seen):
-        _notice.once(f"no attention ran in {unused}, which configs or dense_layers name")
+        warn_once(f"no attention ran in {unused}, which configs or dense_layers name")
 
 
 class _Named(Redirect):
@@ -130,10 +131,10 @@ class _Named(Redirect):
         if q.is_nested or min(q.dim(), k.dim()) < 2:
             return layer
         if q.shape[-2] == 1:
-            _notice.once("single queries run dense")
+            warn_once("single queries run dense")
             return layer.dense()
         if k.shape[-2] < q.shape[-2] and not call.is_causal:
-            _notice.once("cross-attention runs dense")
+            warn_once("cross-attention runs dense")
             return layer.dense()
         return layer
 
@@ -158,7 +159,7 @@ def _run(call: Call, layer: Layer) -> torch.Tensor:
             mask, causal = None, True
             align = "bottom_right" if bias.variant.name == "LOWER_RIGHT" else "top_left"
     if not all(x is None or _is_plain(x) for x in (q, k, v, mask)):
-        _notice.once("calls with nested tensors or tensor subclasses run dense")
+        warn_once("calls with nested tensors or tensor subclasses run dense")
         layer.ran_dense()
         return _SDPA(*call[:6], scale=call.scale, enable_gqa=call.enable_gqa)
 
@@ -193,7 +194,7 @@ def _is_plain(x: torch.Tensor) -> bool:
 def _obstacle(call: Call, mask: torch.Tensor | None) -> bool:
     """Whether no block could be skipped. If so, it is logged."""
     if call.dropout_p != 0:
-        _notice.once("calls with dropout_p > 0 run dense")
+        warn_once("calls with dropout_p > 0 run dense")
         return True
     if mask is None:
         return False
@@ -201,7 +202,7 @@ def _obstacle(call: Call, mask: torch.Tensor | None) -> bool:
         mask.shape[dim] == 1 or mask.stride(dim) == 0 for dim in (-2, -3) if mask.dim() >= -dim
     ):
         return False
-    _notice.once("calls with attn_mask other than key padding run dense")
+    warn_once("calls with attn_mask other than key padding run dense")
     return True
 
 
@@ -221,12 +222,12 @@ def _batch_shape(
     heads_k = max(leading[1][-1], leading[2][-1])
     grouped = call.enable_gqa and full[-1] % heads_k == 0
     shared = [*full[:-1], heads_k if grouped else full[-1]]
-    fits = all(map(_checks.broadcasts, leading, (full, shared, shared)))
+    fits = all(map(checks.broadcasts, leading, (full, shared, shared)))
     if mask is not None:
         padded = (1,) * (rank - mask.dim()) + tuple(mask.shape)
-        fits = fits and mask.dim() <= rank and _checks.broadcasts(padded[:-2], full)
+        fits = fits and mask.dim() <= rank and checks.broadcasts(padded[:-2], full)
     if not fits:
-        _notice.once("calls whose k and v do not share one grouping of q's heads run dense")
+        warn_once("calls whose k and v do not share one grouping of q's heads run dense")
         return None
     return tuple(full[:-1]), (full[-1], heads_k)
 

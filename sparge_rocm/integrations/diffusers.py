@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sparge_rocm import _checks
+from sparge_rocm._core import checks
 from sparge_rocm.integrations._layers import Layer, Layers
 from sparge_rocm.integrations._sdpa import Call, Redirect
 
@@ -65,7 +65,7 @@ def patch(model: Any, *, dense_steps: int = 0, **settings: Any) -> Patch:
         settings: The arguments of `Layers`. Layers go by their paths, as in "blocks.3.attn1" or
             "blocks.3", or by their numbers in running order.
     """
-    if not _checks.is_integer(dense_steps) or dense_steps < 0:
+    if not checks.is_integer(dense_steps) or dense_steps < 0:
         raise ValueError(f"dense_steps={dense_steps!r} must be a number of steps, 0 or more")
     handle, schedule = Patch(**settings), _Schedule(dense_steps)
     transformers = _transformers(model)

@@ -15,7 +15,7 @@ from packaging.version import Version
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, __version__
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from sparge_rocm import _notice
+from sparge_rocm._core.util import warn_once
 from sparge_rocm.integrations import _lazy_mask
 from sparge_rocm.integrations._layers import Layer, Layers
 from sparge_rocm.integrations._lazy_mask import Description, LazyMask
@@ -82,7 +82,7 @@ def _watch_for_models_with_their_own_attention() -> None:
     @functools.wraps(resolve)
     def checked(model: Any, requested_attention: str | None, *more: Any, **options: Any) -> str:
         if requested_attention in _attentions and not _uses_interface(type(model)):
-            _notice.once(f"{type(model).__name__} has its own attention, which runs dense")
+            warn_once(f"{type(model).__name__} has its own attention, which runs dense")
             requested_attention = None
         return resolve(model, requested_attention, *more, **options)
 
@@ -125,17 +125,17 @@ class _Attention:
         q, k, v, mask = query, key, value, attention_mask
         causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
         if q.shape[2] == 1:
-            _notice.once("single queries run dense")
-            return _dense(module, q, k, v, mask, False, dropout, scaling, extras)
+            warn_once("single queries run dense")
+            return dense(module, q, k, v, mask, False, dropout, scaling, extras)
 
         layer, described = self._layer(module), _description(q, k, mask, causal)
         if cause := _obstacle(described, dropout, extras):
-            _notice.once(f"attention with {cause} runs dense")
+            warn_once(f"attention with {cause} runs dense")
             layer.ran_dense()
-            return _dense(module, q, k, v, mask, causal, dropout, scaling, extras)
+            return dense(module, q, k, v, mask, causal, dropout, scaling, extras)
         assert described is not None
         if not described.causal and q.shape[2] != k.shape[2]:
-            _notice.once("cross-attention runs dense")
+            warn_once("cross-attention runs dense")
             layer = self._unnamed.dense()._replace(log=None)
         out = _attend(layer, q, k, v, described, scale=scaling, sinks=extras.get("s_aux"))
         return out.transpose(1, 2).contiguous(), None
@@ -146,7 +146,7 @@ class _Attention:
         number, config = getattr(module, "layer_idx", None), getattr(module, "config", None)
         if number is None:
             if self._layers._named:
-                _notice.once(
+                warn_once(
                     f"{type(module).__name__} has no layer_idx, so configs and dense_layers do "
                     "not reach it; redirect_sdpa(model) names layers by their paths"
                 )
@@ -276,7 +276,7 @@ def _take(x: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     return x.gather(2, tokens[:, None, :, None].expand_as(x))
 
 
-def _dense(
+def dense(
     module: Any,
     q: torch.Tensor,
     k: torch.Tensor,

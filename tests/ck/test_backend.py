@@ -14,10 +14,11 @@ from support import assert_attends, key_padding, random_pattern, random_qkv
 
 import sparge_rocm
 from sparge_rocm import _C, SpargeConfig
-from sparge_rocm._request import parse
-from sparge_rocm.backends import ck
-from sparge_rocm.backends.ck._plan import Plan
-from sparge_rocm.backends.ck._trial import Trial
+from sparge_rocm._validate import parse
+from sparge_rocm.backends.ck import block_fwd, hip
+from sparge_rocm.backends.ck import device as ck_device
+from sparge_rocm.backends.ck.launch import Launches
+from sparge_rocm.backends.ck.self_check import Trial
 from sparge_rocm.codegen import _build, _prediction
 from sparge_rocm.codegen._errors import ToolchainError
 from sparge_rocm.emulator import emulate
@@ -54,11 +55,11 @@ def test_refusals_name_the_cause(change, message):
 
 
 def test_refuses_other_devices():
-    call = parse(*random_qkv(4), backend="ck").call
-    assert "q is on cpu, and CK needs an AMD GPU" in ck.refusal(call)
+    problem = parse(*random_qkv(4), backend="ck").problem
+    assert "q is on cpu, and CK needs an AMD GPU" in block_fwd.unsupported(problem)
     with emulate() as gpu:
         gpu.arch = "gfx90a"
-        assert "q is on a gfx90a" in ck.refusal(call)
+        assert "q is on a gfx90a" in block_fwd.unsupported(problem)
 
 
 def test_a_real_runtime_without_a_device_says_so():
@@ -67,7 +68,7 @@ def test_a_real_runtime_without_a_device_says_so():
         ctypes.CDLL(sys.argv[1])
         import torch, sparge_rocm
         from sparge_rocm import _C
-        from sparge_rocm.backends.ck import _hip
+        from sparge_rocm.backends.ck import hip
         from sparge_rocm.codegen import _build, _prediction
 
         q, spec = torch.zeros(1, 1, 4, 64).half(), _prediction.KeyBitsSpec()
@@ -76,7 +77,7 @@ def test_a_real_runtime_without_a_device_says_so():
         except NotImplementedError as error:
             print(error)
         try:
-            _C.Kernel(_C.Runtime(_hip.entry_points()), _build.build(spec), spec.name)
+            _C.Kernel(_C.Runtime(hip.entry_points()), _build.build(spec), spec.name)
         except _C.HipError as error:
             print(error)
     """
@@ -102,7 +103,9 @@ def test_the_extension_reports_what_the_runtime_refuses():
 def test_the_workspace_holds_pooled_keys_and_the_block_table_only():
     q = strided((0, 0, 0, 1), shape=(1, 8, 2**20, 128))
     blocks = 2**20 // 128
-    mean, probe = (ck.workspace_bytes(parse(q, q, q, config=x).call) for x in (MEAN, PROBE))
+    mean, probe = (
+        Launches(parse(q, q, q, config=x).problem).workspace_bytes for x in (MEAN, PROBE)
+    )
     assert mean == 8 * blocks * (128 * 4 + blocks * 5 + 8)
     assert probe == 8 * (blocks * (4 * (2 * 128 * 2 + 4) + blocks * 21 + 8) + 128 * 4)
 
@@ -117,8 +120,8 @@ def test_threads_share_one_build_of_each_kernel(monkeypatch):
     monkeypatch.setattr(_build, "build_all", recorded)
     q, k, _ = random_qkv(128, 512)
     with emulate(), ThreadPoolExecutor(4) as pool:
-        device = ck._device.device_of(q.device)
-        specs = Plan.of(parse(q, k, None, config=MEAN).call).specs
+        device = ck_device.device_of(q.device)
+        specs = Launches(parse(q, k, None, config=MEAN).problem).specs
         loaded = list(pool.map(device.kernels, [specs] * 4))
     assert built == specs
     assert all(kernels == loaded[0] for kernels in loaded)
@@ -155,8 +158,10 @@ def test_heads_that_never_skip_run_the_plain_instance():
 def test_the_self_check_runs_exactly_the_calls_instances(settings, attends):
     q, k, v = random_qkv(8, heads=(2, 1), dim=128, dtype=torch.bfloat16)
     for masks in ({}, {"is_causal": True}, {"attn_mask": key_padding(k, (0, 4))}):
-        call = parse(q, k, v if attends else None, config=SpargeConfig(**settings), **masks).call
-        assert set(Trial.like(call).specs()) == set(Plan.of(call).specs)
+        problem = parse(
+            q, k, v if attends else None, config=SpargeConfig(**settings), **masks
+        ).problem
+        assert set(Trial.like(problem).specs()) == set(Launches(problem).specs)
 
 
 @pytest.mark.parametrize("config", [MEAN, PROBE], ids=["mean", "probe and fill"])
@@ -213,7 +218,7 @@ def test_first_use_under_graph_capture_names_warmup(backend, monkeypatch):
     q, k, _ = random_qkv(130)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with emulate() as gpu:
-        ck._device.device_of(q.device).memory = torch.device("cuda", 0)
+        ck_device.device_of(q.device).memory = torch.device("cuda", 0)
         with pytest.raises(RuntimeError, match=r"sparge_rocm\.warmup"):
             sparge_rocm.predict(q, k, topk=0.5, backend=backend)
     assert gpu.launches == []
@@ -222,18 +227,16 @@ def test_first_use_under_graph_capture_names_warmup(backend, monkeypatch):
 def test_a_rocm_device_gives_its_architecture_and_current_stream(monkeypatch):
     """Torch's side is mocked, as no test machine has the GPU."""
     properties = SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-")
-    monkeypatch.setattr(ck._device, "_real", {})
+    monkeypatch.setattr(ck_device, "_real", {})
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-    monkeypatch.setattr(
-        torch.cuda, "current_stream", lambda d: SimpleNamespace(cuda_stream=d.index)
-    )
+    monkeypatch.setattr(ck_device, "current_stream", lambda index: index)
     monkeypatch.setattr(torch.version, "hip", None)
-    assert ck._device.device_of(torch.device("cuda", 1)) is None  # an NVIDIA GPU
+    assert ck_device.device_of(torch.device("cuda", 1)) is None  # an NVIDIA GPU
 
     monkeypatch.setattr(torch.version, "hip", "6.4")
     with emulate() as gpu:
-        monkeypatch.setattr(ck._hip, "entry_points", lambda: gpu.entry_points)
-    devices = [ck._device.device_of(torch.device("cuda", index)) for index in (1, 2, 1)]
+        monkeypatch.setattr(hip, "entry_points", lambda: gpu.entry_points)
+    devices = [ck_device.device_of(torch.device("cuda", index)) for index in (1, 2, 1)]
     assert [(device.arch, device.stream) for device in devices[:2]] == [
         ("gfx942", 1),
         ("gfx942", 2),

@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 import torch
 
-from sparge_rocm import _C
-from sparge_rocm.backends.ck._trial import Trial
+from sparge_rocm.backends.ck import launch
+from sparge_rocm.backends.ck.self_check import Trial
 from sparge_rocm.cli import _check
 from sparge_rocm.codegen import _build, _catalog
 from sparge_rocm.codegen._attention import AttentionSpec
@@ -67,9 +67,10 @@ def test_reports_a_damaged_instance(mnemonic, replacement, fault, tmp_path, monk
     assert "1 of 1 trials failed" in report
 
 
-@pytest.mark.parametrize("stage", ["tilt", "groups", "probe"])
+@pytest.mark.parametrize("stage", ["mean_query", "groups", "probe"])
 def test_a_trial_notices_each_stage_of_probe_and_fill(stage, monkeypatch):
-    monkeypatch.setattr(_C.Launcher, stage, lambda launcher, kernel: None)
+    passes = launch._pre_passes
+    monkeypatch.setattr(launch, "_pre_passes", lambda *x: (p for p in passes(*x) if p[0] != stage))
     trial = Trial(torch.float16, 64, rule="cdf", predictor="probe", round_up=True, fill=True)
     with emulate_with(Controls()):
         assert trial.run(torch.device("cpu")).fault

@@ -1,6 +1,5 @@
 """What is particular to CK in the probe and in fill. tests/test_probe_fill.py has the rest."""
 
-import dataclasses
 import math
 
 import pytest
@@ -9,8 +8,8 @@ from support import assert_attends, assert_selects, key_padding, random_qkv
 
 import sparge_rocm
 from sparge_rocm import SpargeConfig, reference
-from sparge_rocm._request import parse
-from sparge_rocm.backends import ck
+from sparge_rocm._validate import parse
+from sparge_rocm.backends.ck.launch import Launches
 from sparge_rocm.emulator import emulate
 
 
@@ -52,11 +51,12 @@ def test_only_pooled_tiles_with_a_filled_block_are_visited():
     mask[..., 2 * 4096 : 3 * 4096] = False
     arguments = {"attn_mask": mask, "config": config(topk=0.5)}
     nothing = torch.zeros(1, 1, 1, 97, dtype=torch.bool)
-    call = dataclasses.replace(parse(q, k, v, **arguments).call, keep=nothing)
-    workspace = torch.full([ck.workspace_bytes(call)], 255, dtype=torch.uint8)
+    problem = parse(q, k, v, **arguments).problem._replace(block_mask=nothing)
+    launches = Launches(problem)
+    workspace = torch.full([launches.workspace_bytes], 255, dtype=torch.uint8)
     result = torch.empty_like(q), torch.empty(1, 1, 20)
     with emulate() as gpu:
-        ck.attend(call, workspace, *result)
+        launches.run(problem, result, workspace)
     assert gpu.findings == []
     assert mfmas(gpu, "attention") == 2 * (2 * 128 * 128 * 64 // (32 * 32 * 8))
     assert_attends(result, q, k, v, chosen=sparge_rocm.BlockPattern.from_mask(nothing), **arguments)

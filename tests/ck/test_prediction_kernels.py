@@ -1,6 +1,7 @@
 """The prediction kernels' machine code against the reference."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -8,9 +9,8 @@ from support import assert_selects, key_padding, random_pattern, random_qkv
 
 import sparge_rocm
 from sparge_rocm import SpargeConfig, reference
-from sparge_rocm._request import parse
-from sparge_rocm.backends import ck
-from sparge_rocm.backends.ck import _launch
+from sparge_rocm._validate import parse
+from sparge_rocm.backends.ck import launch
 from sparge_rocm.emulator import emulate
 from sparge_rocm.emulator._device import Controls, emulate_with
 
@@ -26,15 +26,18 @@ def predict(q, k, **arguments):
     return pattern
 
 
-def buffers_after(q, k, v, controls=None, **arguments):
+def buffers_after(q, k, v, **arguments):
     """The workspace after the stages that precede attention."""
-    call = parse(q, k, v, backend="ck", **arguments).call
-    workspace = torch.full([ck.workspace_bytes(call)], 255, dtype=torch.uint8)
-    with emulate_with(controls or Controls()) as gpu, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sparge_rocm.backends.ck._plan._head_groups", lambda *arguments: [])
-        _launch.run(call, workspace)
+    problem = parse(q, k, v, backend="ck", **arguments).problem
+    with mock.patch.object(launch, "_head_groups", lambda *arguments: []):
+        launches = launch.Launches(problem)
+    workspace = torch.full([launches.workspace_bytes], 255, dtype=torch.uint8)
+    with emulate() as gpu:
+        launches.run(
+            problem, (torch.empty(q.shape, dtype=q.dtype), torch.empty(q.shape[:3])), workspace
+        )
     assert gpu.findings == []
-    return _launch.buffers(call, workspace)
+    return launches.buffers(problem, workspace)
 
 
 MASKS = {
@@ -121,17 +124,18 @@ def test_selects_in_a_row_of_over_a_million_keys(rule):
     generator = torch.Generator().manual_seed(0)
     q, means = (torch.randn(1, 1, n, 64, generator=generator).half() for n in (1, blocks))
     k = means[:, :, :1].expand(1, 1, blocks * 128, 64)
-    call = parse(q, k, None, backend="ck", config=SpargeConfig(**rule, **UNFORCED)).call
-    workspace = torch.empty(ck.workspace_bytes(call), dtype=torch.uint8)
-    _launch.buffers(call, workspace)["pooled_k"].view(torch.float32).copy_(means.flatten())
+    problem = parse(q, k, None, backend="ck", config=SpargeConfig(**rule, **UNFORCED)).problem
+    launches, kept = launch.Launches(problem), torch.zeros(1, 1, 1, blocks, dtype=torch.bool)
+    workspace = torch.empty(launches.workspace_bytes, dtype=torch.uint8)
+    launches.buffers(problem, workspace)["pooled_k"].view(torch.float32).copy_(means.flatten())
     controls = Controls(workgroups=lambda kernel, grid: [0] if "blockmap" in kernel else [])
     with emulate_with(controls) as gpu:
-        kept = ck.predict(call, workspace).flatten()
+        launches.run(problem, [kept], workspace)
 
     ranked, order = (means.double() @ q.double().mT / 8).flatten().sort(descending=True)
     count = int(0.37 * blocks) if "topk" in rule else (ranked.softmax(0).cumsum(0) < 0.9).sum() + 1
     assert gpu.findings == []
-    assert kept.nonzero().flatten().tolist() == sorted(order[:count].tolist())
+    assert kept.flatten().nonzero().flatten().tolist() == sorted(order[:count].tolist())
 
 
 @pytest.mark.parametrize("given", [False, True])
@@ -152,7 +156,7 @@ def test_lists_hold_full_tiles_and_then_masked_ones(given):
     full = torch.stack([rows.all(0).view(71, 128).all(1) for rows in seen.split(128)])
     kinds = reference.predict(q, k, **arguments).to_mask() * (2 - full.int())
     assert torch.equal(buffers["map"].view(kinds.shape), kinds)
-    tiles, counts = (buffers[name].view(torch.int32).view(4, -1) for name in ("tiles", "counts"))
+    tiles, counts = (buffers[name].view(torch.int32).view(4, -1) for name in ("indices", "counts"))
     for row, listed, count in zip(kinds.view(4, -1), tiles, counts, strict=True):
         whole, masked = ((row == kind).nonzero().flatten().tolist() for kind in (1, 2))
         assert masked[0] < whole[-1]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from snippets import assemble, pointer
 
-from sparge_rocm.backends._simulation import simulated_device
+from sparge_rocm._core.device import simulated_device
 from sparge_rocm.codegen._build import compile_source
 from sparge_rocm.emulator import EmulationError, emulate
 from sparge_rocm.emulator._device import Controls, emulate_with

@@ -1,6 +1,6 @@
 """Inputs and assertions that the tests share."""
 
-from sparge_rocm._accuracy import relative_l1
+from sparge_rocm._core.util import relative_l1
 from support.assertions import assert_attends, assert_selects
 from support.inputs import cells_of, key_padding, random_pattern, random_qkv, real_qkv
 

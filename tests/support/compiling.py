@@ -8,9 +8,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import sparge_rocm
-from sparge_rocm.backends.triton import _device
-from sparge_rocm.backends.triton._device import Device, compile_for
+from sparge_rocm.backends.triton import device
+from sparge_rocm.backends.triton.internals import compile_for
+from sparge_rocm.backends.triton.late import Late
 from sparge_rocm.codegen._code_object import CodeObject
+from support.plans import planning_afresh
 
 GFX942 = GPUTarget("hip", "gfx942", 64)
 SM90 = GPUTarget("cuda", 90, 32)
@@ -21,14 +23,20 @@ def on_target(target, only=""):
     """Launches whose kernel's name starts with `only` are compiled into the dict. Nothing runs."""
     kernels = {}
 
-    class Compiling(Device):
-        def launch(self, kernel, programs, *values, **settings):
-            if kernel.__name__.startswith(only):
-                compiled, _ = compile_for(target, kernel, *values, **settings)
-                repeats = sum(name.startswith(kernel.__name__) for name in kernels)
-                kernels[kernel.__name__ + "'" * repeats] = compiled
+    class Compiling(device.Device):
+        launches_directly = False
 
-    with mock.patch.object(_device, "_find", lambda q: Compiling(target)):
+        def compile(self, kernel, *values, **settings):
+            if kernel.__name__.startswith(only):
+                repeats = sum(name.rstrip("'") == kernel.__name__ for name in kernels)
+                kernels[kernel.__name__ + "'" * repeats] = compile_for(
+                    target, kernel, *values, **settings
+                )
+
+        def launch_step(self, compiled, programs, arguments):
+            return Late(tuple)
+
+    with planning_afresh(), mock.patch.object(device, "find_device", lambda q: Compiling(target)):
         yield kernels
 
 

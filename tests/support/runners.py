@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from dataclasses import dataclass
-from unittest import mock
 
 import pytest
 import torch
@@ -12,14 +11,13 @@ import sparge_rocm
 from support.assertions import assert_attends, assert_selects
 from support.gradients import assert_differentiates
 from support.inputs import random_qkv
-
-_PORTABLE_RECORDINGS = {}
+from support.plans import without_hopper_kernels
 
 
 @dataclass(frozen=True)
 class Runner:
     backend: str
-    place: str  # "cpu", "emulator", "gpu", or "portable": a GPU without the Hopper kernel
+    place: str  # "cpu", "emulator", "gpu", or "portable": a GPU without the Hopper kernels
 
     def __str__(self):
         return f"{self.backend}-{self.place}"
@@ -45,10 +43,7 @@ class Runner:
                 yield
             assert gpu.findings == []
         elif self.place == "portable":
-            with (
-                mock.patch("sparge_rocm.backends.triton._hopper.serves", lambda *_: False),
-                mock.patch("sparge_rocm.backends.triton._replay._recordings", _PORTABLE_RECORDINGS),
-            ):
+            with without_hopper_kernels():
                 yield
         else:
             yield

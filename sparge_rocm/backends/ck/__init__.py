@@ -2,26 +2,9 @@
 
 import torch
 
-from sparge_rocm._call import Call
-from sparge_rocm.backends.ck import _launch, _plan, _self_check, _support
-
-__all__: list[str] = []
+from sparge_rocm._core.device import simulator_of
 
 
-def refusal(call: Call) -> str | None:
-    if (reason := _support.refusal(call)) or call.options.backend != "auto":
-        return reason
-    return _self_check.refusal(call)
-
-
-def workspace_bytes(call: Call) -> int:
-    return _plan.problem_of(call).workspace_bytes()
-
-
-def predict(call: Call, workspace: torch.Tensor) -> torch.Tensor:
-    _launch.run(call, workspace)
-    return _launch.kept_blocks(call, workspace)
-
-
-def attend(call: Call, workspace: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> None:
-    _launch.run(call, workspace, (out, lse))
+def is_native(device: torch.device) -> bool:
+    """Whether `auto` considers this back end."""
+    return bool(torch.version.hip) if device.type == "cuda" else simulator_of(device) is not None

@@ -16,7 +16,7 @@ import torch
 from tqdm import tqdm
 
 from sparge_rocm import SpargeConfig
-from sparge_rocm._request import BACKENDS
+from sparge_rocm._core.checks import BACKENDS
 from sparge_rocm.cli._arguments import positive_integer, require_directory
 from sparge_rocm.cli._bench import _contest
 from sparge_rocm.cli._bench._cases import BARE, DTYPES, SUITES, Case, sweep
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--suite",
         nargs="+",
         choices=[*SUITES, "all"],
-        help="fixed cases, those of docs/benchmarks.md, in place of a sweep",
+        help="fixed cases, those of docs/results/benchmarks.md, in place of a sweep",
     )
     source.add_argument(
         "--patterns",

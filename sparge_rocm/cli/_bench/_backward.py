@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from sparge_rocm import BlockPattern, attn
-from sparge_rocm._accuracy import relative_l1
+from sparge_rocm._core.util import relative_l1
 from sparge_rocm.cli._bench._contest import Contest, Entrant, dtype_on, passes_of
 from sparge_rocm.cli._bench._exact import exact_head
 from sparge_rocm.cli._bench._peers import compiled_flex, dense_entrant

@@ -10,7 +10,7 @@ import torch
 
 import sparge_rocm
 from sparge_rocm import BlockPattern, SpargeConfig, reference
-from sparge_rocm._accuracy import relative_l1
+from sparge_rocm._core.util import relative_l1
 from sparge_rocm.cli._bench import _peers
 from sparge_rocm.cli._bench._cases import BARE, Case, Inputs, given_pattern, make_inputs
 from sparge_rocm.cli._bench._contest import ERROR_LIMIT, require_correct
@@ -25,15 +25,15 @@ _APPROXIMATE_LIMIT = 0.1  # in place of ERROR_LIMIT, for 8 bits
 
 # A kernel belongs to the first stage that has one of these in its name.
 _STAGES = {
-    "ms_attend": ("attend", "attention"),
-    "ms_select": ("score_blocks", "choose_blocks", "list_tiles", "blockmap", "probe"),
+    "ms_attend": ("block_fwd", "attention"),
+    "ms_select": ("score_blocks", "choose_blocks", "build_lut", "blockmap", "probe"),
     "ms_pool": ("",),
 }
 
 
 @dataclass
 class Row:
-    """A line of the CSV file. docs/benchmarks.md describes the columns."""
+    """A line of the CSV file. docs/reference/cli.md describes the columns."""
 
     suite: str
     data: str

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from sparge_rocm import index_attn, sparse_mla
-from sparge_rocm._accuracy import relative_l1
+from sparge_rocm._core.util import relative_l1
 from sparge_rocm.cli._bench._contest import Contest, Entrant, dtype_on
 from sparge_rocm.cli._bench._peers import dense_entrant
 

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 
 from sparge_rocm import BlockPattern
-from sparge_rocm._accuracy import relative_l1
+from sparge_rocm._core.util import relative_l1
 from sparge_rocm.cli._bench._cases import Inputs
 from sparge_rocm.cli._bench._contest import PASSES, Attend, Entrant, passes_of
 from sparge_rocm.cli._timing import alternate

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from sparge_rocm import qsa_attn
-from sparge_rocm._accuracy import relative_l1
+from sparge_rocm._core.util import relative_l1
 from sparge_rocm.cli._bench._contest import PASSES, Attend, Contest, Entrant, dtype_on, passes_of
 from sparge_rocm.cli._bench._peers import dense_entrant
 

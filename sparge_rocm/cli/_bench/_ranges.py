@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.nn.attention.flex_attention import BlockMask
 
-from sparge_rocm import RangePlan, _blocks, range_attn
-from sparge_rocm._accuracy import relative_l1
+from sparge_rocm import RangePlan, range_attn
+from sparge_rocm._core.block_mask import true_first
+from sparge_rocm._core.util import relative_l1
 from sparge_rocm.cli._bench._contest import PASSES, Attend, Contest, Entrant, dtype_on, passes_of
 from sparge_rocm.cli._bench._exact import Seen, exact_head
 from sparge_rocm.cli._bench._peers import compiled_flex, dense_entrant
@@ -98,7 +99,7 @@ def _block_mask(document: torch.Tensor, seen: Seen) -> BlockMask:
     full = (last[:, None] == first).tril(-1)
     partial = (first[:, None] <= last).tril() & ~full
     tables = (x[None, None] for x in (partial, full))
-    lists = [y.int() for x in tables for y in (x.sum(-1), _blocks.true_first(x))]
+    lists = [y.int() for x in tables for y in (x.sum(-1), true_first(x))]
     return BlockMask.from_kv_blocks(
         lists[0], lists[1], lists[2], lists[3], mask_mod=lambda _b, _h, query, key: seen(query, key)
     )

@@ -1,0 +1,215 @@
+"""`attn`, and the functions that take its arguments."""
+
+from typing import Any
+
+import torch
+
+from sparge_rocm._api import dense
+from sparge_rocm._core import checks
+from sparge_rocm._core.checks import Threshold
+from sparge_rocm._core.config import SpargeConfig
+from sparge_rocm._core.problem import BlockProblem
+from sparge_rocm._core.util import Result, attention
+from sparge_rocm._ops import block
+from sparge_rocm._ops.block_lut import luts_of
+from sparge_rocm._patterns.block_pattern import BlockPattern
+from sparge_rocm._validate import Request, WindowSize, parse
+from sparge_rocm.backends import dispatch
+
+
+@attention
+def attn(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = True,
+    topk: Threshold | None = None,
+    cdf: Threshold | None = None,
+    config: SpargeConfig | None = None,
+    pattern: BlockPattern | None = None,
+    window: WindowSize | None = None,
+    align: str = "top_left",
+    layout: str = "bhsd",
+    backend: str = "auto",
+    workspace: torch.Tensor | None = None,
+    return_lse: bool = False,
+) -> Result:
+    """Attention that skips the blocks predicted not to matter.
+
+    The arguments up to `enable_gqa` mean what they mean in `scaled_dot_product_attention`. A bool
+    [B, 1, 1, Sk] `attn_mask` (key padding) stays sparse. Other masks, dropout, head sizes above
+    256 and fp32 on a GPU run dense, and say so once.
+
+    Args:
+        topk: Keep this fraction of each row's visible blocks. Replaces the config's rule.
+        cdf: Keep the fewest blocks whose predicted mass reaches this. Replaces the config's rule.
+        config: All other settings.
+        pattern: Attend over these blocks, within the call's masks, and predict nothing.
+        window: (left, right) keys that a query sees around its diagonal; -1 or None is no limit.
+        align: The diagonal starts at the "top_left" or ends at the "bottom_right".
+        layout: "bhsd" or "bshd", for q, k, v and the output.
+        backend: "ck", "triton", "torch", or "auto" for the first that supports the call.
+        workspace: A uint8 vector of `workspace_size(...)` bytes, to use in place of allocating.
+        return_lse: Also return the natural log-sum-exp of each row, as fp32 [B, Hq, Sq].
+
+    Returns:
+        A contiguous tensor in q's dtype and layout. A row that sees no key is 0, with lse = -inf.
+    """
+    plain = attn_mask is None and window is None and pattern is None and workspace is None
+    if plain and topk is None and cdf is None and config is None:
+        settings = (dropout_p, enable_gqa, align, backend, return_lse)
+        if settings == (0, True, "top_left", "auto", False):
+            out = dense.shortcut(q, k, v, is_causal, scale, layout)
+            if out is not None:
+                return out
+    request = prepare(
+        q,
+        k,
+        v,
+        attn_mask,
+        dropout_p,
+        is_causal,
+        scale=scale,
+        enable_gqa=enable_gqa,
+        topk=topk,
+        cdf=cdf,
+        config=config,
+        pattern=pattern,
+        window=window,
+        align=align,
+        layout=layout,
+        backend=backend,
+        workspace=workspace,
+        return_lse=return_lse,
+    )
+    if request.by_sdpa:
+        out = dense.attend(request)
+        return (out.transpose(1, 2) if layout == "bshd" else out).contiguous()
+    out, lse = execute(request, workspace)
+    return (out, lse.float()) if return_lse else out
+
+
+def predict(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    topk: Threshold | None = None,
+    cdf: Threshold | None = None,
+    config: SpargeConfig | None = None,
+    window: WindowSize | None = None,
+    align: str = "top_left",
+    layout: str = "bhsd",
+    backend: str = "auto",
+) -> BlockPattern:
+    """The blocks that `attn` keeps with the same arguments.
+
+    To attend over them, give `attn` the pattern together with the same masks.
+    """
+    checks.tensor("q", q)
+    checks.tensor("k", k)
+    q, k = checks.autocast(q, k)
+    request = parse(
+        q.detach(),
+        k.detach(),
+        None,
+        attn_mask,
+        is_causal=is_causal,
+        scale=scale,
+        topk=topk,
+        cdf=cdf,
+        config=config,
+        window=window,
+        align=align,
+        layout=layout,
+        backend=backend,
+    )
+    if request.general_mask is not None:
+        raise NotImplementedError(
+            f"attn_mask is {request.general_mask.dtype} {tuple(request.general_mask.shape)}; "
+            "predict takes only key padding, a bool [B, 1, 1, Sk] mask"
+        )
+    problem, options = request.problem, request.problem.options
+    block_mask, visible = block.predict(problem)
+    lengths = problem.seq_q, problem.seq_k
+    return BlockPattern(block_mask, (options.block_m, options.block_n), lengths, visible)
+
+
+def workspace_size(*arguments: Any, **options: Any) -> int:
+    """Bytes of the uint8 vector to pass as `workspace=`. Takes `attn`'s arguments."""
+    problem = kernel_problem(prepare(*arguments, **options))
+    return 0 if problem is None else dispatch.workspace_size("block_fwd", problem)
+
+
+def backend_for(*arguments: Any, **options: Any) -> str:
+    """Which of "ck", "triton", "torch" and "sdpa" would serve `attn` with these arguments."""
+    problem = kernel_problem(prepare(*arguments, **options))
+    return "sdpa" if problem is None else dispatch.backend_for("block_fwd", problem)
+
+
+def warmup(*arguments: Any, **options: Any) -> None:
+    """Compile and load what `attn` needs for these arguments, by running it once."""
+    with torch.no_grad():
+        attn(*arguments, **options)
+
+
+def prepare(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    *arguments: Any,
+    **options: Any,
+) -> Request:
+    """The first half of `attn`, whose arguments it takes: check the call, and route it."""
+    if v is None:  # to `parse`, that is a call that only predicts
+        checks.tensor("v", v)
+    q, k, v, attn_mask = checks.autocast(q, k, v, attn_mask)
+    return dense.route(parse(q, k, v, attn_mask, *arguments, **options))
+
+
+def execute(
+    request: Request, workspace: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The second half, for a request that does not go to SDPA: (out, lse) from our kernels."""
+    problem = request.problem
+    q, k, v = problem[:3]
+    assert v is not None
+    records = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    if request.element_masks is not None or (records and not problem.options.approximations):
+        problem = with_luts(request)
+    if workspace is None or records:
+        return block.attn(problem)
+    return block.attn_with_workspace(block.WithWorkspace(workspace, problem))
+
+
+def with_luts(request: Request) -> BlockProblem:
+    """The problem with the LUTs that a backward pass or a `mask_mod` needs."""
+    q, k, v, key_mask, block_mask, options, bshd = request.problem[:7]
+    if block_mask is None and not options.keeps_all:
+        block_mask, _ = block.predict(
+            BlockProblem(q.detach(), k.detach(), None, key_mask, None, options)
+        )
+        request = request.with_problem(block_mask=block_mask)
+    q_to_kv, kv_to_q = luts_of(request)
+    if request.element_masks is not None:
+        block_mask = None
+    elif block_mask is None:  # every back end takes a block mask, but not every one takes a LUT
+        ones = q.new_ones(q_to_kv.counts.shape[2], kv_to_q.counts.shape[2], dtype=torch.bool)
+        block_mask, options = ones.expand(*q.shape[:2], -1, -1), options._replace(fill=False)
+    return BlockProblem(q, k, v, key_mask, block_mask, options, bshd, q_to_kv, kv_to_q)
+
+
+def kernel_problem(request: Request) -> BlockProblem | None:
+    """What the forward kernel would get, or None if none would run."""
+    if request.by_sdpa or request.problem.is_empty:
+        return None
+    problem = request.problem if request.element_masks is None else with_luts(request)
+    return block.forward_problem(problem)

@@ -1,0 +1,179 @@
+"""Which calls run dense, and how they go to PyTorch's attention."""
+
+import math
+
+import torch
+
+from sparge_rocm._core.options import UNBOUNDED
+from sparge_rocm._core.util import warn_once
+from sparge_rocm._validate import Request, break_even, keeping_all
+
+_SHORT = "calls shorter than min_tokens run dense; pass topk=, cdf= or min_tokens=0 to skip blocks"
+_HALF = (torch.float16, torch.bfloat16)
+_MAX_HEAD_SIZE = 256
+
+
+def route(request: Request) -> Request:
+    """The request as it will be served. One that runs dense says so once.
+
+    Where SDPA has no lse or would need Sq x Sk memory, a back end runs it with every block kept.
+    """
+    options, return_lse = request.problem.options, request.return_lse
+    if cause := only_sdpa_serves(request):
+        _refuse_conflicts(request, cause)
+        by_sdpa = True
+    elif cause := _lacks_a_kernel(request):
+        by_sdpa = not return_lse and _sdpa_is_lean(request)
+    elif request.too_short:
+        warn_once(_SHORT)
+        plain = options.backend == "auto" and not return_lse and _is_plain(request)
+        return request._replace(by_sdpa=plain)
+    else:
+        return request
+    warn_once(f"calls with {cause} run dense")
+    return request.with_problem(options=keeping_all(options))._replace(by_sdpa=by_sdpa)
+
+
+def only_sdpa_serves(request: Request) -> str | None:
+    """What no back end takes, if anything."""
+    if request.general_mask is not None:
+        return "attn_mask other than key padding"
+    return "dropout_p > 0" if request.dropout_p else None
+
+
+def _refuse_conflicts(request: Request, cause: str) -> None:
+    backend = request.problem.options.backend
+    remedy = "dropout_p=0" if request.general_mask is None else "a bool [B, 1, 1, Sk] attn_mask"
+    for conflict, argument in (
+        (backend not in ("auto", "torch"), f"backend={backend!r}"),
+        (request.pattern is not None, "pattern="),
+        (request.return_lse, "return_lse=True"),
+    ):
+        if conflict:
+            raise NotImplementedError(
+                f"{cause} runs on dense SDPA, which cannot honour {argument}; "
+                f"leave that out, or use {remedy}"
+            )
+
+
+def _lacks_a_kernel(request: Request) -> str | None:
+    """A pattern or a named back end is an instruction, which the torch back end can carry out."""
+    q = request.problem.q
+    if request.problem.options.backend != "auto" or request.pattern is not None:
+        return None
+    if q.shape[3] > _MAX_HEAD_SIZE:
+        return f"a head size above {_MAX_HEAD_SIZE}"
+    return f"{q.dtype} on a GPU" if q.is_cuda and q.dtype not in _HALF else None
+
+
+def _sdpa_is_lean(request: Request) -> bool:
+    """Whether SDPA has a fused kernel for the request, and its mask is at most a row of keys."""
+    q, v = request.problem.q, request.problem.v
+    assert v is not None
+    fused = q.shape[3] == v.shape[3] and (
+        q.is_cpu or (q.dtype != torch.float64 and q.shape[3] % 8 == 0)
+    )
+    return fused and (_is_plain(request) or not request.problem.options.has_window)
+
+
+def shortcut(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    is_causal: bool,
+    scale: float | None,
+    layout: str,
+) -> torch.Tensor | None:
+    """SDPA for a short call with default settings, or None if it needs full validation.
+
+    Validation can take longer than such a call, so this leaves to SDPA the checks that it makes.
+    """
+    if torch.compiler.is_compiling() or not type(q) is type(k) is type(v) is torch.Tensor:
+        return None
+    if type(is_causal) is not bool or layout not in ("bhsd", "bshd"):
+        return None
+    if scale is not None and not (type(scale) is float and 0 < scale < 1e30):
+        return None
+    try:
+        if layout == "bshd":
+            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        (batch, heads_q, seq_q, dim), (batch_k, heads_k, seq_k, _) = q.shape, k.shape
+        fits = batch == batch_k and k.shape == v.shape and dim and heads_q % heads_k == 0
+        if not (fits and 0 < min(seq_q, seq_k) < break_even(q.is_cpu)):
+            return None
+        out = _sdpa(q, k, v, None, 0.0, is_causal, scale)
+    except (ArithmeticError, IndexError, RuntimeError, ValueError):
+        return None
+    warn_once(_SHORT)
+    return (out.transpose(1, 2) if layout == "bshd" else out).contiguous()
+
+
+def attend(request: Request) -> torch.Tensor:
+    q, k, v, key_mask, _, options = request.problem[:6]
+    assert v is not None
+    if _is_plain(request):
+        return _sdpa(q, k, v, None, request.dropout_p, options.right == 0, options.scale)
+    if key_mask is not None:  # SDPA multiplies what it hides by 0, and padding may be NaN
+        k, v = (x.where(key_mask[:, None, :, None], 0) for x in (k, v))
+    mask = _mask(request)
+    additive = mask.dtype != torch.bool
+    # SDPA's kernels differ on rows that see nothing, so none is shown one.
+    empty = ~(mask != -math.inf if additive else mask).any(-1, keepdim=True)
+    mask = mask.masked_fill(empty, 0 if additive else True)
+    if additive and q.is_cuda and q.dtype != mask.dtype:
+        # SDPA accepts an fp32 mask beside 16-bit operands, but its cuDNN kernel misreads it.
+        wide = torch.promote_types(q.dtype, mask.dtype)
+        q, k, v, mask = (x.to(wide) for x in (q, k, v, mask))
+    out = _sdpa(q, k, v, mask, request.dropout_p, False, options.scale)
+    return out.to(request.problem.q.dtype).masked_fill(empty, 0)
+
+
+def _sdpa(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> torch.Tensor:
+    if k.shape[1] == 0:  # as on an idle rank; torch 2.11's CPU kernel would kill the process
+        return q @ k.mT @ v
+    grouped = False  # set by a branch, since under torch.compile a comparison is symbolic
+    if q.shape[1] != k.shape[1]:
+        flash = mask is None and q.dtype in _HALF and q.shape[3] <= _MAX_HEAD_SIZE
+        if flash or not q.is_cuda:
+            grouped = True
+        else:  # the one other fused kernel that every GPU has takes no groups
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    # `redirect_sdpa`, a torch function mode, would catch the function. The op takes longer to call.
+    function = torch.nn.functional.scaled_dot_product_attention
+    if torch.compiler.is_compiling() or torch.overrides.has_torch_function_unary(q):
+        function = torch.ops.aten.scaled_dot_product_attention.default
+    return function(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
+
+
+def _is_plain(request: Request) -> bool:
+    """Whether SDPA's `is_causal` expresses all of the request's masks."""
+    problem = request.problem
+    options, seq_q, seq_k = problem.options, problem.seq_q, problem.seq_k
+    if problem.key_mask is not None or request.general_mask is not None or seq_k == 0:
+        return False
+    top_left = not options.bottom_right or seq_q == seq_k
+    causal = options.right == 0 and top_left
+    return options.left == UNBOUNDED and (options.right == UNBOUNDED or causal)
+
+
+def _mask(request: Request) -> torch.Tensor:
+    problem, mask = request.problem, request.general_mask
+    seen = torch.ones(1, 1, 1, problem.seq_k, dtype=torch.bool, device=problem.q.device)
+    if problem.key_mask is not None:
+        seen = problem.key_mask[:, None, None]
+    if problem.options.has_window:
+        queries, keys = (
+            torch.arange(n, device=seen.device) for n in (problem.seq_q, problem.seq_k)
+        )
+        seen = seen & problem.window.holds(queries[:, None], keys)
+    if mask is None:
+        return seen
+    return mask & seen if mask.dtype == torch.bool else torch.where(seen, mask, -math.inf)

@@ -1,0 +1,1 @@
+"""Per-head thresholds for an error budget, and the file that stores them."""

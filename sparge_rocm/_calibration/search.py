@@ -1,0 +1,203 @@
+"""Find per-head thresholds for an error budget. Heads are independent, so one call tests all."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from sparge_rocm._calibration.sample import Sample, Tensors, read_samples
+from sparge_rocm._core import checks
+from sparge_rocm._core.config import SpargeConfig
+from sparge_rocm._core.util import warn_once
+
+# A ladder holds a threshold's values from the most approximate up to the exact one. A head's
+# *rung* is its index in it. The mass that cdf drops runs through all numbers of two digits.
+_DROPPED = (digits / 10**places for places in range(2, 7) for digits in range(99, 9, -1))
+_LADDERS = {
+    "cdf": (0.0, *(round(1 - mass, 6) for mass in _DROPPED), 1.0),
+    "topk": tuple(rung / 500 for rung in range(501)),
+    "pv_threshold": (*(rung / 2 for rung in range(63)), math.inf),
+}
+# The search ranks blocks in PyTorch, and a kernel may break near-ties the other way.
+_AIM = 0.99
+_SELECTION_SHARE = 0.85  # of the budget, when PV-skip needs the rest
+_RETREATS = (0.01, 0.1, 1.0)  # fractions of a ladder that a head climbs after each failed check
+
+Rungs = dict[str, torch.Tensor]
+"""int64 [Hq] for each field that is being calibrated."""
+
+
+class Calibration(NamedTuple):
+    config: SpargeConfig
+    errors: torch.Tensor  # [Hq]: what `attn` gives with that config, on the head's worst sample
+
+
+def calibrate(
+    samples: Iterable[Tensors],
+    *,
+    max_l1: float,
+    config: SpargeConfig | None = None,
+    **attn_arguments: Any,
+) -> SpargeConfig:
+    """`config` with per-head thresholds that skip as much as an error budget allows.
+
+    The result is checked by running `attn` on every sample. A head that cannot skip anything
+    within the budget stays dense.
+
+    Args:
+        samples: One layer's (q, k, v) tuples. Their lengths may differ.
+        max_l1: The limit on sum |out - dense| / sum |dense|, for each head of each sample.
+        config: All other settings. Its `topk` is calibrated if it has one, and otherwise `cdf`;
+            so is `pv_threshold`, unless `pv_skip` is "none".
+        attn_arguments: `attn_mask` (key padding), `is_causal`, `scale`, `enable_gqa`, `window`,
+            `align`, `layout` and `backend`, as `attn` will get them.
+
+    Raises:
+        ValueError: Also if `config.quant` exceeds the budget with every block kept.
+    """
+    return fit(samples, max_l1, config, attn_arguments).config
+
+
+@torch.no_grad()
+def fit(
+    tensors: Iterable[Tensors],
+    max_l1: float,
+    config: SpargeConfig | None,
+    arguments: Mapping[str, Any],
+) -> Calibration:
+    max_l1 = check_budget(max_l1)
+    config = SpargeConfig() if config is None else config
+    if not isinstance(config, SpargeConfig):
+        raise TypeError(f"config must be a SpargeConfig, not {type(config).__name__}")
+    rule = "cdf" if config.topk is None else "topk"
+    # Samples shorter than min_tokens would run dense, and so pass any threshold.
+    base = _with(replace(config, min_tokens=0), {rule: 0.5})
+    if base.pv_skip != "none":
+        base = replace(base, pv_threshold=math.inf)
+    found, errors = fit_samples(read_samples(tensors, base, arguments), base, rule, max_l1)
+    return Calibration(replace(found, min_tokens=config.min_tokens), errors)
+
+
+def fit_samples(
+    samples: Sequence[Sample], base: SpargeConfig, rule: str, max_l1: float
+) -> Calibration:
+    return _verify(samples, base, _search(samples, base, rule, max_l1), max_l1)
+
+
+def fit_pv_thresholds(sample: Sample, amounts: list[float], max_l1: float) -> list[float]:
+    """For a selection that is already fixed."""
+    limit = torch.full((sample.heads,), _AIM * max_l1, dtype=torch.float64, device="cpu")
+    return _values("pv_threshold", _search_pv([sample], amounts, limit))
+
+
+def check_budget(max_l1: float) -> float:
+    if not 0 < checks.number("max_l1", max_l1, 0.0) < math.inf:
+        raise ValueError(f"max_l1={max_l1!r} must be finite and above 0, such as 0.05 for 5%")
+    return float(max_l1)
+
+
+def _search(samples: Sequence[Sample], base: SpargeConfig, rule: str, max_l1: float) -> Rungs:
+    """Selection first, then PV-skip on the blocks that it keeps."""
+    floor = _quantisation_errors(samples, base, max_l1)
+    # The dense output is rounded too. This leaves room for that of another dense kernel.
+    rounding = max(torch.finfo(sample.dense.dtype).eps for sample in samples) / 4
+    aim = torch.full_like(floor, _AIM * max_l1 - rounding)
+    aim[_untestable_heads(samples)] = -math.inf
+    skips = base.pv_skip != "none"
+
+    amounts = _bisect(
+        rule,
+        lambda values: _worst(x.errors_over(x.select(values)) for x in samples),
+        floor + _SELECTION_SHARE * (aim - floor) if skips else aim,
+    )
+    if not skips:
+        return {rule: amounts}
+    return {rule: amounts, "pv_threshold": _search_pv(samples, _values(rule, amounts), aim)}
+
+
+def _search_pv(samples: Sequence[Sample], amounts: list[float], aim: torch.Tensor) -> torch.Tensor:
+    kept = [(x, x.select(amounts)) for x in samples]
+    return _bisect(
+        "pv_threshold", lambda values: _worst(x.errors_over(keep, values) for x, keep in kept), aim
+    )
+
+
+def _quantisation_errors(
+    samples: Sequence[Sample], base: SpargeConfig, max_l1: float
+) -> torch.Tensor:
+    """The part of each head's error that no threshold removes."""
+    if base.quant == "none":
+        return torch.zeros(samples[0].heads, dtype=torch.float64, device="cpu")
+    errors = _worst(x.errors_with(replace(base, topk=None, cdf=1.0)) for x in samples)
+    if heads := (errors > max_l1).nonzero()[:, 0].tolist():
+        raise ValueError(
+            f"max_l1={max_l1:g} cannot be met: even with every block kept, quant={base.quant!r} "
+            f"exceeds it in heads {heads}, with errors up to {float(errors.max()):.4g}. "
+            "Raise max_l1 above that, or use quant='none'."
+        )
+    return errors
+
+
+def _untestable_heads(samples: Sequence[Sample]) -> torch.Tensor:
+    """Heads whose blocks are all forced. Any threshold would pass, then fail on longer input."""
+    none, every = [0.0] * samples[0].heads, [1.0] * samples[0].heads
+    optional = _worst((x.select(none) != x.select(every)).sum((0, 2, 3)) for x in samples)
+    if not optional.all():
+        warn_once(
+            "calibrate leaves heads dense in which the samples have no block that could be "
+            "dropped; use samples as long as the real input"
+        )
+    return optional == 0
+
+
+def _bisect(
+    field: str, measure: Callable[[list[float]], torch.Tensor], limit: torch.Tensor
+) -> torch.Tensor:
+    """For each head, a rung that was measured within its limit, or else the top one.
+
+    Error need not fall as the rung rises. Where it does not, a lower rung may pass as well.
+    """
+    passed = torch.full_like(limit, len(_LADDERS[field]) - 1, dtype=torch.int64)
+    failed = torch.full_like(passed, -1)
+    while (searching := passed - failed > 1).any():
+        tried = torch.where(searching, (passed + failed) // 2, passed)
+        within = measure(_values(field, tried)) <= limit
+        passed = torch.where(searching & within, tried, passed)
+        failed = torch.where(searching & ~within, tried, failed)
+    return passed
+
+
+def _verify(
+    samples: Sequence[Sample], base: SpargeConfig, rungs: Rungs, max_l1: float
+) -> Calibration:
+    """Run `attn` as the user will, and move the heads that miss the budget towards dense."""
+    climbed = torch.zeros(samples[0].heads, dtype=torch.int64, device="cpu")
+    fractions = torch.tensor((0.0, *_RETREATS), device="cpu")
+    while True:
+        thresholds = {
+            field: _values(field, rung + (fractions[climbed] * len(_LADDERS[field])).ceil().long())
+            for field, rung in rungs.items()
+        }
+        config = _with(base, thresholds)
+        errors = _worst(sample.errors_with(config) for sample in samples)
+        missed = (errors > max_l1) & (climbed < len(_RETREATS))
+        if not missed.any():
+            return Calibration(config, errors)
+        climbed += missed
+
+
+def _values(field: str, rungs: torch.Tensor) -> list[float]:
+    ladder = _LADDERS[field]
+    return [ladder[rung] for rung in rungs.clamp(max=len(ladder) - 1).tolist()]
+
+
+def _with(config: SpargeConfig, fields: Mapping[str, Any]) -> SpargeConfig:
+    return replace(config, **fields)
+
+
+def _worst(errors: Iterable[torch.Tensor]) -> torch.Tensor:
+    """The largest of each head over the samples, on the CPU. NaN counts as infinite."""
+    largest = torch.stack([x.to("cpu", torch.float64) for x in errors]).amax(0)
+    return largest.nan_to_num(math.inf, math.inf)

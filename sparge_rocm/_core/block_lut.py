@@ -1,0 +1,97 @@
+"""The pattern that every block kernel reads, and its builders."""
+
+from typing import NamedTuple
+
+import torch
+
+WORD = 32
+"""Cells in each int32 of a bitmask."""
+
+
+class BlockLut(NamedTuple):
+    """For each block of one side, its *owner*, the list of the other side's blocks that it meets.
+
+    Query blocks own a problem's `q_to_kv`, and key blocks its `kv_to_q`. Both hold the same cells.
+    A block may be listed twice, and then counts twice.
+
+    A list starts with its full entries, which keep every cell: the tiles lie within the window and
+    the sequences, and hold no padding. (A query block may be ragged all the same.) Masked entries
+    follow. Such an entry keeps the cells that the sequences' ends, the window, the key mask and
+    its own element mask all allow. Last come the pooled tiles of fill.
+
+    Element masks are seen from the owner, and are of at most one of two kinds:
+
+    - `boxes`, [M, 6]: `own_start <= own < own_stop`, `other_start <= other < other_stop` and
+      `min_offset <= other - own <= max_offset`, in that order, as positions in the sequences.
+    - `bitmasks`, [M, own, other / 32]: bit `other % 32` of word `other // 32`, within the tile.
+
+    All tensors are contiguous int32.
+    """
+
+    indices: torch.Tensor  # [B|1, Hq|1, owners, W >= 1]; what follows a list's end is not read
+    counts: torch.Tensor  # [B|1, Hq|1, owners, 3]: where the full, masked and pooled entries end
+    mask_ids: torch.Tensor | None = None  # like `indices`: the element mask of each masked entry
+    boxes: torch.Tensor | None = None
+    bitmasks: torch.Tensor | None = None
+
+    @property
+    def strides(self) -> tuple[int, int, int]:
+        """Lists from one batch item to the next and from one head to the next; and W."""
+        batch, heads, owners, width = self.indices.shape
+        return heads * owners * (batch > 1), owners * (heads > 1), width
+
+
+def lut_from_pairs(
+    owners: torch.Tensor,
+    others: torch.Tensor,
+    mask_ids: torch.Tensor,
+    count: int,
+    boxes: torch.Tensor,
+) -> BlockLut:
+    """`count` lists that all heads share, from pairs of tiles. A negative id is a full entry.
+
+    This waits for the device.
+    """
+    order = (2 * owners.long() + (mask_ids >= 0)).argsort(stable=True)
+    owners, others, mask_ids = owners[order].long(), others[order], mask_ids[order]
+    full, listed = (x.bincount(minlength=count) for x in (owners[mask_ids < 0], owners))
+    position = torch.arange(len(owners), device=owners.device) - (listed.cumsum(0) - listed)[owners]
+    width = int(position.max()) + 1 if len(owners) else 1
+
+    def table(values: torch.Tensor) -> torch.Tensor:
+        blank = values.new_zeros(count, width, dtype=torch.int32)
+        return blank.index_put_((owners, position), values.int())[None, None]
+
+    counts = torch.stack([full, listed, listed], -1).int()[None, None]
+    return BlockLut(table(others), counts, table(mask_ids), boxes.int().contiguous())
+
+
+def lut_from_table(
+    listed: torch.Tensor, full: torch.Tensor, mask_ids: torch.Tensor | None = None
+) -> BlockLut:
+    """From [B|1, H|1, owners, layers, others] tables. A pair counts once for each layer."""
+    full = listed & full
+    rank = 2 - listed.to(torch.int8) - full.to(torch.int8)
+    order = rank.flatten(3).argsort(dim=-1, stable=True)
+    counts = torch.stack([x.sum((3, 4), dtype=torch.int32) for x in (full, listed, listed)], -1)
+    if mask_ids is not None:
+        mask_ids = mask_ids.expand(listed.shape).flatten(3).gather(-1, order).contiguous()
+    return BlockLut((order.int() % listed.shape[4]).contiguous(), counts.contiguous(), mask_ids)
+
+
+def within_boxes(boxes: torch.Tensor, own: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """Which cells [..., 6] boxes keep. The positions broadcast against them."""
+    own_start, own_stop, other_start, other_stop, min_offset, max_offset = boxes.unbind(-1)
+    inside = (own >= own_start) & (own < own_stop) & (other >= other_start) & (other < other_stop)
+    return inside & (other >= own + min_offset) & (other <= own + max_offset)
+
+
+def pack_bits(cells: torch.Tensor) -> torch.Tensor:
+    """bool [..., n] as int32 [..., n / 32]."""
+    places = torch.arange(WORD, dtype=torch.int32, device=cells.device)
+    return (cells.unflatten(-1, (-1, WORD)).int() << places).sum(-1, dtype=torch.int32)
+
+
+def unpack_bits(words: torch.Tensor) -> torch.Tensor:
+    places = torch.arange(WORD, dtype=torch.int32, device=words.device)
+    return (words[..., None] >> places & 1).bool().flatten(-2)

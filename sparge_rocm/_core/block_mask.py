@@ -1,0 +1,81 @@
+"""Which blocks a window and key padding leave visible or full, and a block mask as lists."""
+
+import torch
+
+from sparge_rocm._core.problem import BlockProblem
+
+
+def block_bounds(
+    tokens: int, block: int, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The first and the last real token of every block."""
+    first = torch.arange(0, tokens, block, device=device)
+    return first, (first + block - 1).clamp(max=tokens - 1)
+
+
+def classify(problem: BlockProblem, rows: slice = slice(None)) -> tuple[torch.Tensor, torch.Tensor]:
+    """(visible, full) as bool [B|1, 1, rows, Nk].
+
+    A visible tile holds a pair that the masks allow. A full one needs no masking at all.
+    """
+    device, window, block_n = problem.q.device, problem.window, problem.options.block_n
+    first_q, last_q = (
+        bound[rows, None] for bound in block_bounds(problem.seq_q, problem.options.block_m, device)
+    )
+    first_k, last_k = block_bounds(problem.seq_k, block_n, device)
+
+    def real_keys(first: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
+        if problem.key_mask is None:
+            return (last + 1 - first)[None, None]
+        before = torch.nn.functional.pad(problem.key_mask.cumsum(-1, dtype=torch.int32), (1, 0))
+        return (before[:, (last + 1).clamp(min=0)] - before[:, first.clamp(max=problem.seq_k)])[
+            :, None
+        ]
+
+    visible = (
+        real_keys(
+            first_k.maximum(first_q + window.min_offset), last_k.minimum(last_q + window.max_offset)
+        )
+        > 0
+    )
+    return visible, uncut(problem, rows) & (real_keys(first_k[None], last_k[None]) == block_n)
+
+
+def classify_all(problem: BlockProblem) -> tuple[torch.Tensor, torch.Tensor]:
+    visible, full = zip(*(classify(problem, rows) for rows in row_chunks(problem)), strict=True)
+    return torch.cat(visible, 2), torch.cat(full, 2)
+
+
+def uncut(problem: BlockProblem, rows: slice) -> torch.Tensor:
+    """bool [rows, Nk]: the tiles that lie wholly inside the window."""
+    first_q, last_q = block_bounds(problem.seq_q, problem.options.block_m, problem.q.device)
+    first_k, last_k = block_bounds(problem.seq_k, problem.options.block_n, problem.q.device)
+    window = problem.window
+    return (last_k - first_q[rows, None] <= window.max_offset) & (
+        first_k - last_q[rows, None] >= window.min_offset
+    )
+
+
+def true_first(mask: torch.Tensor) -> torch.Tensor:
+    """Each row's True columns in ascending order, followed by its False ones."""
+    return torch.argsort(~mask, dim=-1, stable=True)
+
+
+def count_listed(columns: torch.Tensor, counts: torch.Tensor, width: int) -> torch.Tensor:
+    """int32 [..., width]: how often each column is among the first `counts[...]` of a row."""
+    live = torch.arange(columns.shape[-1], device=columns.device) < counts[..., None]
+    columns = torch.where(live, columns, width).long()  # the rest may be junk
+    table = columns.new_zeros(*columns.shape[:-1], width + 1, dtype=torch.int32)
+    return table.scatter_add_(-1, columns, live.int().expand_as(columns))[..., :width]
+
+
+def row_chunks(problem: BlockProblem) -> list[slice]:
+    """Ranges of query blocks that keep temporaries small, however long the sequence."""
+    step = max(1, 2**22 // (problem.batch * problem.heads_q * problem.blocks_k))
+    return [slice(start, start + step) for start in range(0, problem.blocks_q, step)]
+
+
+def count_visible(problem: BlockProblem) -> torch.Tensor:
+    """Visible blocks over the whole batch and all heads, without waiting for the device."""
+    counts = [classify(problem, rows)[0].sum((1, 2, 3)) for rows in row_chunks(problem)]
+    return torch.stack(counts).sum(0).expand(problem.batch).sum() * problem.heads_q

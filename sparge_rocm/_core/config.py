@@ -1,0 +1,131 @@
+"""The settings that trade accuracy for speed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from sparge_rocm._core import checks
+from sparge_rocm._core.checks import Threshold
+
+BLOCK_SIZES = (64, 128)
+
+Span = tuple[int | None, int | None]
+
+_RANGES = {
+    "topk": (0.0, 1.0),
+    "cdf": (0.0, 1.0),
+    "sim_threshold": (-1.0, 1.0),
+    "pv_threshold": (0.0, math.inf),
+}
+_CHOICES: dict[str, tuple[str, ...] | tuple[int, ...]] = {
+    "predictor": ("mean", "probe"),
+    "block_m": BLOCK_SIZES,
+    "block_n": BLOCK_SIZES,
+    "pipeline": ("vsa", "jenga"),
+    "pv_skip": ("none", "warp", "block"),
+    "quant": ("none", "int8", "int8_fp8"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpargeConfig:
+    """How blocks are chosen and attended. Thresholds take a number or one value per query head.
+
+    Attributes:
+        topk: Keep max(1, floor(topk * visible blocks)) in each row. 1 keeps all.
+        cdf: Keep the fewest blocks whose predicted mass reaches this. 1 keeps all. With neither
+            `topk` nor `cdf`, the rule is cdf=0.94 (0.99 if causal), and under "probe" a row that
+            would keep nearly everything keeps everything.
+        predictor: "probe" scores a block by the true softmax mass that four of its queries give
+            it; "mean" by the product of its mean Q and mean K, as SpargeAttn does.
+        fill: Let each dropped block that no mask cuts join the softmax as one pooled key and
+            value for every 32 keys. Calls with a pattern never fill.
+        sim_threshold: Blocks whose mean cosine self-similarity is at most this are always kept.
+        smooth_k: Subtract K's mean before measuring similarity and before quantising.
+        attention_sink: Always keep the first key block.
+        keep_diagonal: Always keep the blocks on the diagonal and, under a causal mask, the block
+            before them.
+        dense_tokens: (start, stop) pairs, read as slices. These rows and columns stay dense.
+        min_tokens: A call with fewer queries or keys runs dense. None means the device's
+            break-even, or 0 when `topk`, `cdf` or a pattern was given.
+        block_m: Queries in a block.
+        block_n: Keys in a block.
+        pipeline: Whether a CK kernel walks a list ("vsa") or a map ("jenga"). Results are equal.
+        pv_skip: Let a group of rows skip a tile whose weights are all negligible.
+        pv_threshold: Negligible means at most 2 ** -pv_threshold of the row's largest so far.
+        quant: "int8" multiplies Q and K in 8 bits; "int8_fp8" also P and V.
+    """
+
+    topk: Threshold | None = None
+    cdf: Threshold | None = None
+    predictor: Literal["mean", "probe"] = "probe"
+    fill: bool = True
+    sim_threshold: Threshold | None = None
+    smooth_k: bool = True
+    attention_sink: bool = True
+    keep_diagonal: bool = True
+    dense_tokens: Sequence[Span] = ()
+    min_tokens: int | None = None
+    block_m: int = 128
+    block_n: int = 128
+    pipeline: Literal["vsa", "jenga"] = "vsa"
+    pv_skip: Literal["none", "warp", "block"] = "none"
+    pv_threshold: Threshold = 20.0
+    quant: Literal["none", "int8", "int8_fp8"] = "none"
+
+    def __post_init__(self) -> None:
+        require_one_rule(self.topk, self.cdf)
+        for name in _RANGES:
+            value = getattr(self, name)
+            if value is not None or name == "pv_threshold":
+                object.__setattr__(self, name, check_threshold(name, value))
+        for name, allowed in _CHOICES.items():
+            checks.choice(name, getattr(self, name), allowed)
+        for name in ("fill", "smooth_k", "attention_sink", "keep_diagonal"):
+            checks.flag(name, getattr(self, name))
+        object.__setattr__(self, "dense_tokens", _spans(self.dense_tokens))
+        tokens = self.min_tokens
+        if tokens is not None and not (checks.is_integer(tokens) and tokens >= 0):
+            raise ValueError(f"min_tokens={tokens!r} must be None or an integer of at least 0")
+
+
+def default_cdf(causal: bool) -> float:
+    """Higher under a causal mask, where fill is weaker and a few distant keys can matter."""
+    return 0.99 if causal else 0.94
+
+
+def check_threshold(name: str, value: object) -> float | tuple[float, ...]:
+    return checks.threshold(name, value, *_RANGES[name])
+
+
+def require_one_rule(topk: object, cdf: object) -> None:
+    if topk is not None and cdf is not None:
+        raise ValueError(f"topk={topk!r} and cdf={cdf!r} are two selection rules; give only one")
+
+
+def _spans(value: object) -> tuple[Span, ...]:
+    problem = (
+        "must be a sequence of (start, stop) pairs of integers or None, such as [(-256, None)]"
+    )
+    if value is None:
+        return ()
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"dense_tokens={value!r} {problem}")
+    # One pair on its own cannot be mistaken for a sequence of pairs.
+    pairs = [value] if _is_span(value) else value
+    if not all(_is_span(pair) for pair in pairs):
+        raise ValueError(f"dense_tokens={value!r} {problem}")
+    return tuple((_bound(start), _bound(stop)) for start, stop in pairs)
+
+
+def _is_span(value: object) -> bool:
+    return (
+        isinstance(value, list | tuple)
+        and len(value) == 2
+        and all(bound is None or checks.is_integer(bound) for bound in value)
+    )
+
+
+def _bound(value: int | None) -> int | None:
+    return None if value is None else int(value)

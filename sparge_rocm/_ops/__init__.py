@@ -1,0 +1,1 @@
+"""The `torch.library` ops. Kernels run inside them, out of `torch.compile`'s sight."""

@@ -1,0 +1,96 @@
+"""The ops over a `KeyIndex`: attention and its backward pass."""
+
+import math
+
+import torch
+
+from sparge_rocm._core.key_index import KeyIndex
+from sparge_rocm._core.options import GatherOptions
+from sparge_rocm._core.problem import GatherProblem, Grads
+from sparge_rocm._ops.library import (
+    as_kernels_read,
+    define_backward_op,
+    define_op,
+    empty_like_tokens,
+    lse_dtype,
+)
+from sparge_rocm.backends import dispatch
+
+Tensors = tuple[torch.Tensor, torch.Tensor]
+
+
+def attend_packed(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, index: KeyIndex, options: GatherOptions
+) -> Tensors:
+    """out [T, H, Dv] and lse [T, H], from [T, H, D] operands."""
+    q, k, v = unpacked(q, k, v)
+    out, lse = attn(GatherProblem(q, k, v, None, None, index, options, True))
+    return out.squeeze(0), lse.squeeze(0)  # indexing would copy the gradient
+
+
+def unpacked(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """[T, H, D] operands as [1, H, T, D] views."""
+    keys = k.unsqueeze(0).transpose(1, 2)
+    return q.unsqueeze(0).transpose(1, 2), keys, keys if v is k else v.unsqueeze(0).transpose(1, 2)
+
+
+def _empty_results(problem: GatherProblem) -> Tensors:
+    q = problem.q
+    out = empty_like_tokens(q, problem.v.shape[3], problem.bshd)
+    return out, q.new_empty(*out.shape[:3], dtype=lse_dtype(q))
+
+
+def _kernel_problem(problem: GatherProblem) -> GatherProblem:
+    if problem.q_pe is not None and not problem.q_pe.shape[3]:
+        problem = problem._replace(q_pe=None, k_pe=None)
+    return problem.with_unit_strides()
+
+
+def _attend(problem: GatherProblem) -> Tensors:
+    results, covered = _empty_results(problem), problem.covered
+    if covered != problem.q.shape[2]:
+        out, lse = map(problem.heads_first, results)
+        out[:, :, covered:], lse[:, :, covered:] = 0, -math.inf
+    if covered:
+        dispatch.run("gather_fwd", _kernel_problem(problem), results)
+    return results
+
+
+def _differentiate(problem: GatherProblem, grads: Grads) -> list[torch.Tensor]:
+    return [problem.heads_first(x) for x in _attn_backward(problem._replace(grads=grads))]
+
+
+def _empty_gradients(problem: GatherProblem) -> list[torch.Tensor]:
+    return [empty_like_tokens(x, x.shape[3], problem.bshd) for x in problem[:5] if x is not None]
+
+
+def _backward(problem: GatherProblem) -> list[torch.Tensor]:
+    gradients, covered, options = _empty_gradients(problem), problem.covered, problem.options
+    if not covered:
+        return [x.zero_() for x in gradients]
+    if covered != problem.q.shape[2]:
+        for d_q in gradients[::3]:
+            problem.heads_first(d_q)[:, :, covered:] = 0
+    if torch.are_deterministic_algorithms_enabled():
+        options = options._replace(deterministic=True)
+    assert problem.grads is not None
+    problem = _kernel_problem(
+        problem._replace(options=options, grads=as_kernels_read(problem.grads))
+    )
+    dispatch.run("gather_bwd", problem, gradients[:3] if problem.q_pe is None else gradients)
+    return gradients
+
+
+attn = define_op(
+    "gather_attn",
+    GatherProblem,
+    "(Tensor, Tensor)",
+    _attend,
+    _empty_results,
+    backward=_differentiate,
+)
+"""(out, lse), both contiguous and differentiable."""
+
+_attn_backward = define_backward_op(
+    "gather_attn_backward", GatherProblem, _backward, _empty_gradients
+)

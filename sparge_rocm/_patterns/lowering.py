@@ -1,0 +1,159 @@
+"""Slices as a `BlockLut` (loop Q), or as a `KeyIndex` (loop K, or sparse load)."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from sparge_rocm._core.block_lut import BlockLut, lut_from_pairs
+from sparge_rocm._core.key_index import KeyIndex
+from sparge_rocm._core.util import cdiv
+from sparge_rocm._patterns.slices import Slices, cut, expand, grid, join, order, reach
+
+TILE_COSTS = {128: 1.0, 64: 0.4}
+"""The time of a full square tile of each size, forward and backward, as measured on an H200."""
+
+_MASKED_COST = 1.15  # of a masked tile, against a full one
+
+
+class Tiling(NamedTuple):
+    """Slices cut along a grid. It is enough to price the tiles, and does not yet list them."""
+
+    block: int
+    lengths: tuple[int, int]
+    owners: torch.Tensor  # the query tile of each run of full tiles
+    firsts: torch.Tensor  # its first key tile
+    counts: torch.Tensor
+    pieces: Slices  # each lies within one tile
+
+    @classmethod
+    def best(cls, slices: Slices, lengths: tuple[int, int]) -> "Tiling":
+        return min((cls.of(slices, lengths, x) for x in TILE_COSTS), key=lambda option: option.cost)
+
+    @classmethod
+    def of(cls, slices: Slices, lengths: tuple[int, int], block: int) -> "Tiling":
+        q_edges, k_edges = (grid(tokens, block, slices.min_offset.device) for tokens in lengths)
+        strips, owners = cut(slices, q_edges)
+        start, stop = strips.shared_keys
+        firsts = -(-start // block)
+        counts = (stop // block - firsts).clamp(min=0) * (strips.heights == block)
+        rest = strips.without_keys(firsts * block, (firsts + counts) * block)
+        pieces = join(cut(rest.transposed, k_edges)[0].transposed, (block, block))
+        return cls(block, lengths, owners, firsts, counts, pieces)
+
+    @property
+    def cost(self) -> float:
+        return TILE_COSTS[self.block] * (int(self.counts.sum()) + _MASKED_COST * self.pieces.size)
+
+    def lower(self) -> tuple[BlockLut, BlockLut]:
+        """q_to_kv and kv_to_q."""
+        block, pieces = self.block, self.pieces
+        runs, full_keys = expand(self.firsts, self.counts)
+        queries = torch.cat([self.owners[runs], pieces.q_start // block])
+        keys = torch.cat([full_keys, pieces.k_start // block])
+        start, stop = pieces.shared_keys
+        masked = (pieces.heights < block) | (stop - start < block)  # joining may have filled one
+        mask_ids = torch.cat([torch.full_like(runs, -1), (masked.cumsum(0) - 1).where(masked, -1)])
+        pieces = pieces.pick(masked)
+        blank = runs.new_zeros(0 if pieces.size else 1, 6)  # kernels need one box to point at
+        rows, columns = (cdiv(tokens, block) for tokens in self.lengths)
+        return (
+            lut_from_pairs(queries, keys, mask_ids, rows, torch.cat([pieces.boxes, blank])),
+            lut_from_pairs(
+                keys, queries, mask_ids, columns, torch.cat([pieces.transposed.boxes, blank])
+            ),
+        )
+
+
+def fitted(lut: BlockLut, owners: int) -> BlockLut:
+    """The LUT, with an empty list for each owner past the last range."""
+    missing = owners - lut.indices.shape[2]
+    if not torch.compiler.is_compiling() and missing == 0:  # the test would cost a recompilation
+        return lut
+    indices, counts = (torch.nn.functional.pad(x, (0, 0, 0, missing)) for x in lut[:2])
+    ids = (
+        None if lut.mask_ids is None else torch.nn.functional.pad(lut.mask_ids, (0, 0, 0, missing))
+    )
+    return BlockLut(indices, counts, ids, lut.boxes)
+
+
+_SIZES = (128, 64, 32, 16, 4, 1)  # queries in a group
+_STEP_ROWS, _STEP_KEYS = 128, 64
+# The time of a step, forward and backward, in the unit of `TILE_COSTS`.
+_COST_OF_KEYS, _COST_OF_ROWS = 0.42, 0.45
+_RUNS = (64, 8, 1)  # few, since each compiles its own kernels
+_PADDING = 1 / 16  # of a list, that a longer run may add
+
+
+class Grouping(NamedTuple):
+    """A division of the queries into groups of at most `queries`."""
+
+    slices: Slices
+    edges: torch.Tensor
+    queries: int
+    steps: int
+
+    @classmethod
+    def best(cls, slices: Slices) -> "Grouping":
+        """The heads are not known yet, so it has to do well both with and without packing."""
+        options = (cls(slices, *x, _steps(slices, x[0])) for x in _divisions(slices))
+        return min(options, key=lambda option: option.cost(1) * option.cost(16))
+
+    def cost(self, packed: int) -> float:
+        """For one query head, when `packed` of them share each gather."""
+        rows = self.queries * packed
+        step = _COST_OF_KEYS * cdiv(rows, _STEP_ROWS) + _COST_OF_ROWS * rows / _STEP_ROWS
+        return self.steps * step / packed
+
+    def lower(self) -> KeyIndex:
+        edges = self.edges
+        strips, groups = cut(self.slices, edges)
+        widths = strips.widths
+        run = next(x for x in _RUNS if (-widths % x).sum() <= _PADDING * widths.sum())
+        start, stop = strips.shared_keys
+        counts = ((stop - start) // run).clamp(min=0) * (strips.heights == edges.diff()[groups])
+        rest = strips.without_keys(start, start + counts * run)
+
+        # A list has two sections: its full runs, and then those that have a box.
+        sections = torch.cat([2 * groups, 2 * reach(rest, edges)[0] + 1])
+        firsts = torch.cat([start, rest.k_start])
+        counts = torch.cat([counts, -(-rest.widths // run)])
+        parts = order(sections, firsts)
+        sources, within = expand(torch.zeros_like(counts), counts[parts])
+        sources = parts[sources]
+        sizes = edges.new_zeros(2 * len(edges) - 1).index_add_(0, sections + 1, counts)
+        ends = sizes.cumsum(0)
+        table = torch.stack([edges[:-1], edges[1:], ends[:-1:2], ends[1::2], ends[2::2]], 1)
+        # The longest lists start first, so that none of them is left to run alone.
+        table = table[(table[:, 2] - table[:, 4]).argsort(stable=True)]
+        return KeyIndex(
+            (firsts[sources] + within * run).int(),
+            table.int(),
+            box_ids=(sources - strips.size).clamp(min=0).int() if rest.size else None,
+            boxes=rest.boxes if rest.size else None,
+            group_size=self.queries,
+            run_length=run,
+            covered=int(edges[-1]),
+        )
+
+
+def _divisions(slices: Slices) -> Iterator[tuple[torch.Tensor, int]]:
+    """For each size: groups that stop wherever a range does, and groups on a regular grid.
+
+    The first need no masks. The second stay large when ranges overlap at many offsets.
+    """
+    bounds = torch.cat([slices.q_start.new_zeros(1), slices.q_start, slices.q_stop]).unique()
+    for size in _SIZES:
+        counts = -(-bounds.diff() // size)
+        spans, within = expand(torch.zeros_like(counts), counts)
+        yield torch.cat([bounds[spans] + within * size, bounds[-1:]]), size
+        if (bounds[:-1] % size).any():
+            yield grid(int(bounds[-1]), size, bounds.device).minimum(bounds[-1]), size
+
+
+def _steps(slices: Slices, edges: torch.Tensor) -> int:
+    """Starting a group counts as a step. Slices count at their whole width, even triangles."""
+    first, stop = reach(slices, edges)
+    widths, changes = slices.widths, torch.zeros_like(edges)
+    keys = changes.index_add_(0, first, widths).index_add_(0, stop, -widths).cumsum(0)[:-1]
+    return len(keys) + int((-(-keys // _STEP_KEYS)).sum())

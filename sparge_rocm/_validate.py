@@ -1,0 +1,288 @@
+"""From `attn`'s arguments to a `BlockProblem`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from sparge_rocm._core import checks
+from sparge_rocm._core.checks import Threshold
+from sparge_rocm._core.config import SpargeConfig, check_threshold, default_cdf, require_one_rule
+from sparge_rocm._core.options import UNBOUNDED, Options
+from sparge_rocm._core.problem import BlockProblem
+from sparge_rocm._patterns.block_pattern import BlockPattern
+from sparge_rocm._patterns.flex import ElementMasks
+
+WindowSize = tuple[int | None, int | None]
+
+_DEFAULT_CONFIG = SpargeConfig()
+_INT32_MAX = 2**31 - 1
+
+# The length below which the default config runs dense, as measured in docs/results/benchmarks.md.
+_BREAK_EVEN_CPU = 4096
+_BREAK_EVEN_GPU = 8192
+
+
+class Request(NamedTuple):
+    """A problem, which may be empty, and what else decides how `attn` serves it."""
+
+    problem: BlockProblem
+    general_mask: torch.Tensor | None  # an attn_mask that is more than key padding, in 4-D
+    dropout_p: float
+    too_short: bool  # below min_tokens; the options then keep everything, exactly
+    pattern: BlockPattern | None
+    element_masks: ElementMasks | None  # what the pattern's mask_mod keeps of its blocks
+    return_lse: bool
+    by_sdpa: bool = False
+
+    def with_problem(self, **changes: Any) -> "Request":
+        return self._replace(problem=self.problem._replace(**changes))
+
+
+def parse(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor | None,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = True,
+    topk: Threshold | None = None,
+    cdf: Threshold | None = None,
+    config: SpargeConfig | None = None,
+    pattern: BlockPattern | None = None,
+    window: WindowSize | None = None,
+    align: str = "top_left",
+    layout: str = "bhsd",
+    backend: str = "auto",
+    workspace: torch.Tensor | None = None,
+    return_lse: bool = False,
+) -> Request:
+    """Without a V, the problem only predicts."""
+    checks.choice("layout", layout, ("bhsd", "bshd"))
+    checks.operands(q, k, v, layout, enable_gqa is not False)
+    if layout == "bshd":
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), None if v is None else v.transpose(1, 2)
+    key_mask = general_mask = block_mask = element_masks = tile_size = None
+    if attn_mask is not None:
+        key_mask, general_mask = _split_mask(attn_mask, q, k)
+    if pattern is not None:
+        _check_pattern(pattern, topk, cdf)
+        block_mask, tile_size = pattern._table_for(q, k), pattern._tile_size
+        element_masks = pattern._masks_for(q)
+    if workspace is not None:
+        _check_workspace(workspace, q)
+
+    _, heads, seq_q, head_dim = q.shape
+    left, right = (UNBOUNDED, UNBOUNDED) if window is None else _window(window)
+    if isinstance(topk, list | tuple) or isinstance(cdf, list | tuple):
+        topk, cdf = _Floats.of(topk), _Floats.of(cdf)
+    settings: tuple[Any, ...] = (
+        *(dropout_p, is_causal, scale, enable_gqa, topk, cdf, config, left, right, align, backend),
+        *(return_lse, heads, head_dim, q.is_cpu, *(tile_size or ())),
+    )
+    repeatable = not torch.compiler.is_compiling() and _IMMUTABLE.issuperset(map(type, settings))
+    options, sign, min_tokens, dropout_p = (_recall if repeatable else _read_settings)(*settings)
+    too_short = seq_q < min_tokens or k.shape[2] < min_tokens
+    problem = BlockProblem(
+        q if sign == 1 else q * sign,
+        k,
+        v,
+        key_mask,
+        block_mask,
+        keeping_all(options) if too_short else options,
+        layout == "bshd",
+    )
+    return Request(problem, general_mask, dropout_p, too_short, pattern, element_masks, return_lse)
+
+
+def keeping_all(options: Options) -> Options:
+    """Exact attention under the same masks."""
+    return options._replace(
+        predictor="mean",
+        fill=False,
+        round_up=False,
+        use_cdf=False,
+        threshold=(1.0,),
+        pv_skip="none",
+        quant="none",
+    )
+
+
+def break_even(on_cpu: bool) -> int:
+    return _BREAK_EVEN_CPU if on_cpu else _BREAK_EVEN_GPU
+
+
+def _read_settings(
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    topk: Threshold | None,
+    cdf: Threshold | None,
+    config: SpargeConfig | None,
+    left: int,
+    right: int,
+    align: str,
+    backend: str,
+    return_lse: bool,
+    heads: int,
+    head_dim: int,
+    on_cpu: bool,
+    *pattern_tile: int,
+) -> tuple[Options, int, int, float]:
+    """The options, the scale's sign, min_tokens and dropout_p."""
+    checks.choice("align", align, ("top_left", "bottom_right"))
+    checks.settings(backend, is_causal=is_causal, enable_gqa=enable_gqa, return_lse=return_lse)
+    dropout_p = checks.number("dropout_p", dropout_p, 0.0, 1.0)
+    config = _DEFAULT_CONFIG if config is None else config
+    if not isinstance(config, SpargeConfig):
+        raise TypeError(f"config must be a SpargeConfig, not {type(config).__name__}")
+    scale, sign = checks.split_scale(scale, head_dim)
+    right, predicts = 0 if is_causal else right, not pattern_tile
+    block_m, block_n = pattern_tile or (config.block_m, config.block_n)
+    rule, threshold = _rule(topk, cdf, config)
+    similarity = -1.0 if config.sim_threshold is None else config.sim_threshold
+    options = Options(
+        backend=backend,
+        scale=scale,
+        left=left,
+        right=right,
+        bottom_right=align == "bottom_right",
+        is_part=False,
+        shift=0,
+        predictor=config.predictor,
+        fill=config.fill and predicts,
+        round_up=threshold is None and config.predictor == "probe" and predicts,
+        use_cdf=rule == "cdf",
+        threshold=_per_head(
+            rule, default_cdf(right == 0) if threshold is None else threshold, heads
+        ),
+        sim_threshold=_per_head("sim_threshold", similarity, heads),
+        smooth_k=config.smooth_k,
+        attention_sink=config.attention_sink,
+        keep_diagonal=config.keep_diagonal,
+        dense_tokens=_span_bounds(config),
+        block_m=block_m,
+        block_n=block_n,
+        pipeline=config.pipeline,
+        pv_skip=config.pv_skip,
+        pv_threshold=_per_head("pv_threshold", config.pv_threshold, heads),
+        quant=config.quant,
+        softcap=0.0,
+        deterministic=False,
+    )
+    min_tokens = config.min_tokens
+    if min_tokens is None:
+        min_tokens = break_even(on_cpu) if threshold is None else 0
+    return options, sign, min_tokens if predicts else 0, dropout_p
+
+
+class _Floats(tuple[float, ...]):
+    """Per-head values that can key a cache. In a plain tuple, True would pass for 1.0."""
+
+    @classmethod
+    def of(cls, value: Any) -> Any:
+        plain = isinstance(value, list | tuple) and not torch.compiler.is_compiling()
+        return cls(value) if plain and set(map(type, value)) == {float} else value
+
+
+_IMMUTABLE = frozenset((type(None), bool, int, float, str, _Floats, SpargeConfig))
+
+# Reading the settings takes as long as launching the kernels, and a model repeats a few of them.
+_recall = functools.lru_cache(maxsize=1024, typed=True)(_read_settings)
+
+
+def _split_mask(
+    mask: torch.Tensor, q: torch.Tensor, k: torch.Tensor
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """(key padding as [B, Sk], any other mask), judged by shape and strides, never by values."""
+    checks.tensor("attn_mask", mask)
+    if mask.dtype not in (torch.bool, torch.float32, q.dtype):
+        raise TypeError(f"attn_mask has dtype {mask.dtype}; use bool, float32 or q's {q.dtype}")
+    checks.beside_q("attn_mask", mask, q)
+    cells = (*q.shape[:3], k.shape[2])
+    shape = (1,) * (4 - mask.dim()) + tuple(mask.shape)
+    if len(shape) != 4 or not checks.broadcasts(shape, cells):
+        raise ValueError(
+            f"attn_mask has shape {tuple(mask.shape)}, which does not broadcast to {cells}; "
+            f"key padding is bool {(cells[0], 1, 1, cells[3])}"
+        )
+    mask = mask[(None,) * (4 - mask.dim())]
+    for dim in (1, 2):
+        if mask.stride(dim) == 0:
+            mask = mask.narrow(dim, 0, min(1, mask.shape[dim]))
+    if mask.dtype == torch.bool and mask.shape[1] == 1 and mask.shape[2] == 1:
+        return mask[:, 0, 0].expand(cells[0], cells[3]), None
+    return None, mask
+
+
+def _window(window: WindowSize) -> list[int]:
+    sides = []
+    for side in window if isinstance(window, list | tuple) and len(window) == 2 else ():
+        if side is None or (checks.is_integer(side) and side >= -1):
+            sides.append(UNBOUNDED if side is None else min(int(side), _INT32_MAX))
+    if len(sides) != 2:
+        raise ValueError(
+            f"window={window!r} must be (left, right): how many keys a query sees on each side, "
+            "with -1 or None for no limit"
+        )
+    return sides
+
+
+def _check_pattern(pattern: object, topk: object, cdf: object) -> None:
+    if not isinstance(pattern, BlockPattern):
+        raise TypeError(
+            f"pattern must be a BlockPattern, not {type(pattern).__name__}; "
+            "see BlockPattern.from_mask, from_lut and from_flex"
+        )
+    if topk is not None or cdf is not None:
+        rule = f"topk={topk!r}" if cdf is None else f"cdf={cdf!r}"
+        raise ValueError(
+            f"{rule} has no effect with pattern=, which fixes the blocks; give only one"
+        )
+
+
+def _rule(
+    topk: Threshold | None, cdf: Threshold | None, config: SpargeConfig
+) -> tuple[str, Threshold | None]:
+    """The selection rule's name and threshold. A shortcut replaces the config's rule."""
+    require_one_rule(topk, cdf)
+    if topk is not None:
+        return "topk", check_threshold("topk", topk)
+    if cdf is not None:
+        return "cdf", check_threshold("cdf", cdf)
+    return ("cdf", config.cdf) if config.topk is None else ("topk", config.topk)
+
+
+def _per_head(name: str, value: Threshold, heads: int) -> tuple[float, ...]:
+    values = value if isinstance(value, Sequence) else [float(value)]
+    if isinstance(value, Sequence) and not checks.broadcasts([len(value)], [heads]):
+        raise ValueError(
+            f"{name} has {len(value)} values but q has {heads} heads; "
+            "give one number, or one per query head"
+        )
+    # In fp32 they stay finite, and a negative one does not round to -0.
+    return tuple(-1.0 if item < 0 else min(item, 1e30) for item in values)
+
+
+def _span_bounds(config: SpargeConfig) -> tuple[int, ...]:
+    bounds = []
+    for start, stop in config.dense_tokens:
+        bounds += [0 if start is None else start, _INT32_MAX if stop is None else stop]
+    return tuple(max(-_INT32_MAX, min(bound, _INT32_MAX)) for bound in bounds)
+
+
+def _check_workspace(workspace: torch.Tensor, q: torch.Tensor) -> None:
+    checks.tensor("workspace", workspace)
+    if workspace.dtype != torch.uint8:
+        raise TypeError(f"workspace has dtype {workspace.dtype}; it must be torch.uint8")
+    if workspace.dim() != 1 or not workspace.is_contiguous():
+        raise ValueError(
+            f"workspace has shape {tuple(workspace.shape)} and strides {workspace.stride()}; "
+            "it must be a contiguous vector"
+        )
+    checks.beside_q("workspace", workspace, q)

@@ -1,0 +1,64 @@
+"""An AMD GPU, real or simulated, and the kernels loaded on it."""
+
+import threading
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+
+import torch
+
+from sparge_rocm import _C
+from sparge_rocm._core.device import SimulatedDevice, require_no_capture, simulator_of
+from sparge_rocm._core.torch_internals import current_stream
+from sparge_rocm.backends.ck import hip
+from sparge_rocm.codegen import _build
+from sparge_rocm.codegen._spec import KernelSpec
+
+
+class Device:
+    def __init__(self, memory: torch.device, arch: str, entry_points: Mapping[str, int]) -> None:
+        self.memory = memory
+        self.arch = arch
+        self._index = memory.index if memory.type == "cuda" else None
+        # For each trial that the self-check has run: what was wrong, or None.
+        self.verdicts: dict[Hashable, str | None] = {}
+        self.lock = threading.RLock()
+        self._runtime = _C.Runtime(entry_points)
+        self._kernels: dict[KernelSpec, _C.Kernel] = {}
+
+    @property
+    def stream(self) -> int:
+        return current_stream(self._index) if self._index is not None else 0
+
+    def kernels(self, specs: Sequence[KernelSpec]) -> list[_C.Kernel]:
+        """Builds and loads those that are new. This must be the current device."""
+        try:
+            return [self._kernels[spec] for spec in specs]
+        except KeyError:
+            pass
+        require_no_capture(self.memory, "build and load its kernels")
+        with self.lock:
+            new = [spec for spec in dict.fromkeys(specs) if spec not in self._kernels]
+            for spec, code_object in zip(new, _build.build_all(new, self.arch), strict=True):
+                self._kernels[spec] = _C.Kernel(self._runtime, code_object, spec.name)
+        return self.kernels(specs)
+
+
+_lock = threading.Lock()
+_real: dict[torch.device, Device] = {}
+_simulated: weakref.WeakKeyDictionary[SimulatedDevice, Device] = weakref.WeakKeyDictionary()
+
+
+def device_of(memory: torch.device) -> Device | None:
+    """The AMD GPU that runs kernels on tensors in this memory, if there is one."""
+    if (simulator := simulator_of(memory)) is not None:
+        with _lock:
+            if simulator not in _simulated:
+                _simulated[simulator] = Device(memory, simulator.arch, simulator.entry_points)
+            return _simulated[simulator]
+    if memory.type != "cuda" or not torch.version.hip:
+        return None
+    with _lock:
+        if memory not in _real:
+            target = torch.cuda.get_device_properties(memory).gcnArchName  # gfx942:sramecc+:xnack-
+            _real[memory] = Device(memory, target.partition(":")[0], hip.entry_points())
+        return _real[memory]

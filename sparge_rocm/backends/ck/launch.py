@@ -1,0 +1,210 @@
+"""Which instances a problem runs, and the one call into the extension that queues them all."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from sparge_rocm import _C
+from sparge_rocm._core.device import constant_table, per_head, simulator_of
+from sparge_rocm._core.options import PV_SKIP_OFF
+from sparge_rocm._core.problem import BlockProblem, Stages, strides_of
+from sparge_rocm.backends.ck.device import Device, device_of
+from sparge_rocm.codegen import _prediction
+from sparge_rocm.codegen._attention import AttentionSpec
+from sparge_rocm.codegen._spec import KernelSpec
+
+DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+_DROPPED, _FILLED = 0, 3  # of TileKind in hip_csrc/attention_args.hpp
+_ABSENT = (0, 0, 0, 0)
+
+
+class HeadGroup(NamedTuple):
+    """Query heads that share an attention kernel."""
+
+    heads: tuple[int, ...] | None  # None means all
+    spec: AttentionSpec
+
+
+class Launches:
+    """The kernels of all problems with one plan key. They are loaded by the first run."""
+
+    def __init__(self, problem: BlockProblem) -> None:
+        stages = Stages.of(problem)
+        self._sizes = _sizes(problem, stages)
+        self._stages = list(_pre_passes(problem, stages))
+        self._groups = [] if problem.v is None else _head_groups(problem, stages.fills)
+        self._loaded: tuple[Device, _C.Plan, list[torch.Tensor]] | None = None
+        self.workspace_bytes = self._sizes.workspace_bytes()
+
+    @property
+    def specs(self) -> list[KernelSpec]:
+        return [spec for _, spec in (*self._stages, *self._groups)]
+
+    def run(
+        self, problem: BlockProblem, results: Sequence[torch.Tensor], workspace: torch.Tensor
+    ) -> None:
+        """`results` are out and lse, or without a V the block mask."""
+        if self._loaded is None:
+            self._loaded = self._load(problem, results)
+        device, plan, tables = self._loaded
+        q, k, v, key_mask, block_mask = inputs = problem[:5]
+        outputs = () if v is None else results
+        call = (
+            q.data_ptr(),
+            k.data_ptr(),
+            0 if v is None else v.data_ptr(),
+            0 if key_mask is None else key_mask.data_ptr(),
+            0 if block_mask is None else block_mask.data_ptr(),
+            *((0, 0) if v is None else map(torch.Tensor.data_ptr, outputs)),
+            workspace.data_ptr(),
+            device.stream,
+            k.shape[2],
+            problem.window,
+            k.stride(),
+            _ABSENT if v is None else v.stride(),
+            0 if key_mask is None else key_mask.stride(0),
+        )
+        if (simulator := simulator_of(device.memory)) is None:
+            plan.launch(*call)
+        else:
+            reads = [x for x in (*inputs, *tables) if x is not None]
+            with simulator.memory(reads, [*self.buffers(problem, workspace).values(), *outputs]):
+                plan.launch(*call)
+        if v is None:
+            results[0].copy_(self.kept_blocks(problem, workspace))
+
+    def buffers(self, problem: BlockProblem, workspace: torch.Tensor) -> dict[str, torch.Tensor]:
+        """The bytes of each buffer in the workspace, by its name in hip_csrc/host/workspace.hpp."""
+        layout = self._sizes.workspace_layout(problem.k.shape[2])
+        return {name: workspace[start:stop] for name, (start, stop) in layout.items()}
+
+    def kept_blocks(self, problem: BlockProblem, workspace: torch.Tensor) -> torch.Tensor:
+        """After `run`: a new bool [B, Hq, Nq, Nk] tensor."""
+        start, stop = self._sizes.workspace_layout(problem.seq_k)["map"]
+        kinds = workspace[start:stop].view(problem.map_shape)
+        return (kinds != _DROPPED) & (kinds != _FILLED)
+
+    def _load(
+        self, problem: BlockProblem, results: Sequence[torch.Tensor]
+    ) -> tuple[Device, _C.Plan, list[torch.Tensor]]:
+        """The device, the extension's plan, and the constant tables that it points to."""
+        device, tables = device_of(problem.q.device), _Tables(problem.q.device)
+        assert device is not None
+        kernels = iter(device.kernels(self.specs))
+        stages = [(name, next(kernels)) for name, _ in self._stages]
+        groups = [
+            (next(kernels), tables.integers(heads), len(heads or range(problem.heads_q)))
+            for heads, _ in self._groups
+        ]
+        out = None if problem.v is None else problem.heads_first(results[0])
+        plan = _C.Plan(self._sizes, _arguments(problem, out, tables), stages, groups)
+        return device, plan, tables.tensors
+
+
+class _Tables:
+    """Turns constants into addresses on the device, and remembers the tensors."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self._device = device
+
+    def integers(self, values: tuple[int, ...] | None) -> int:
+        return self._address(constant_table(values, torch.int32, self._device)) if values else 0
+
+    def threshold(self, values: Sequence[float]) -> _C.Threshold:
+        value = per_head(values, self._device)
+        if isinstance(value, torch.Tensor):
+            return _C.Threshold(table=self._address(value))
+        return _C.Threshold(value=value)
+
+    def _address(self, table: torch.Tensor) -> int:
+        self.tensors.append(table)
+        return table.data_ptr()
+
+
+def _sizes(problem: BlockProblem, stages: Stages) -> _C.Problem:
+    """With the most keys that a problem of this plan can have."""
+    sizes, options = _C.Problem(), problem.options
+    sizes.batch, sizes.heads_q, sizes.seq_q, sizes.head_dim = problem.q.shape
+    sizes.heads_k, sizes.seq_k = problem.heads_k, problem.blocks_k * options.block_n
+    sizes.block_m = options.block_m
+    sizes.has_key_mask = problem.key_mask is not None
+    sizes.builds_lut = problem.v is not None and options.pipeline == "vsa"
+    for name, needed in stages._asdict().items():
+        setattr(sizes, name, needed)
+    return sizes
+
+
+def _arguments(problem: BlockProblem, out: torch.Tensor | None, tables: _Tables) -> _C.Arguments:
+    options, arguments = problem.options, _C.Arguments()
+    for name, x in zip(
+        ("q", "k", "v", "key_mask", "block_mask", "out"), (*problem[:5], out), strict=True
+    ):
+        setattr(arguments, name, _C.View(() if x is None else strides_of(x)))
+    arguments.scale, arguments.mean_query_scale = options.scale, problem.mean_query_scale
+    arguments.causal = problem.causal
+    arguments.use_cdf = options.use_cdf
+    arguments.attention_sink = options.attention_sink
+    arguments.keep_diagonal = options.keep_diagonal
+    arguments.round_up = options.round_up
+    arguments.threshold = tables.threshold(options.threshold)
+    arguments.sim_threshold = tables.threshold(options.sim_threshold)
+    arguments.pv_threshold = tables.threshold(options.pv_threshold)
+    arguments.dense_tokens = tables.integers(options.dense_tokens)
+    arguments.dense_spans = len(options.dense_tokens) // 2
+    return arguments
+
+
+def _pre_passes(problem: BlockProblem, stages: Stages) -> Iterator[tuple[str, KernelSpec]]:
+    """The kernels ahead of attention, in order, by their names in hip_csrc/host/plan.hpp."""
+    dtype, head_dim = DTYPE_NAMES[problem.q.dtype], problem.head_dim
+    k_stats = _prediction.KStatsSpec(dtype, head_dim, stages.int8_qk)
+    v_stats = _prediction.VStatsSpec(dtype, head_dim)
+    if problem.key_mask is not None:
+        yield "key_bits", _prediction.KeyBitsSpec()
+    if stages.centres_k:
+        yield "k_pool", k_stats
+        yield "k_mean", _prediction.KMeanSpec(head_dim)
+    if (stages.selects and not stages.probes) or stages.tests_similarity or stages.int8_qk:
+        yield "k_stats", k_stats
+    if stages.fp8_v:
+        yield "v_amax", v_stats
+        yield "v_scale", _prediction.VScaleSpec(head_dim)
+        yield "v_quantise", v_stats
+    if stages.fills:
+        yield "mean_query", _prediction.TiltSpec(dtype, head_dim)
+        yield "groups", _prediction.GroupsSpec(dtype, head_dim)
+        if stages.int8_qk:
+            yield "group_k_quantise", k_stats
+        if stages.fp8_v:
+            yield "group_v_quantise", v_stats
+    if stages.probes:
+        yield "probe", _prediction.ProbeSpec(dtype, head_dim)
+    yield "block_map", _prediction.BlockMapSpec(dtype, head_dim, stages.int8_qk)
+
+
+def _head_groups(problem: BlockProblem, fills: bool) -> list[HeadGroup]:
+    """Heads that never skip run the plain instance, which does not pay for the vote."""
+    options = problem.options
+
+    def spec(pv_skip: str) -> AttentionSpec:
+        return AttentionSpec(
+            pipeline=options.pipeline,
+            dtype=DTYPE_NAMES[problem.q.dtype],
+            head_dim=problem.head_dim,
+            block_m=options.block_m,
+            masked=problem.masked or options.quant != "none" or fills,
+            pv_skip=pv_skip,
+            quant=options.quant,
+            fill=fills,
+        )
+
+    heads: dict[str, list[int]] = {}
+    for head, threshold in enumerate(options.pv_threshold):
+        heads.setdefault(options.pv_skip if threshold < PV_SKIP_OFF else "none", []).append(head)
+    return [
+        HeadGroup(tuple(members) if len(heads) > 1 else None, spec(mode))
+        for mode, members in heads.items()
+    ]

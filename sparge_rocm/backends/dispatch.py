@@ -1,0 +1,162 @@
+"""The table of kernels, the choice among them, and the one cache of plans."""
+
+import functools
+import importlib
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from sparge_rocm._core.device import simulated_device
+from sparge_rocm._core.torch_internals import enter_device, leave_device
+from sparge_rocm._core.util import warn_once
+from sparge_rocm._core.workspace import ALIGNMENT
+from sparge_rocm.backends.kernel import Kernel, OutOfScope, Plan, Problem
+from sparge_rocm.backends.triton import has_gluon_hopper
+
+MAX_PLANS = 512
+
+
+class Row(NamedTuple):
+    module: str  # a `Kernel` under `backends`; its first part is the back end's name
+    loads_if: Callable[[torch.Tensor], bool] | None = None  # given a tensor of the problem
+
+    @property
+    def backend(self) -> str:
+        return self.module.partition(".")[0]
+
+
+KERNELS: dict[str, tuple[Row, ...]] = {
+    "predict": (Row("ck.block_fwd"), Row("triton.predict"), Row("torch.predict")),
+    "block_fwd": (
+        Row("ck.block_fwd"),
+        Row("triton.sm90.block_fwd", has_gluon_hopper),
+        Row("triton.block.fwd"),
+        Row("torch.block_fwd"),
+    ),
+    "block_bwd": (
+        Row("triton.sm90.block_bwd", has_gluon_hopper),
+        Row("triton.block.bwd"),
+        Row("torch.block_bwd"),
+    ),
+    "gather_fwd": (
+        Row("triton.gather.autotune"),
+        Row("triton.gather.dense_scan"),
+        Row("triton.sm90.gather_fwd", has_gluon_hopper),
+        Row("triton.sm90.mla_fwd", has_gluon_hopper),
+        Row("triton.gather.fwd"),
+        Row("torch.gather_fwd"),
+    ),
+    "gather_bwd": (Row("triton.gather.bwd"), Row("torch.gather_bwd")),
+    "qsa_select": (Row("triton.qsa_select"), Row("torch.qsa_select")),
+    "qsa_union": (Row("triton.qsa_union"), Row("torch.qsa_union")),
+}
+"""Each operation's kernels, fastest first. A back end's most general kernel is its last."""
+
+_BACKWARD = ("block_bwd", "gather_bwd")
+_NO_WORKSPACE = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+def run(
+    operation: str,
+    problem: Problem,
+    results: Sequence[torch.Tensor],
+    workspace: torch.Tensor | None = None,
+) -> None:
+    x = problem[0]
+    previous = enter_device(x.get_device()) if x.is_cuda else None
+    try:
+        plan = _look_up(operation, problem)[1]
+        if workspace is not None or plan.workspace_bytes:
+            workspace = _aligned(workspace, plan.workspace_bytes + ALIGNMENT, x)
+        plan.run(problem, results, _NO_WORKSPACE if workspace is None else workspace)
+    finally:
+        if previous is not None:
+            leave_device(previous)
+
+
+def backend_for(operation: str, problem: Problem) -> str:
+    return _look_up_on_device(operation, problem)[0]
+
+
+def workspace_size(operation: str, problem: Problem) -> int:
+    """Includes the slack that lets a workspace start at any address."""
+    return _look_up_on_device(operation, problem)[1].workspace_bytes + ALIGNMENT
+
+
+@functools.lru_cache(maxsize=MAX_PLANS)
+def plan_slot(key: Hashable) -> list[tuple[str, Plan]]:
+    """The cache. A slot is empty until a back end and its plan have been chosen."""
+    return []
+
+
+def _look_up(operation: str, problem: Problem) -> tuple[str, Plan]:
+    simulator = simulated_device.get()
+    device = problem[0].device, None if simulator is None else weakref.ref(simulator)
+    slot = plan_slot((operation, device, problem.plan_key()))
+    if not slot:
+        row = _choose(operation, problem)
+        slot.append((row.backend, _load(row.module).plan(problem)))
+    return slot[0]
+
+
+def _look_up_on_device(operation: str, problem: Problem) -> tuple[str, Plan]:
+    with torch.cuda.device_of(problem[0]):
+        return _look_up(operation, problem)
+
+
+def _aligned(given: torch.Tensor | None, needed: int, beside: torch.Tensor) -> torch.Tensor:
+    if given is None:
+        given = beside.new_empty(needed, dtype=torch.uint8)
+    elif given.numel() < needed:
+        raise ValueError(
+            f"workspace has {given.numel()} bytes but this call needs {needed}; "
+            "size it with sparge_rocm.workspace_size"
+        )
+    slack = -given.data_ptr() % ALIGNMENT
+    return given[slack:] if slack else given
+
+
+def _choose(operation: str, problem: Problem) -> Row:
+    """The first kernel that serves, of the named back end or of those native to the device.
+
+    A backward pass only prefers the named one: that may have none, or have been emulated.
+    """
+    named, rows = problem.options.backend, KERNELS[operation]
+    backends = list(dict.fromkeys(row.backend for row in rows))
+    if named != "auto":
+        others = ", ".join(map(repr, backends))
+        found = (
+            _ask(named, rows, problem) or f"it has no {operation} kernel; use {others} or 'auto'"
+        )
+        if isinstance(found, Row):
+            return found
+        if operation not in _BACKWARD:
+            raise NotImplementedError(f"backend={named!r} cannot serve this call: {found}")
+    for backend in backends:
+        if not _load(backend).is_native(problem[0].device):
+            continue
+        if isinstance(found := _ask(backend, rows, problem), Row):
+            return found
+        if not isinstance(found, OutOfScope):
+            warn_once(f"using a slower back end, because {backend} cannot serve this call: {found}")
+    raise NotImplementedError(f"no back end has a {operation} kernel for this call")
+
+
+def _ask(backend: str, rows: Sequence[Row], problem: Problem) -> Row | str:
+    """The back end's first kernel that serves, or else the last one's reason, if it has any."""
+    reason = ""
+    try:
+        for row in rows:
+            if row.backend == backend and (row.loads_if is None or row.loads_if(problem[0])):
+                kernel: Kernel = _load(row.module)
+                if not (reason := kernel.unsupported(problem) or ""):
+                    return row
+    except ImportError as error:
+        return f"it cannot be imported ({error}); install what is missing or use backend='torch'"
+    return reason
+
+
+def _load(module: str) -> Any:
+    return importlib.import_module(f"sparge_rocm.backends.{module}")

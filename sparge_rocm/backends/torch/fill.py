@@ -1,0 +1,74 @@
+"""Pooled keys and values that stand in for the dropped blocks."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from sparge_rocm._core.block_mask import uncut
+from sparge_rocm._core.options import FILL_GROUP, MEAN_QUERY_ROWS, evenly_spaced
+from sparge_rocm._core.problem import BlockProblem
+from sparge_rocm._core.util import cdiv
+from sparge_rocm.backends.torch import common
+
+
+class Groups(NamedTuple):
+    k: torch.Tensor  # [B, Hk, groups, D], in at least fp32 but rounded to the input's dtype
+    v: torch.Tensor
+    bias: torch.Tensor  # [B, Hk, groups]; -inf for a group with no real key
+
+
+def pool_groups(problem: BlockProblem) -> Groups:
+    """Averages under the softmax that the mean query gives a group's keys, and its entropy."""
+    assert problem.v is not None
+    dtype = torch.promote_types(problem.q.dtype, torch.float32)
+    sample = problem.q[:, :, evenly_spaced(MEAN_QUERY_ROWS, problem.seq_q)].to(dtype)
+    mean_q = sample.unflatten(1, (problem.heads_k, -1)).mean((2, 3)).nan_to_num(0, 0, 0)
+    k, v = (
+        common.in_blocks(x, FILL_GROUP, problem.key_mask).to(dtype) for x in (problem.k, problem.v)
+    )
+    real = common.real_tokens(problem.k, FILL_GROUP, problem.key_mask)[..., 0]
+    scores = (k.flatten(2, 3) @ (problem.mean_query_scale * mean_q)[..., None]).view(k.shape[:4])
+    weights = scores.where(real, -math.inf).softmax(-1).where(real, 0)
+    k, v = ((weights[..., None, :] @ x)[..., 0, :].to(problem.q.dtype).to(dtype) for x in (k, v))
+    return Groups(k, v, torch.special.entr(weights).sum(-1).where(real.any(-1), -math.inf))
+
+
+def fill_in(
+    problem: BlockProblem,
+    q: torch.Tensor,
+    block_mask: torch.Tensor,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+) -> None:
+    """Merge the dropped blocks' groups into `out` and `lse`, which hold the kept blocks' result.
+
+    `q` and `out` are [B, Hq, Nq, block_m, D], and `lse` is [B, Hq, Nq, block_m].
+    """
+    options, groups = problem.options, pool_groups(problem)
+    count = groups.bias.shape[2]
+    for item, heads, kv_heads, rows in common.pieces(problem, options.block_m * count):
+        filled = uncut(problem, rows) & ~block_mask[item, heads, rows]
+        if not filled.any():
+            continue
+        some, _ = common.reach(problem, rows)
+        span = slice(some.start // FILL_GROUP, cdiv(some.stop, FILL_GROUP))
+        k, v, bias = (x[item, kv_heads, span] for x in groups)
+        filled = filled.repeat_interleave(options.block_n // FILL_GROUP, -1)[..., span]
+        bias = bias[:, None].where(filled.reshape(len(k), -1, k.shape[1]), -math.inf)
+        queries = q[item, heads, rows].reshape(len(k), -1, problem.head_dim).to(k.dtype)
+        scores = queries @ (options.scale * k).mT
+        scores.unflatten(1, (-1, options.block_m)).add_(bias[:, :, None])
+        _merge(scores, v, out[item, heads, rows], lse[item, heads, rows])
+
+
+def _merge(scores: torch.Tensor, v: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> None:
+    """One more step of an online softmax, in place. `scores` is [KV heads, queries, groups]."""
+    limits = torch.finfo(scores.dtype)
+    before = lse.reshape(len(v), -1, 1)
+    row_max = scores.amax(-1, keepdim=True).maximum(before).clamp(min=limits.min)
+    weights, kept = scores.sub_(row_max).exp_(), (before - row_max).exp()
+    row_sum = weights.sum(-1, keepdim=True) + kept
+    merged = (weights @ v).addcmul_(out.reshape(len(v), -1, v.shape[-1]), kept)
+    out.copy_(merged.div_(row_sum.clamp(min=limits.tiny)).view(out.shape))
+    lse.copy_((row_max + row_sum.log()).view(lse.shape))

@@ -1,0 +1,146 @@
+"""Block selection: statistics first, by block means or probe rows, then the rules that choose."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from sparge_rocm._core.block_mask import block_bounds, classify, row_chunks
+from sparge_rocm._core.device import constant_table
+from sparge_rocm._core.options import MASS_FLOOR, PROBE_ROWS, evenly_spaced, rounds_up
+from sparge_rocm._core.problem import BlockProblem
+from sparge_rocm._core.util import cdiv
+from sparge_rocm.backends.kernel import Plan
+from sparge_rocm.backends.torch import common
+from sparge_rocm.backends.torch.common import unsupported as unsupported
+
+
+class BlockStats(NamedTuple):
+    """What selection needs from Q and K, in fp32. No threshold changes it."""
+
+    scores: torch.Tensor  # [B, Hq, Nq, Nk]; their softmax over a row's candidates is its mass
+    q_similarity: torch.Tensor  # [B, Hq, Nq]; 1 unless some head has a sim_threshold
+    k_similarity: torch.Tensor  # [B, Hq, Nk]
+
+
+def plan(problem: BlockProblem) -> Plan:
+    return common.plan_of(
+        lambda problem, block_mask: select_blocks(problem, block_stats(problem), block_mask)
+    )
+
+
+def block_stats(problem: BlockProblem) -> BlockStats:
+    options = problem.options
+    similarity = max(options.sim_threshold) >= 0
+    if options.predictor == "probe" and not similarity:
+        scores = _probe_scores(problem)
+        return BlockStats(scores, torch.ones_like(scores[..., 0]), torch.ones_like(scores[:, :, 0]))
+    q = common.in_blocks(problem.q, options.block_m).float()
+    q_mean, q_similarity = _pool(q, common.real_tokens(problem.q, options.block_m), similarity)
+    real_keys = common.real_tokens(problem.k, options.block_n, problem.key_mask)
+    k_mean, k_similarity = (
+        pooled.repeat_interleave(problem.heads_q // problem.heads_k, 1)
+        for pooled in _pool(common.centred_keys(problem, torch.float32)[0], real_keys, similarity)
+    )
+    if options.predictor == "probe":
+        return BlockStats(_probe_scores(problem), q_similarity, k_similarity)
+    return BlockStats(options.scale * q_mean @ k_mean.mT, q_similarity, k_similarity)
+
+
+def select_blocks(problem: BlockProblem, stats: BlockStats, block_mask: torch.Tensor) -> None:
+    """Write `block_mask`, a bool [B, Hq, Nq, Nk] tensor."""
+    sim_threshold = _per_head(problem, problem.options.sim_threshold)
+    diverse_q = stats.q_similarity[..., None] <= sim_threshold
+    diverse_k = stats.k_similarity[:, :, None] <= sim_threshold
+
+    for rows in row_chunks(problem):
+        visible, _ = classify(problem, rows)
+        scores = stats.scores[:, :, rows].masked_fill(~visible | diverse_k, -math.inf)
+        forced = diverse_q[:, :, rows] | diverse_k | _forced(problem, rows)
+        kept = (_best(problem, scores, visible) | forced) & visible
+        if problem.options.round_up:
+            kept |= visible & rounds_up(kept.sum(-1), visible.sum(-1))[..., None]
+        block_mask[:, :, rows] = kept
+
+
+def _per_head(problem: BlockProblem, values: Sequence[float]) -> torch.Tensor:
+    return constant_table(tuple(values), torch.float32, problem.q.device)[:, None, None]
+
+
+def _pool(
+    blocks: torch.Tensor, real: torch.Tensor, similarity: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each block's mean, and the mean cosine between its tokens (1 unless asked for)."""
+    count = real.sum(3).clamp(min=1)
+    mean = blocks.sum(3) / count
+    if not similarity:
+        return mean, torch.ones_like(mean[..., 0])
+    units = torch.nn.functional.normalize(blocks, dim=-1, eps=1e-30)
+    return mean, (units.sum(3) / count).square().sum(-1).clamp(max=1)
+
+
+def _best(problem: BlockProblem, scores: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
+    ranked, order = scores.sort(dim=-1, descending=True, stable=True)
+    threshold = _per_head(problem, problem.options.threshold)
+    if problem.options.use_cdf:
+        budget = (ranked.softmax(-1).cumsum(-1) < threshold).sum(-1, keepdim=True) + 1
+    else:
+        budget = (threshold * visible.sum(-1, keepdim=True)).floor().clamp(min=1)
+    within = (torch.arange(problem.blocks_k, device=scores.device) < budget) | (threshold >= 1)
+    return (
+        torch.empty_like(within).expand(order.shape).scatter(-1, order, within.expand(order.shape))
+    )
+
+
+def _forced(problem: BlockProblem, rows: slice) -> torch.Tensor:
+    """bool [rows, Nk]: the sink, the diagonal and the dense tokens."""
+    options, device = problem.options, problem.q.device
+    first_q, last_q = (
+        bound[rows, None] for bound in block_bounds(problem.seq_q, options.block_m, device)
+    )
+    first_k, last_k = block_bounds(problem.seq_k, options.block_n, device)
+    forced = (first_k == 0) & options.attention_sink
+    if options.keep_diagonal:
+        start = first_q + problem.window.diagonal - options.block_n * problem.causal
+        stop = last_q + problem.window.diagonal
+        forced = forced | ((first_k + options.block_n > start) & (first_k <= stop))
+    for bounds in zip(options.dense_tokens[::2], options.dense_tokens[1::2], strict=True):
+        for tokens, first, last in (
+            (problem.seq_q, first_q, last_q),
+            (problem.seq_k, first_k, last_k),
+        ):
+            if span := range(tokens)[slice(*bounds)]:
+                forced = forced | ((first < span.stop) & (last >= span.start))
+    return forced
+
+
+def _probe_scores(problem: BlockProblem) -> torch.Tensor:
+    """fp32 [B, Hq, Nq, Nk]: the log of the mass that a query block's probe rows give, summed."""
+    options, device, block = problem.options, problem.q.device, problem.options.block_n
+    first, last = block_bounds(problem.seq_q, options.block_m, device)
+    offsets = constant_table(tuple(evenly_spaced(PROBE_ROWS, options.block_m)), first.dtype, device)
+    probes = (first[:, None] + offsets).minimum(last[:, None])
+    q = problem.q[:, :, probes].float() * options.scale
+    k = common.in_blocks(problem.k, block).flatten(2, 3).float()
+    real = common.real_tokens(problem.k, block, problem.key_mask).flatten(1)
+    keys = torch.arange(k.shape[2], device=device)
+
+    mass = q.new_zeros(problem.map_shape)
+    for item, heads, kv_heads, rows in common.pieces(problem, PROBE_ROWS * len(keys)):
+        some, every = common.reach(problem, rows)
+        if not some:
+            continue
+        start, stop = some.start // block * block, cdiv(some.stop, block) * block
+        queries, head_keys = q[item, heads, rows], k[item, kv_heads, start:stop]
+        scores = queries.reshape(len(head_keys), -1, problem.head_dim) @ head_keys.mT
+        scores = scores.view(*queries.shape[:3], -1)
+        edges = [(start, min(every.start, stop)), (max(every.stop, start), stop)]
+        for left, right in edges if problem.key_mask is None else [(start, stop)]:
+            seen = problem.window.holds(probes[rows, :, None], keys[left:right])
+            hidden = ~(seen & real[item, left:right])
+            scores[..., left - start : right - start].masked_fill_(hidden, -math.inf)
+        by_block = scores.softmax(-1).unflatten(-1, (-1, block)).sum(-1)
+        # A probe that sees nothing gives NaN.
+        mass[item, heads, rows, start // block : stop // block] = by_block.nansum(2)
+    return mass.clamp_(min=MASS_FLOOR).log_()

@@ -1,0 +1,25 @@
+"""Score the blocks of QSA's indexer, and find each query's best."""
+
+import torch
+
+from sparge_rocm._core.problem import IndexerProblem
+from sparge_rocm.backends.kernel import Plan
+from sparge_rocm.backends.torch import common
+from sparge_rocm.backends.torch.common import unsupported as unsupported
+
+
+def plan(problem: IndexerProblem) -> Plan:
+    return common.plan_of(_run)
+
+
+def _run(problem: IndexerProblem, best: torch.Tensor) -> None:
+    q, keys, firsts, stops, _ = problem
+    pooled = keys.float().T
+    scores = (q[:, 0].float() @ pooled).relu_()
+    for head in range(1, q.shape[1]):
+        scores += (q[:, head].float() @ pooled).relu_()
+    block = torch.arange(len(keys), device=q.device)
+    ranks = (scores.view(torch.int32) & 0x7FFFFFFF).long().bitwise_left_shift_(32)
+    ranks += 0x7FFFFFFF - block
+    ranks.masked_fill_((block < firsts[:, None]) | (block >= stops[:, None]), -1)
+    best.copy_(ranks.topk(best.shape[1], sorted=False).values)

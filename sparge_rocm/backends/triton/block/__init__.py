@@ -1,0 +1,1 @@
+"""The portable kernels over a `BlockLut`."""

@@ -1,0 +1,287 @@
+"""The portable backward pass over a problem's two LUTs.
+
+One kernel runs twice: each query tile walks q_to_kv for dQ, and each key tile kv_to_q for dK
+and dV. That takes seven products where five would do, but it needs no atomics and is deterministic.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from sparge_rocm._core.options import TileConfig
+from sparge_rocm._core.problem import BlockProblem
+from sparge_rocm._core.util import cdiv
+from sparge_rocm.backends.kernel import Plan
+from sparge_rocm.backends.triton import softmax
+from sparge_rocm.backends.triton.block.plan import (
+    LUT_STRIDES,
+    BlockRecorder,
+    backward_plan,
+    lut_arguments,
+)
+from sparge_rocm.backends.triton.block.plan import unsupported as unsupported
+from sparge_rocm.backends.triton.block.row_terms import PADDING, terms_buffer, write_terms
+from sparge_rocm.backends.triton.common import (
+    MAX_TOKEN_STRIDE,
+    Operand,
+    load_tokens,
+    lut_index,
+    real_keys,
+    split_index,
+    store_tokens,
+)
+from sparge_rocm.backends.triton.device import Device, device_for
+from sparge_rocm.backends.triton.launch import Launches
+
+
+def plan(problem: BlockProblem) -> Plan:
+    assert problem.grads is not None
+    buffers = {"terms": terms_buffer(problem)}
+    launches = Launches(device_for(problem.q), buffers, _describe, BlockRecorder)
+    return backward_plan(
+        launches, problem.heads_first(problem.grads.d_out).stride(2) > MAX_TOKEN_STRIDE
+    )
+
+
+def _describe(recorder: BlockRecorder) -> None:
+    write_terms(recorder)
+    for by_key in (False, True):
+        _launch(recorder, by_key)
+
+
+def _tile_config(device: Device, dim: int, block: int, by_key: bool) -> TileConfig:
+    """`tile_m` tokens of the owner's block meet `tile_n` of the other side's in each step."""
+    if device.is_amd:
+        return TileConfig(block if dim <= 128 else 32 if by_key else 64, 32, 1, 4, 1)
+    if not device.is_hopper:  # other cards may have under 100 KiB of shared memory
+        return TileConfig(32 if dim > 128 else 64, 32, 1, 4, 2)
+    if dim > 128:
+        return TileConfig(64, 32, 1, 8 if by_key else 4, 2)
+    return TileConfig(128, 64, 1, 8, 3) if by_key and block == 128 else TileConfig(64, 64, 1, 4, 2)
+
+
+def _launch(recorder: BlockRecorder, by_key: bool) -> None:
+    problem, options, dim = recorder.problem, recorder.problem.options, recorder.dim
+    lut = problem.kv_to_q if by_key else problem.q_to_kv
+    assert problem.v is not None and lut is not None
+    queries = problem.q, recorder.grads.d_out, options.block_m
+    keys = problem.k, problem.v, options.block_n
+    (*own, own_block), (*other, other_block) = (keys, queries) if by_key else (queries, keys)
+    dq, dk, dv = map(problem.heads_first, recorder.results)
+    min_offset, max_offset, _ = problem.window  # a backward plan is for one length
+    tile = _tile_config(recorder.device, dim, own_block, by_key)
+    batch, heads, tokens, _ = own[0].shape
+    sizes = (by_key, own_block, other_block, tile.tile_m, tile.tile_n, problem.head_dim, dim)
+    recorder.launch(
+        block_bwd,
+        batch * heads * cdiv(tokens, tile.tile_m),
+        *map(Operand.of, (*own, *other, dk if by_key else dq)),
+        Operand.of(dv) if by_key else None,
+        *recorder.buffers["terms"],
+        problem.key_mask,
+        *lut_arguments(lut),
+        options.softcap or None,
+        options.scale,
+        tokens,
+        other[0].shape[2],
+        *((-max_offset, -min_offset) if by_key else (min_offset, max_offset)),
+        heads,
+        problem.heads_q // problem.heads_k,
+        recorder.stride(problem.key_mask, 0),
+        Shape(*map(tl.constexpr, sizes)),
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+    )
+
+
+class Shape(NamedTuple):
+    """Compile-time settings."""
+
+    by_key: tl.constexpr  # whether key tiles own the lists
+    own_block: tl.constexpr
+    other_block: tl.constexpr
+    tile_m: tl.constexpr
+    tile_n: tl.constexpr
+    channels: tl.constexpr
+    dim: tl.constexpr
+
+
+class Owner(NamedTuple):
+    """What stays the same along a list."""
+
+    x: Any  # Q or K
+    y: Any  # dO or V
+    positions: Any
+    batch: Any
+    other_head: Any
+    shifts: Any  # the query head's row terms
+    deltas: Any
+    scale: Any
+    other_length: Any
+    min_offset: Any
+    max_offset: Any
+    mask_stride: Any
+
+
+_RUN_TIME = (
+    "own_length",
+    "other_length",
+    "min_offset",
+    "max_offset",
+    "heads",
+    "group",
+    "mask_stride",
+)
+
+
+@triton.jit(do_not_specialize=(*_RUN_TIME, *LUT_STRIDES))
+def block_bwd(
+    own_x: Operand,
+    own_y: Operand,
+    other_x: Operand,
+    other_y: Operand,
+    dx_out: Operand,
+    dy_out: Operand,
+    shifts: tl.tensor,
+    deltas: tl.tensor,
+    key_mask: tl.tensor,
+    indices: tl.tensor,
+    counts: tl.tensor,
+    mask_ids: tl.tensor,
+    boxes: tl.tensor,
+    bitmasks: tl.tensor,
+    lut_batch: tl.tensor,
+    lut_head: tl.tensor,
+    width: tl.tensor,
+    softcap: tl.tensor,
+    scale: tl.tensor,
+    own_length: tl.tensor,
+    other_length: tl.tensor,
+    min_offset: tl.tensor,
+    max_offset: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    mask_stride: tl.tensor,
+    S: Shape,
+) -> None:
+    """A side's x and y are Q and dO, or K and V: the x's give the scores, and the y's give dP."""
+    tiles = tl.cdiv(own_length, S.tile_m)
+    batch, head, tile = split_index(tl.program_id(0), heads, tiles)
+    first = (tile if S.by_key else tiles - 1 - tile) * S.tile_m  # causal: the longest lists first
+    positions = first + tl.arange(0, S.tile_m)
+    real = real_keys(positions, own_length, key_mask if S.by_key else None, batch, mask_stride)
+    x = load_tokens(own_x, batch, head, first, real, S.tile_m, S.channels, S.dim)
+    y = load_tokens(own_y, batch, head, first, real, S.tile_m, S.channels, S.dim)
+    dx, dy = tl.zeros([S.tile_m, S.dim], tl.float32), tl.zeros([S.tile_m, S.dim], tl.float32)
+    padded = tl.cdiv(other_length if S.by_key else own_length, PADDING)
+    members = group if S.by_key else 1  # a key's gradients sum over the query heads that read it
+    for query_head in range(head * members, (head + 1) * members):
+        terms = (batch * heads * members + query_head).to(tl.int64) * padded * PADDING
+        owner = Owner(
+            x,
+            y,
+            positions,
+            batch,
+            tl.cast(query_head, tl.int32) if S.by_key else head // group,
+            shifts + terms,
+            deltas + terms,
+            scale * softmax.LOG2_E,
+            other_length,
+            min_offset,
+            max_offset,
+            mask_stride,
+        )
+        index = lut_index(batch, query_head, first // S.own_block, lut_batch, lut_head)
+        for masked in tl.static_range(2):
+            dx, dy = common(
+                owner,
+                other_x,
+                other_y,
+                indices + index * width,
+                tl.load(counts + 3 * index) if masked else 0,
+                tl.load(counts + 3 * index + masked),
+                dx,
+                dy,
+                softcap,
+                None if S.by_key else key_mask,
+                None if mask_ids is None else mask_ids + index * width,
+                boxes,
+                bitmasks,
+                masked,
+                S,
+            )
+    dx = tl.where(real[:, None], dx * scale, 0.0)
+    store_tokens(dx_out, batch, head, first, own_length, dx, S.channels)
+    if S.by_key:
+        dy = tl.where(real[:, None], dy, 0.0)
+        store_tokens(dy_out, batch, head, first, own_length, dy, S.channels)
+
+
+@triton.jit
+def common(
+    own: Owner,
+    other_x: Operand,
+    other_y: Operand,
+    indices: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    dx: tl.tensor,
+    dy: tl.tensor,
+    softcap: tl.tensor,
+    key_mask: tl.tensor,
+    mask_ids: tl.tensor,
+    boxes: tl.tensor,
+    bitmasks: tl.tensor,
+    MASKED: tl.constexpr,
+    S: Shape,
+) -> tuple[tl.tensor, tl.tensor]:
+    SPLIT: tl.constexpr = S.other_block // S.tile_n
+    columns = tl.arange(0, S.tile_n)
+    if not S.by_key:
+        shift = tl.load(own.shifts + own.positions)[:, None]
+        delta = tl.load(own.deltas + own.positions)[:, None]
+    for step in range(start * SPLIT, stop * SPLIT):
+        first = tl.load(indices + step // SPLIT) * S.other_block
+        first += tl.cast(step, tl.int32) % SPLIT * S.tile_n
+        real = None
+        if MASKED:
+            real = real_keys(
+                first + columns, own.other_length, key_mask, own.batch, own.mask_stride
+            )
+        batch, head = own.batch, own.other_head
+        x = load_tokens(other_x, batch, head, first, real, S.tile_n, S.channels, S.dim)
+        y = load_tokens(other_y, batch, head, first, real, S.tile_n, S.channels, S.dim)
+        if S.by_key:
+            shift = tl.load(own.shifts + first + columns)[None, :]
+            delta = tl.load(own.deltas + first + columns)[None, :]
+        scores = tl.dot(own.x, x.T)
+        if softcap is not None:
+            scores, slope = softmax.cap(scores, own.scale, softcap)
+        if MASKED:
+            scores = softmax.apply_mask(
+                scores,
+                own.scale,
+                own.positions,
+                first,
+                columns,
+                None if key_mask is None else real,
+                own.other_length,
+                own.min_offset,
+                own.max_offset,
+                None if mask_ids is None else tl.load(mask_ids + step // SPLIT),
+                boxes,
+                bitmasks,
+                S.own_block,
+                S.other_block,
+            )[0]
+        weights = softmax.exp_scores(scores, own.scale, shift)
+        if S.by_key:
+            dy = tl.dot(weights.to(y.dtype), y, dy)
+        d_scores = softmax.score_gradients(weights, tl.dot(own.y, y.T), delta)
+        if softcap is not None:
+            d_scores *= slope
+        if MASKED:  # a hidden cell's products may have overflowed
+            d_scores = tl.where(weights == 0, 0.0, d_scores)
+        dx = tl.dot(d_scores.to(x.dtype), x, dx)
+    return dx, dy

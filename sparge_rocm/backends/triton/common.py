@@ -1,0 +1,125 @@
+"""Addressing that several kernels share."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from sparge_rocm._core.problem import strides_of
+
+MAX_TOKEN_STRIDE = 2**24 - 2**8  # offsets within a block are 32-bit
+
+
+class Operand(NamedTuple):
+    """A [B, H, S, D] tensor as kernels take it."""
+
+    data: Any
+    batch_stride: Any
+    head_stride: Any
+    token_stride: Any
+
+    @classmethod
+    def of(cls, x: torch.Tensor) -> "Operand":
+        return cls(x, *strides_of(x)[:3])
+
+
+@triton.jit
+def split_index(
+    index: tl.tensor, heads: tl.tensor, blocks: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A flat [B, H, N] index as (batch, head, block)."""
+    return index // blocks // heads, index // blocks % heads, index % blocks
+
+
+@triton.jit
+def token_pointer(x: Operand, batch: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
+    return (
+        x.data
+        + batch.to(tl.int64) * x.batch_stride
+        + head.to(tl.int64) * x.head_stride
+        + token.to(tl.int64) * x.token_stride
+    )
+
+
+@triton.jit
+def load_tokens(
+    x: Operand,
+    batch: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    real: tl.tensor,
+    TOKENS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """[TOKENS, DIM], with zeros past CHANNELS and where `real` (which may be None) is False."""
+    channels = tl.arange(0, DIM)[None, :]
+    offsets = tl.arange(0, TOKENS)[:, None] * x.token_stride + channels
+    pointers = token_pointer(x, batch, head, first) + offsets
+    if real is not None:
+        tokens = tl.load(pointers, real[:, None] & (channels < CHANNELS), 0)
+    elif CHANNELS < DIM:
+        tokens = tl.load(pointers, channels < CHANNELS, 0)
+    else:
+        tokens = tl.load(pointers)
+    return tokens
+
+
+@triton.jit
+def store_tokens(
+    x: Operand,
+    batch: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    length: tl.tensor,
+    tokens: tl.tensor,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """Write the part of `tokens` that lies within `length` and CHANNELS."""
+    rows, channels = tl.arange(0, tokens.shape[0])[:, None], tl.arange(0, tokens.shape[1])[None, :]
+    pointers = token_pointer(x, batch, head, first) + (rows * x.token_stride + channels)
+    tl.store(pointers, tokens, (first + rows < length) & (channels < CHANNELS))
+
+
+@triton.jit
+def lut_index(
+    batch: tl.tensor, head: tl.tensor, owner: tl.tensor, lut_batch: tl.tensor, lut_head: tl.tensor
+) -> tl.tensor:
+    """A list's indices and mask ids start at this times the width, and its counts at 3 times."""
+    return (batch * lut_batch + head * lut_head + owner).to(tl.int64)
+
+
+@triton.jit
+def load_rows(
+    x: Operand,
+    batch: tl.tensor,
+    head: tl.tensor,
+    tokens: tl.tensor,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """Scattered tokens as [len(tokens), DIM], with zeros past CHANNELS."""
+    channels = tl.arange(0, DIM)[None, :]
+    return tl.load(
+        token_pointer(x, batch, head, tokens)[:, None] + channels, channels < CHANNELS, 0
+    )
+
+
+@triton.jit
+def real_keys(
+    keys: tl.tensor, seq_k: tl.tensor, key_mask: tl.tensor, batch: tl.tensor, mask_stride: tl.tensor
+) -> tl.tensor:
+    """Which of these positions hold a key that is not padding. `key_mask` may be None."""
+    real = keys < seq_k
+    if key_mask is not None:
+        real = tl.load(key_mask + batch.to(tl.int64) * mask_stride + keys, real, 0) != 0
+    return real
+
+
+@triton.jit
+def of_head(values: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """A threshold that arrives as a number or as a table."""
+    if isinstance(values, tl.tensor) and values.dtype.is_ptr():
+        values = tl.load(values + head)
+    return values

@@ -1,0 +1,155 @@
+"""Where a Triton kernel runs: a GPU, the emulator or Triton's interpreter."""
+
+import contextlib
+import functools
+import struct
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from sparge_rocm._core.device import require_no_capture, simulator_of
+from sparge_rocm.backends.triton import internals
+from sparge_rocm.backends.triton.late import STREAM, Late
+
+MAX_POSITION = 2**30 - 2**13  # kernels add two positions, or one and a window's offset, in 32 bits
+
+_SCALAR_FORMATS = {"i32": "<i", "i64": "<q", "fp32": "<f"}
+_LDS_BYTES = 64 * 1024  # of gfx942, the one architecture that is emulated
+
+_hook_lock = threading.RLock()  # Triton has one hook for all threads
+
+
+class Device:
+    """A real GPU."""
+
+    compiles = True
+    launches_directly = True  # through `kernel[grid]`
+
+    def __init__(self, target: GPUTarget, processors: int = 1) -> None:
+        self.target, self.processors = target, processors
+        self.is_amd = target.backend == "hip"
+        self.is_hopper = target.backend == "cuda" and target.arch == 90
+        self.name = f"sm{target.arch}" if target.backend == "cuda" else str(target.arch)
+        nvidia = target.arch if target.backend == "cuda" else 0
+        has_bf16 = self.is_amd or nvidia >= 80
+        self.dtypes = (torch.float16, torch.bfloat16) if has_bf16 else (torch.float16,)
+        self.fp8: torch.dtype | None = None
+        if target.arch == "gfx942":
+            self.fp8 = torch.float8_e4m3fnuz
+        elif target.arch == "gfx950" or nvidia >= 89:
+            self.fp8 = torch.float8_e4m3fn
+
+    def planning(self, where: torch.device) -> AbstractContextManager[Any]:
+        """The block within which kernels are compiled, or launched directly."""
+        if where.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return _without_compiling(where)
+        return contextlib.nullcontext()
+
+    def compile(self, kernel: Any, *arguments: Any, **options: Any) -> Any:
+        return kernel.warmup(*arguments, grid=(1,), **options)
+
+    def launch_step(self, compiled: Any, programs: int, arguments: Sequence[Any]) -> Late:
+        """`arguments` are all of the kernel's, with addresses for its tensors."""
+        return internals.launch_step(compiled, programs, arguments)
+
+
+class _Simulated(Device):
+    """The emulator, which takes the place of the stream in a run."""
+
+    launches_directly = False
+
+    def compile(self, kernel: Any, *arguments: Any, **options: Any) -> Any:
+        compiled = internals.compile_for(self.target, kernel, *arguments, **options)
+        if compiled.metadata.shared > _LDS_BYTES:  # as a driver does
+            raise triton.OutOfResources(compiled.metadata.shared, _LDS_BYTES, "shared memory")
+        return compiled
+
+    def launch_step(self, compiled: Any, programs: int, arguments: Sequence[Any]) -> Late:
+        scratch_pointers = [bytes(8)] * 2  # Triton appends two, which these kernels never use
+        return Late(
+            Late(getattr, STREAM, "launch"),
+            compiled.asm["hsaco"],
+            compiled.name,
+            (programs, 1, 1),
+            compiled.metadata.num_warps * self.target.warp_size,
+            compiled.metadata.shared,
+            (*_packed(compiled.src.signature.values(), arguments), *scratch_pointers),
+        )
+
+
+class _Interpreter(Device):
+    compiles = False
+
+    def planning(self, where: torch.device) -> AbstractContextManager[Any]:
+        return internals.interpreting()
+
+
+def device_for(q: torch.Tensor) -> Device:
+    """For a tensor that `unsupported_device` accepts."""
+    device = find_device(q)
+    assert device is not None
+    return device
+
+
+def unsupported_device(q: torch.Tensor) -> str | None:
+    """Why no Triton kernel can take a tensor of this device and dtype."""
+    device = find_device(q)
+    if device is None:
+        return f"q is on {q.device}; use a GPU, sparge_rocm.emulator or TRITON_INTERPRET=1"
+    if isinstance(device, _Simulated) and not internals.can_compile_offline():
+        return f"Triton {triton.__version__} cannot compile for the emulator; use Triton 3.6"
+    if q.dtype not in device.dtypes:
+        usable = " or ".join(map(str, device.dtypes))
+        return f"q has dtype {q.dtype}; on {device.name} it takes {usable}"
+    return None
+
+
+def unsupported_scale(scale: float) -> str | None:
+    if not 1e-20 <= scale <= 1e20:
+        return f"scale has magnitude {scale:g}; it takes 0, or 1e-20 to 1e20"
+    return None
+
+
+def find_device(q: torch.Tensor) -> Device | None:
+    if triton.knobs.runtime.interpret:
+        return _Interpreter(GPUTarget("cpu", "Triton's interpreter", 32))
+    if q.is_cuda:
+        return _gpu(q.device)
+    gpu = simulator_of(q.device)
+    return None if gpu is None else _Simulated(GPUTarget("hip", gpu.arch, 64))
+
+
+@functools.cache
+def _gpu(device: torch.device) -> Device:
+    with torch.cuda.device(device):
+        target = triton.runtime.driver.active.get_current_target()
+    return Device(target, torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+@contextlib.contextmanager
+def _without_compiling(device: torch.device) -> Iterator[None]:
+    def on_cache_miss(**details: object) -> object:
+        require_no_capture(device, "compile a kernel")
+        return previous(**details) if previous else None  # for a thread that is not capturing
+
+    knobs = triton.knobs.runtime
+    with _hook_lock:
+        previous, knobs.jit_cache_hook = knobs.jit_cache_hook, on_cache_miss
+        try:
+            yield
+        finally:
+            knobs.jit_cache_hook = previous
+
+
+def _packed(kinds: Iterable[Any], values: Iterable[Any]) -> Iterator[Late]:
+    """The bytes of each run-time argument."""
+    for kind, value in zip(kinds, values, strict=True):
+        if isinstance(kind, tuple):
+            yield from _packed(kind, value)
+        elif kind != "constexpr":
+            yield Late(struct.pack, "<Q" if kind.startswith("*") else _SCALAR_FORMATS[kind], value)

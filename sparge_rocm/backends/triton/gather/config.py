@@ -1,0 +1,50 @@
+"""The tiles of the portable gather kernels. Only those for Hopper have been timed."""
+
+from sparge_rocm._core.options import TileConfig
+from sparge_rocm._core.problem import GatherProblem
+from sparge_rocm.backends.triton.device import Device
+from sparge_rocm.backends.triton.gather.common import count_programs, padded_rows
+
+
+def forward_config(problem: GatherProblem, device: Device, given: TileConfig) -> TileConfig:
+    """`given`, with each 0 filled in."""
+    widest = problem.widest
+    roomy = device.is_hopper or device.is_amd  # in registers or in shared memory
+    most = 128 if widest <= 128 else 64 if widest <= 256 or roomy else 16
+    rows = given.tile_m or min(problem.key_index.group_size * problem.group, most)
+    padded = padded_rows(rows)
+    masked = problem.key_index.query_bits is not None or problem.key_index.boxes is not None
+    if device.is_amd:  # 64 KiB of LDS; more than four waves would halve each one's registers
+        keys, warps, stages = 64 if widest <= 128 else 32, 4, 1
+    elif not device.is_hopper:  # other cards may have under 100 KiB
+        keys = 64 if widest <= 128 else 32 if widest <= 256 else 16
+        warps, stages = 8 if padded > 64 else 4, 2
+    elif widest > 256:
+        keys, warps, stages = 64 if problem.v_is_k else 32, 8 if padded >= 64 else 4, 3
+    elif padded > 64:
+        keys, warps, stages = 64 if masked else 128, 8, 5
+    else:
+        keys, warps, stages = 64 if widest <= 192 or padded == 16 else 32, 4, 3
+    tile = TileConfig(
+        rows, given.tile_n or keys, 1, given.num_warps or warps, given.num_stages or stages
+    )
+    if problem.key_index.groups is not None:
+        return tile
+    return tile._replace(num_splits=given.num_splits or _splits(problem, device, tile))
+
+
+def _splits(problem: GatherProblem, device: Device, tile: TileConfig) -> int:
+    """Enough to give each processor two programs, of at least four steps."""
+    steps = problem.index_shape[3] * problem.key_index.run_length // tile.tile_n
+    return max(1, min(2 * device.processors // count_programs(problem, tile), steps // 4))
+
+
+def backward_config(problem: GatherProblem, device: Device) -> TileConfig:
+    """Atomics bound the backward pass, and each tile of rows adds to every key of its list."""
+    rows, widest = problem.key_index.group_size * problem.group, problem.widest
+    if device.is_hopper:
+        rows = min(rows, 128 if widest <= 128 else 64 if widest <= 256 else 32)
+        warps = 8 if padded_rows(rows) * widest > 64 * 128 else 4
+        return TileConfig(rows, 64 if widest <= 256 else 32, 1, warps, 5 if rows > 64 else 3)
+    rows = min(rows, 64 if widest <= 128 else 32 if widest <= 256 else 16)
+    return TileConfig(rows, 32 if widest <= 256 else 16, 1, 4, 1)

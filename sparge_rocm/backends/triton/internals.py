@@ -1,0 +1,132 @@
+"""Every private part of Triton that the portable back end calls.
+
+Each falls back on public calls, bar `compile_for`: Triton has no public way to compile for a GPU
+that is not there. Without it, the emulator leaves Triton's calls to another back end.
+"""
+
+import contextlib
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from sparge_rocm.backends.triton.late import STREAM, Late
+
+
+class LateDescriptor(NamedTuple):
+    """A tensor descriptor, whose address, shape and strides may be `Late`."""
+
+    address: Any
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+
+
+class _Address(NamedTuple):
+    value: int
+
+    def data_ptr(self) -> int:
+        return self.value
+
+
+class _Descriptor(NamedTuple):
+    """As much of a tensor descriptor as a launch reads."""
+
+    base: _Address
+    shape: Sequence[int]
+    strides: Sequence[int]
+    padding: str = "zero"
+
+
+def is_watched() -> bool:
+    """Whether a hook, such as that of Triton's profiler, wants to hear of every launch."""
+    hook = triton.knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
+
+
+def launch_step(compiled: Any, programs: int, arguments: Sequence[Any]) -> Late:
+    """A launch of a compiled kernel on `STREAM`, with addresses for its tensors."""
+    runner = compiled[programs, 1, 1]  # this loads it, or raises OutOfResources
+    try:
+        return _direct_step(compiled, programs, arguments)
+    except (AttributeError, ImportError, KeyError, TypeError):
+        described = [
+            Late(_Descriptor, Late(_Address, x.address), *x[1:])
+            if isinstance(x, LateDescriptor)
+            else x
+            for x in arguments
+        ]
+        return Late(functools.partial(_run_on, runner), STREAM, *described)
+
+
+def _run_on(runner: Callable[..., None], stream: int, *arguments: Any) -> None:
+    runner(*arguments, stream=stream)
+
+
+def _direct_step(compiled: Any, programs: int, arguments: Sequence[Any]) -> Late:
+    """The call into C that Triton's launcher would make, found by letting a copy of it make one."""
+    metadata, launcher, seen = compiled.metadata, copy.copy(compiled.run), []
+    if getattr(metadata, "global_scratch_size", 0) or getattr(metadata, "profile_scratch_size", 0):
+        raise TypeError("the launcher allocates for each launch")
+    launch, launcher.launch = launcher.launch, lambda *values: seen.append(values)
+    if any(isinstance(x, LateDescriptor) for x in arguments):
+        launch = inspect.getclosurevars(launch).nonlocals["launcher"]
+        arguments = list(_encode_descriptors(arguments, iter(metadata.tensordesc_meta)))
+    target = (STREAM, compiled.function, compiled.packed_metadata)
+    launcher(programs, 1, 1, *target, None, None, None, *arguments)
+    return Late(launch, *seen[0])
+
+
+def _encode_descriptors(arguments: Sequence[Any], formats: Iterator[Any]) -> Iterator[Any]:
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+
+    encode = triton.runtime.driver.active.utils.fill_tma_descriptor
+    for x in arguments:
+        if isinstance(x, LateDescriptor):
+            tile = next(formats)
+            element = tile["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[tile["elem_type"]]
+            yield Late(encode, x.address, tile["swizzle"], *element, tile["block_size"], *x[1:], 0)
+            yield from (*x.shape, *x.strides)
+        else:
+            yield x
+
+
+def can_compile_offline() -> bool:
+    return hasattr(triton.JITFunction, "_pack_args")
+
+
+def compile_for(target: GPUTarget, kernel: Any, *arguments: Any, **options: Any) -> Any:
+    """What a launch on `target` would compile. Its `src.signature` has the arguments' types."""
+    backend = triton.compiler.make_backend(target)
+    bind = triton.runtime.jit.create_function_from_signature(
+        kernel.signature, kernel.params, backend
+    )
+    parsed, signature, constants, attributes = kernel._pack_args(
+        backend, options, *bind(*arguments, **options)
+    )
+    source = triton.compiler.ASTSource
+    if kernel.is_gluon():
+        source = triton.experimental.gluon._runtime.GluonASTSource
+    return triton.compile(
+        source(kernel, signature, constants, attributes), target=target, options=parsed.__dict__
+    )
+
+
+def interpreting() -> AbstractContextManager[Any]:
+    """Triton 3.6's interpreter reads a loop bound with int(array), which NumPy 2.4 refuses."""
+    from unittest import mock
+
+    from triton.runtime import interpreter
+
+    def patch_tensor(tensor: type, scope: Any) -> None:
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    if not triton.__version__.startswith("3.6."):
+        return contextlib.nullcontext()
+    original = interpreter._patch_lang_tensor
+    return mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor)

@@ -1,0 +1,117 @@
+"""Pool K and V into the groups that stand in for dropped blocks."""
+
+import triton
+import triton.language as tl
+
+from sparge_rocm._core.options import FILL_GROUP, MEAN_QUERY_ROWS
+from sparge_rocm.backends.triton.block.plan import BlockRecorder
+from sparge_rocm.backends.triton.common import (
+    Operand,
+    load_rows,
+    load_tokens,
+    real_keys,
+    split_index,
+)
+from sparge_rocm.backends.triton.softmax import LOG2_E
+
+
+def pool(recorder: BlockRecorder) -> None:
+    problem = recorder.problem
+    assert problem.v is not None
+    kv_heads, groups = problem.batch * problem.heads_k, recorder.buffers["pooled_k"].shape[2]
+    sizes = {"CHANNELS": problem.head_dim, "DIM": recorder.dim}
+    recorder.launch(
+        mean_query,
+        kv_heads,
+        Operand.of(problem.q),
+        recorder.buffers["mean_query"],
+        problem.mean_query_scale,
+        problem.seq_q,
+        problem.heads_k,
+        problem.heads_q // problem.heads_k,
+        ROWS=MEAN_QUERY_ROWS,
+        **sizes,
+    )
+    recorder.launch(
+        pool_groups,
+        kv_heads * groups,
+        Operand.of(problem.k),
+        Operand.of(problem.v),
+        problem.key_mask,
+        *(
+            recorder.buffers[name]
+            for name in ("mean_query", "pooled_k", "pooled_v", "pooled_bias", "pooled_real")
+        ),
+        recorder.stride(problem.key_mask, 0),
+        recorder.size(problem.k, 2),
+        problem.heads_k,
+        groups,
+        recorder.buffers["pooled_bias"].shape[2],
+        GROUP=FILL_GROUP,
+        num_warps=max(1, recorder.dim // 128),
+        **sizes,
+    )
+
+
+@triton.jit(do_not_specialize=("seq_q", "heads_k", "group"))
+def mean_query(
+    q: Operand,
+    mean_queries: tl.tensor,
+    scale: tl.tensor,
+    seq_q: tl.tensor,
+    heads_k: tl.tensor,
+    group: tl.tensor,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    """A KV head's mean query, scaled to give scores in log2 units."""
+    index = tl.program_id(0)
+    rows = (2 * tl.arange(0, ROWS).to(tl.int64) + 1) * seq_q // (2 * ROWS)
+    sums = tl.zeros([ROWS, DIM], tl.float32)
+    for member in range(group):
+        sums += load_rows(
+            q, index // heads_k, index % heads_k * group + member, rows, CHANNELS, DIM
+        )
+    query = tl.sum(sums, 0) * (scale * LOG2_E / ROWS / group)
+    query = tl.where(tl.abs(query) < float("inf"), query, 0.0)
+    tl.store(mean_queries + index.to(tl.int64) * DIM + tl.arange(0, DIM), query)
+
+
+@triton.jit(do_not_specialize=("mask_stride", "seq_k", "heads_k", "groups", "bias_stride"))
+def pool_groups(
+    k: Operand,
+    v: Operand,
+    key_mask: tl.tensor,
+    mean_queries: tl.tensor,
+    pooled_k: tl.tensor,
+    pooled_v: tl.tensor,
+    biases: tl.tensor,
+    occupied: tl.tensor,
+    mask_stride: tl.tensor,
+    seq_k: tl.tensor,
+    heads_k: tl.tensor,
+    groups: tl.tensor,
+    bias_stride: tl.tensor,
+    GROUP: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    """Keys and values averaged by the mean query's softmax, and its entropy in bits."""
+    index, channels = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)
+    batch, head, number = split_index(tl.program_id(0), heads_k, groups)
+    first = number * GROUP
+    real = real_keys(first + tl.arange(0, GROUP), seq_k, key_mask, batch, mask_stride)
+    keys = load_tokens(k, batch, head, first, real, GROUP, CHANNELS, DIM).to(tl.float32)
+    values = load_tokens(v, batch, head, first, real, GROUP, CHANNELS, DIM)
+    flat_head = (batch * heads_k + head).to(tl.int64)
+    query = tl.load(mean_queries + flat_head * DIM + channels)
+    scores = tl.sum(keys * query[None, :], 1)
+    scores = tl.where(real, scores - tl.max(tl.where(real, scores, float("-inf"))), 0.0)
+    weights = tl.where(real, tl.exp2(scores), 0.0)
+    total = tl.sum(weights)
+    weights *= 1 / tl.maximum(total, 1.0)
+    tl.store(pooled_k + index * DIM + channels, tl.sum(keys * weights[:, None], 0))
+    tl.store(pooled_v + index * DIM + channels, tl.sum(values * weights[:, None], 0))
+    tl.store(biases + flat_head * bias_stride + number, tl.log2(total) - tl.sum(weights * scores))
+    tl.store(occupied + batch.to(tl.int64) * groups + number, total != 0, head == 0)

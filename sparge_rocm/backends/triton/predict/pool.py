@@ -1,0 +1,358 @@
+"""The passes over Q, K and V that come before selection: block statistics and quantisation."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from sparge_rocm._core.device import hadamard
+from sparge_rocm._core.util import cdiv
+from sparge_rocm.backends.triton.block.plan import BlockRecorder
+from sparge_rocm.backends.triton.common import (
+    MAX_TOKEN_STRIDE,
+    Operand,
+    load_tokens,
+    real_keys,
+    split_index,
+)
+from sparge_rocm.backends.triton.late import Late
+from sparge_rocm.backends.triton.predict import fill
+
+_TINY = tl.constexpr(1e-30)
+_SAMPLE_FROM, _SAMPLE_STEP = 4096, 13  # a prime step does not follow the rows of an image
+_LENGTHS = ("tokens", "heads", "batch", "group", "mask_stride", "blocks")
+
+
+class _Tokens(NamedTuple):
+    """A [B, H, S, D] tensor, which kernels take one block to a program."""
+
+    x: torch.Tensor
+    block: int
+    real: torch.Tensor | None  # bool [B, S]
+    step: int = 1  # take only every step-th token; `real` is then None
+
+    @property
+    def length(self) -> int:
+        return cdiv(self.x.shape[2], self.step)
+
+    def late_length(self, recorder: BlockRecorder) -> int | Late:
+        size = recorder.size(self.x, 2)
+        return size if self.step == 1 else Late(cdiv, size, self.step)
+
+
+def run(recorder: BlockRecorder, key_order: Any) -> None:
+    problem, block = recorder.problem, recorder.problem.options.block_n
+    if problem.key_mask is not None:
+        arguments = (
+            problem.key_mask,
+            recorder.buffers["key_counts"],
+            recorder.size(problem.k, 2),
+            recorder.stride(problem.key_mask, 0),
+            block,
+        )
+        recorder.launch(count_keys, problem.batch * problem.blocks_k, *arguments, num_warps=1)
+    k = _Tokens(problem.k, block, problem.key_mask)
+    if recorder.stages.centres_k:
+        _reduce_channels(recorder, _for_centring(recorder, k), recorder.buffers["centre"], None)
+    _pool(recorder, "k", k)
+    _pool(recorder, "q", _Tokens(problem.q, problem.options.block_m, None))
+    if problem.v is None:
+        return
+    values = {"v": _Tokens(problem.v, block, problem.key_mask)}
+    if recorder.stages.fills:
+        fill.pool(recorder)
+        real = recorder.buffers["pooled_real"]
+        _pool(recorder, "pooled_k", _Tokens(recorder.buffers["pooled_k"], block, real))
+        values["pooled_v"] = _Tokens(recorder.buffers["pooled_v"], block, real)
+    if recorder.stages.fp8_v:
+        scales, largest = (
+            recorder.buffers["v_scale"],
+            torch.finfo(recorder.buffers["v_fp8"].dtype).max,
+        )
+        _reduce_channels(recorder, values["v"], scales, largest)
+        for name, v in values.items():
+            quantised = recorder.buffers[f"{name}_fp8"]
+            _launch(recorder, quantise_values, v, scales, quantised, ORDER=key_order)
+
+
+def _for_centring(recorder: BlockRecorder, k: _Tokens) -> _Tokens:
+    """Quantisation adds any centre back exactly, so for it a sample of a long K will do."""
+    exact = recorder.stages.tests_similarity or k.real is not None
+    if exact or k.length < _SAMPLE_FROM or k.x.stride(2) * _SAMPLE_STEP > MAX_TOKEN_STRIDE:
+        return k
+    return k._replace(step=_SAMPLE_STEP)
+
+
+def _launch(
+    recorder: BlockRecorder,
+    kernel: triton.JITFunction,
+    tokens: _Tokens,
+    *arguments: object,
+    run: int = 1,
+    **options: object,
+) -> None:
+    batch, heads, _, channels = tokens.x.shape
+    block, length, operand = tokens.block, tokens.length, Operand.of(tokens.x)
+    recorder.launch(
+        kernel,
+        cdiv(batch * heads * cdiv(length, block), run),
+        operand._replace(token_stride=operand.token_stride * tokens.step),
+        tokens.real,
+        recorder.stride(tokens.real, 0),
+        tokens.late_length(recorder),
+        heads,
+        *arguments,
+        BLOCK=block,
+        CHANNELS=channels,
+        DIM=recorder.dim,
+        num_warps=8 if recorder.device.is_amd or recorder.dim > 128 else 4,
+        **options,
+    )
+
+
+def _rotation(recorder: BlockRecorder) -> torch.Tensor | None:
+    q = recorder.problem.q
+    return hadamard(recorder.dim, q.dtype, q.device) if recorder.stages.int8_qk else None
+
+
+def _pool(recorder: BlockRecorder, name: str, tokens: _Tokens) -> None:
+    """Write whichever buffers the plan has for the tensor of this name."""
+    parts = ("mean", "similarity", "int8", "scale", "bias")
+    outputs = [recorder.buffers.get(f"{name}_{part}") for part in parts]
+    if any(output is not None for output in outputs):
+        batch, heads = tokens.x.shape[:2]
+        sizes = (batch, heads // recorder.problem.heads_k)
+        frame = (recorder.buffers.get("centre"), _rotation(recorder))
+        # Loading the rotation costs as much as a block, so a program then takes several.
+        run = 8 if recorder.stages.int8_qk and recorder.device.is_hopper else 1
+        options = {"QUERIES": name == "q", "RUN": run, "num_stages": 3 if run > 1 else 1}
+        _launch(recorder, pool_blocks, tokens, *sizes, *frame, *outputs, run=run, **options)
+
+
+def _reduce_channels(
+    recorder: BlockRecorder, tokens: _Tokens, result: torch.Tensor, largest: float | None
+) -> None:
+    """Each channel's mean over the real keys, or the scale that maps its range to +-`largest`."""
+    problem, partials = recorder.problem, recorder.buffers["partials"]
+    _launch(recorder, reduce_blocks, tokens, partials, EXTENT=largest is not None)
+    recorder.launch(
+        reduce_heads,
+        problem.batch * problem.heads_k,
+        partials,
+        recorder.buffers.get("key_counts"),
+        _rotation(recorder) if largest is None else None,
+        result,
+        tokens.late_length(recorder),
+        problem.heads_k,
+        cdiv(tokens.length, tokens.block),
+        LARGEST=largest,
+        DIM=recorder.dim,
+    )
+
+
+@triton.jit(do_not_specialize=_LENGTHS)
+def count_keys(
+    key_mask: tl.tensor,
+    counts: tl.tensor,
+    tokens: tl.tensor,
+    mask_stride: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    batch, _, block = split_index(tl.program_id(0), 1, tl.cdiv(tokens, BLOCK))
+    real = real_keys(block * BLOCK + tl.arange(0, BLOCK), tokens, key_mask, batch, mask_stride)
+    tl.store(counts + tl.program_id(0), tl.sum(real.to(tl.int32)))
+
+
+@triton.jit
+def _load_block(
+    index: tl.tensor,
+    x: Operand,
+    key_mask: tl.tensor,
+    mask_stride: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    BLOCK: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A block, its positions, which are real, and its flat [B, H] index."""
+    batch, head, block = split_index(index, heads, tl.cdiv(tokens, BLOCK))
+    positions = block * BLOCK + tl.arange(0, BLOCK)
+    real = real_keys(positions, tokens, key_mask, batch, mask_stride)
+    values = load_tokens(x, batch, head, block * BLOCK, real, BLOCK, CHANNELS, DIM)
+    return values, positions, real, (batch * heads + head).to(tl.int64)
+
+
+@triton.jit(do_not_specialize=_LENGTHS)
+def pool_blocks(
+    x: Operand,
+    key_mask: tl.tensor,
+    mask_stride: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    batch: tl.tensor,
+    group: tl.tensor,
+    centres: tl.tensor,
+    rotation: tl.tensor,
+    means: tl.tensor,
+    similarities: tl.tensor,
+    quantised: tl.tensor,
+    scales: tl.tensor,
+    biases: tl.tensor,
+    QUERIES: tl.constexpr,
+    RUN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    """Every output that is not None, from one read of each of RUN blocks.
+
+    The rotation is orthogonal, so it changes no score or similarity; `centres` are rotated too.
+    The means are not centred, which shifts all of a row's scores alike.
+    """
+    blocks, channels = tl.cdiv(tokens, BLOCK), tl.arange(0, DIM)
+    if rotation is not None:
+        signs = _load_rotation(rotation, DIM)
+    for step in range(RUN):
+        index = tl.minimum(tl.program_id(0) * RUN + step, batch * heads * blocks - 1)
+        values, positions, real, head = _load_block(
+            index, x, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM
+        )
+        first = index % blocks * BLOCK
+        rows, inside = head * tokens + positions, positions < tokens
+        if key_mask is None:
+            share = 1 / tl.minimum(tokens - first, BLOCK)
+        else:
+            share = 1 / tl.maximum(tl.sum(real.to(tl.int32)), 1)
+        if means is not None:
+            _store_mean(means + index.to(tl.int64) * DIM, values, share, RUN > 1)
+        values = values.to(tl.float32) if rotation is None else tl.dot(values, signs) * DIM**-0.5
+        if centres is not None:
+            centre = tl.load(centres + (index // (blocks * group)).to(tl.int64) * DIM + channels)
+            if not QUERIES:
+                values = tl.where(real[:, None], values - centre[None, :], 0.0)
+        if biases is not None:
+            tl.store(biases + rows, tl.sum(values * centre[None, :], 1), inside)
+        if similarities is not None:
+            inverse_norms = tl.rsqrt(tl.maximum(tl.sum(values * values, 1), _TINY))
+            direction = tl.sum(values * inverse_norms[:, None], 0) * share
+            tl.store(similarities + index, tl.minimum(tl.sum(direction * direction), 1.0))
+        if quantised is not None:
+            levels, scale = _to_int8(values, QUERIES)
+            offsets = tl.arange(0, BLOCK)[:, None] * DIM + channels[None, :]
+            if QUERIES:
+                tl.store(
+                    quantised + (head * tokens + first) * DIM + offsets, levels, inside[:, None]
+                )
+                tl.store(scales + rows, scale, inside)
+            else:  # in whole blocks, so that its strides outlast a growing K
+                tl.store(quantised + index.to(tl.int64) * (BLOCK * DIM) + offsets, levels)
+                tl.store(scales + index, scale)
+
+
+@triton.jit
+def _store_mean(mean: tl.tensor, block: tl.tensor, share: tl.tensor, BY_DOT: tl.constexpr) -> None:
+    """A block that only feeds products goes straight to shared memory, ahead of its use."""
+    channels = tl.arange(0, block.shape[1])
+    if BY_DOT:
+        sums = tl.dot(tl.full([16, block.shape[0]], 1, block.dtype), block)
+        row = tl.arange(0, 16)[:, None]
+        tl.store(mean + 0 * row + channels[None, :], sums * share, row == 0)
+    else:
+        tl.store(mean + channels, tl.sum(block.to(tl.float32), 0) * share)
+
+
+@triton.jit
+def _to_int8(values: tl.tensor, BY_ROW: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The levels, and their scale: one for each row, or one for all."""
+    extent = tl.max(tl.abs(values), 1)
+    scale = tl.maximum(extent if BY_ROW else tl.max(extent), _TINY) / 127
+    # Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+    levels = values * ((1 / scale)[:, None] if BY_ROW else 1 / scale) + 12582912.0
+    return levels.to(tl.int32, bitcast=True).to(tl.int8), scale
+
+
+@triton.jit
+def _load_rotation(rotation: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """The matrix is symmetric. Read as its transpose, it suits the matrix instructions."""
+    return tl.load(rotation + tl.arange(0, DIM)[:, None] * DIM + tl.arange(0, DIM)[None, :]).T
+
+
+@triton.jit(do_not_specialize=_LENGTHS)
+def reduce_blocks(
+    x: Operand,
+    key_mask: tl.tensor,
+    mask_stride: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    partials: tl.tensor,
+    EXTENT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    values, _, _, _ = _load_block(
+        tl.program_id(0), x, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM
+    )
+    partial = tl.max(tl.abs(values), 0) if EXTENT else tl.sum(values.to(tl.float32), 0)
+    tl.store(partials + tl.program_id(0).to(tl.int64) * DIM + tl.arange(0, DIM), partial)
+
+
+@triton.jit(do_not_specialize=_LENGTHS)
+def reduce_heads(
+    partials: tl.tensor,
+    key_counts: tl.tensor,
+    rotation: tl.tensor,
+    results: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    blocks: tl.tensor,
+    LARGEST: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    STEP: tl.constexpr = 32
+    head, channels = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)
+    totals, counts = tl.zeros([STEP, DIM], tl.float32), tl.zeros([STEP], tl.int32)
+    for start in range(0, blocks, STEP):
+        block = start + tl.arange(0, STEP)
+        rows = partials + (head * blocks + block)[:, None] * DIM
+        part = tl.load(rows + channels[None, :], block[:, None] < blocks, 0.0)
+        totals = totals + part if LARGEST is None else tl.maximum(totals, part)
+        if key_counts is not None:
+            counts += tl.load(key_counts + head // heads * blocks + block, block < blocks, 0)
+    if LARGEST is None:
+        result = tl.sum(totals, 0) / (
+            tokens if key_counts is None else tl.maximum(tl.sum(counts), 1)
+        )
+    else:
+        result = tl.maximum(tl.max(totals, 0), _TINY) / LARGEST
+    if rotation is not None:
+        result = tl.sum(result[:, None] * _load_rotation(rotation, DIM), 0) * DIM**-0.5
+    tl.store(results + head * DIM + channels, result)
+
+
+@triton.jit(do_not_specialize=_LENGTHS)
+def quantise_values(
+    x: Operand,
+    key_mask: tl.tensor,
+    mask_stride: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    scales: tl.tensor,
+    quantised: tl.tensor,
+    ORDER: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    values, _, _, head = _load_block(
+        tl.program_id(0), x, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM
+    )
+    channels = tl.arange(0, DIM)
+    inverse = 1 / tl.load(scales + head * DIM + channels)
+    levels = (values * inverse[None, :]).to(quantised.dtype.element_ty).T
+    if ORDER is not None:
+        levels = ORDER(levels)
+    first = quantised + tl.program_id(0).to(tl.int64) * (DIM * BLOCK)
+    tl.store(first + channels[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :], levels)

@@ -1,0 +1,146 @@
+"""Score the blocks of QSA's indexer, and find each query's best without sorting them all."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from sparge_rocm._core.problem import IndexerProblem
+from sparge_rocm._core.util import cdiv
+from sparge_rocm._core.workspace import Buffer
+from sparge_rocm.backends.kernel import Plan
+from sparge_rocm.backends.triton.device import device_for, unsupported_device
+from sparge_rocm.backends.triton.launch import Launches, Recorder
+
+_INFINITY = tl.constexpr(0x7F800000)
+
+
+@triton.jit(do_not_specialize=["rows", "blocks"])
+def score_blocks(
+    q: tl.tensor,
+    keys: tl.tensor,
+    firsts: tl.tensor,
+    stops: tl.tensor,
+    scores: tl.tensor,
+    rows: tl.tensor,
+    blocks: tl.tensor,
+    HEADS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Scores are stored as their bits, which have the same order, since none is negative."""
+    row_tiles = tl.cdiv(rows, BLOCK_M)
+    top, left = tl.program_id(0) % row_tiles * BLOCK_M, tl.program_id(0) // row_tiles * BLOCK_N
+    bottom = tl.minimum(top + BLOCK_M, rows) - 1
+    if (left >= tl.load(stops + bottom)) | (left + BLOCK_N <= tl.load(firsts + top)):
+        return
+    row, block = top + tl.arange(0, BLOCK_M)[:, None], left + tl.arange(0, BLOCK_N)[None, :]
+    channel = tl.arange(0, DIM)
+    pooled = tl.load(
+        keys + block.to(tl.int64) * CHANNELS + channel[:, None],
+        (block < blocks) & (channel[:, None] < CHANNELS),
+        0,
+    )
+    total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for head in range(HEADS):
+        query = tl.load(
+            q + (row * HEADS + head) * CHANNELS + channel[None, :],
+            (row < rows) & (channel[None, :] < CHANNELS),
+            0,
+        )
+        total += tl.maximum(tl.dot(query, pooled), 0.0)
+    bits = tl.minimum(total.to(tl.int32, bitcast=True) & 0x7FFFFFFF, _INFINITY)
+    pitch = tl.cdiv(blocks, BLOCK_N) * BLOCK_N
+    tl.store(scores + row * pitch + block, bits, row < rows)
+
+
+@triton.jit
+def _load_scores(
+    scores: tl.tensor, block: tl.tensor, first: tl.tensor, stop: tl.tensor
+) -> tl.tensor:
+    return tl.load(scores + block, (block >= first) & (block < stop), -1)
+
+
+@triton.jit(do_not_specialize=["pitch", "kept"])
+def pick_blocks(
+    scores: tl.tensor,
+    firsts: tl.tensor,
+    stops: tl.tensor,
+    ranks: tl.tensor,
+    pitch: tl.tensor,
+    kept: tl.tensor,
+    STEP: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    scores += row * pitch
+    first, stop = tl.load(firsts + row).to(tl.int32), tl.load(stops + row).to(tl.int32)
+
+    # Raise a bar, two bits a pass, while at least `kept` scores still reach it.
+    bar, reaching, above, shift = 0, stop - first, 0, 29
+    while (reaching > kept) & (shift > -2):
+        rung = 1 << tl.maximum(shift, 0)
+        low = tl.zeros([STEP], tl.int32)
+        middle, high = low, low
+        for start in range(first, stop, STEP):
+            excess = _load_scores(scores, start + tl.arange(0, STEP), first, stop) - bar
+            low += excess >= rung
+            middle += excess >= 2 * rung
+            high += excess >= 3 * rung
+        for index in tl.static_range(3):
+            count = tl.sum((low, middle, high)[index])
+            bar += tl.where(count >= kept, rung, 0)
+            reaching = tl.where(count >= kept, count, reaching)
+            above = tl.where(count < kept, tl.maximum(above, count), above)
+        shift -= 2
+
+    taken, ties_left = 0, kept - above
+    for start in range(first, stop, STEP):
+        block = start + tl.arange(0, STEP)
+        bits = _load_scores(scores, block, first, stop)
+        tied = (bits == bar).to(tl.int32)
+        take = ((bits > bar) | ((bits == bar) & (tl.cumsum(tied) <= ties_left))).to(tl.int32)
+        rank = (bits.to(tl.int64) << 32) + (0x7FFFFFFF - block)
+        tl.store(ranks + row.to(tl.int64) * kept + taken + tl.cumsum(take) - 1, rank, take != 0)
+        taken += tl.sum(take)
+        ties_left -= tl.sum(tied)
+
+
+def unsupported(problem: IndexerProblem) -> str | None:
+    if problem.q.shape[2] > 256:
+        return f"the head size is {problem.q.shape[2]}; it takes up to 256"
+    return unsupported_device(problem.q)
+
+
+def plan(problem: IndexerProblem) -> Plan:
+    """Each chunk of a sequence sees more blocks than the last, so it sizes its own scores."""
+    device, dim = device_for(problem.q), max(16, triton.next_power_of_2(problem.q.shape[2]))
+    block_m, block_n = (64, 128) if dim <= 128 else (32, 64)
+
+    def describe(recorder: Recorder[IndexerProblem]) -> None:
+        (q, keys, firsts, stops, _), (ranks,) = recorder.problem, recorder.results
+        scores = recorder.buffers["scores"]
+        (rows, heads, channels), pitch = q.shape, scores.shape[1]
+        recorder.launch(
+            score_blocks,
+            cdiv(rows, block_m) * (pitch // block_n),
+            *(q, keys, firsts, stops, scores, rows, len(keys)),
+            *(heads, channels, dim, block_m, block_n),
+            num_warps=4,
+            num_stages=2,
+        )
+        recorder.launch(
+            pick_blocks, rows, scores, firsts, stops, ranks, pitch, ranks.shape[1], 1024
+        )
+
+    def run(problem: IndexerProblem, results: Sequence[torch.Tensor], _: torch.Tensor) -> None:
+        scores = Buffer((len(problem.q), cdiv(len(problem.keys), block_n) * block_n), torch.int32)
+        workspace = problem.q.new_empty(scores.nbytes, dtype=torch.uint8)
+        results[0].fill_(-1)
+        Launches(device, {"scores": scores}, describe, Recorder).run_once(
+            problem, results, workspace
+        )
+
+    return Plan(0, run)

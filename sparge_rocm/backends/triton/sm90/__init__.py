@@ -1,0 +1,1 @@
+"""Gluon kernels for NVIDIA's Hopper. Only the kernel table names this package."""

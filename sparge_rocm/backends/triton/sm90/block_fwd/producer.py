@@ -1,0 +1,159 @@
+"""The two producers: the scheduler, and the K and V loader."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from sparge_rocm.backends.triton.common import lut_index, split_index
+from sparge_rocm.backends.triton.sm90 import ring_buffer
+from sparge_rocm.backends.triton.sm90.common import BLOCK, HALF
+from sparge_rocm.backends.triton.sm90.ring_buffer import Ring
+
+JOB_SLOTS = gl.constexpr(2)
+
+
+class Job(NamedTuple):
+    """One row of blocks. A negative `row` means that none is left."""
+
+    row: Any  # the index of its list
+    batch: Any
+    head: Any
+    block: Any
+    unmasked: Any  # where the list's full tiles end,
+    kept: Any  # its masked ones,
+    listed: Any  # and its pooled ones
+
+
+_FIELDS = gl.constexpr(len(Job._fields))
+
+
+class Jobs(NamedTuple):
+    """Slot s holds a `Job` in `fields`, and its Q in tiles 2s and 2s + 1 of the ring."""
+
+    ring: Any
+    fields: Any
+
+
+@gluon.jit
+def make_jobs(q: tma.tensor_descriptor) -> Jobs:
+    fields = ring_buffer.allocate_words(JOB_SLOTS * _FIELDS)
+    return Jobs(
+        ring_buffer.make_ring(ring_buffer.allocate_tiles(q, 2 * JOB_SLOTS), JOB_SLOTS, 3), fields
+    )
+
+
+@gluon.jit
+def _read(jobs: Jobs, n: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    return ring_buffer.read_word(jobs.fields, ring_buffer.slot_of(jobs.ring, n) * _FIELDS + INDEX)
+
+
+@gluon.jit
+def get_job(jobs: Jobs, n: gl.tensor) -> Job:
+    ring_buffer.wait_for_item(jobs.ring, n)
+    return Job(
+        _read(jobs, n, 0),
+        _read(jobs, n, 1),
+        _read(jobs, n, 2),
+        _read(jobs, n, 3),
+        _read(jobs, n, 4),
+        _read(jobs, n, 5),
+        _read(jobs, n, 6),
+    )
+
+
+@gluon.jit
+def _post(jobs: Jobs, n: gl.tensor, job: Job) -> None:
+    ring_buffer.write_words(jobs.fields, ring_buffer.slot_of(jobs.ring, n), job)
+
+
+@gluon.jit
+def schedule(
+    jobs: Jobs,
+    q: tma.tensor_descriptor,
+    counts: gl.tensor,
+    work_counter: gl.tensor,
+    rows: gl.tensor,
+    seq_q: gl.tensor,
+    heads: gl.tensor,
+    lut_batch: gl.tensor,
+    lut_head: gl.tensor,
+) -> None:
+    """Rows go out head by head, which keeps K and V in L2, and from a head's last row to its first.
+
+    So under a causal mask the short rows come last, and all programs finish together.
+    """
+    blocks_q, n, claim = gl.cdiv(seq_q, BLOCK), 0, gl.program_id(0)
+    while claim < rows:
+        batch, head, from_end = split_index(claim, heads, blocks_q)
+        block = blocks_q - 1 - from_end
+        row = lut_index(batch, head, block, lut_batch, lut_head)
+        row_counts = counts + 3 * row
+        unmasked, kept, listed = (
+            gl.load(row_counts),
+            gl.load(row_counts + 1),
+            gl.load(row_counts + 2),
+        )
+        _post(jobs, n, Job(row.to(gl.int32), batch, head, block, unmasked, kept, listed))
+        slot = ring_buffer.slot_of(jobs.ring, n)
+        filled = jobs.ring.filled.index(slot)
+        mbarrier.expect(filled, 2 * q.block_type.nbytes)
+        for half in gl.static_range(2):
+            corner = [batch, head, block * BLOCK + half * HALF, 0]
+            tma.async_copy_global_to_shared(
+                q, corner, filled, jobs.ring.data.index(2 * slot + half)
+            )
+        n += 1
+        ring_buffer.wait_for_room(jobs.ring, n)
+        claim = gl.num_programs(0) + gl.atomic_add(work_counter, 1, sem="relaxed")
+    _post(jobs, n, Job(-1, 0, 0, 0, 0, 0, 0))
+    mbarrier.arrive(jobs.ring.filled.index(ring_buffer.slot_of(jobs.ring, n)))
+
+
+@gluon.jit
+def load(
+    jobs: Jobs,
+    keys: Ring,
+    values: Ring,
+    k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    pooled_k: tma.tensor_descriptor,
+    pooled_v: tma.tensor_descriptor,
+    indices: gl.tensor,
+    width: gl.tensor,
+    group: gl.tensor,
+) -> None:
+    """K runs one tile ahead of V, which is the order in which the warpgroups free them."""
+    n, sent = 0, 0
+    job = get_job(jobs, n)
+    while job.row >= 0:
+        ring_buffer.release(jobs.ring, n)
+        row_indices, head = indices + job.row.to(gl.int64) * width, job.head // group
+        previous = 0
+        for i in range(job.listed + 1):
+            block = gl.load(row_indices + i, i < job.listed, 0)
+            if i < job.listed:
+                _put(keys, sent, i, k, pooled_k, job, head, block)
+            if i > 0:
+                _put(values, sent, i - 1, v, pooled_v, job, head, previous)
+            previous = block
+        n, sent = n + 1, sent + job.listed
+        job = get_job(jobs, n)
+
+
+@gluon.jit
+def _put(
+    ring: Ring,
+    sent: gl.tensor,
+    i: gl.tensor,
+    tokens: tma.tensor_descriptor,
+    pooled: tma.tensor_descriptor,
+    job: Job,
+    head: gl.tensor,
+    block: gl.tensor,
+) -> None:
+    if pooled is None or i < job.kept:
+        ring_buffer.put_tile(ring, sent + i, tokens, job.batch, head, block)
+    else:
+        ring_buffer.put_tile(ring, sent + i, pooled, job.batch, head, block)

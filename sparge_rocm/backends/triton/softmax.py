@@ -1,0 +1,196 @@
+"""The online softmax and its gradient, for every attention kernel, Triton or Gluon.
+
+Scores stay raw until they meet `scale`, which is positive and includes log2(e). A row's state is
+`row_max`, its largest scaled score so far, and `row_sum`, the sum of its weights relative to that.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+LOWEST = tl.constexpr(-3e38)
+"""Where `row_max` starts. It is finite, so a row that has seen nothing never computes inf - inf."""
+
+_HIDDEN = tl.constexpr(float("-inf"))
+_HIDDEN_INT = tl.constexpr(-(2**31))
+_LN_2 = tl.constexpr(math.log(2))
+
+
+class State(NamedTuple):
+    acc: Any
+    row_max: Any
+    row_sum: Any
+
+
+@triton.jit
+def _make_hideable(scores: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Integers have no -inf. From a scale of 2^-23 up, the lowest of them weighs nothing."""
+    if scores.dtype.is_int():
+        bitmasks = scale.to(tl.int32, bitcast=True)
+        doublings = tl.maximum(127 - 23 - (bitmasks >> 23), 0)
+        scores >>= tl.minimum(doublings, 31)[:, None]
+        scale = (bitmasks + (doublings << 23)).to(tl.float32, bitcast=True)
+    return scores, scale
+
+
+@triton.jit
+def _split_columns(columns: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """On Hopper bits 1 and 2 of a column name the thread, so the rest is a constant in the code."""
+    return columns[None, :] & 6, columns[None, :] & ~6
+
+
+@triton.jit
+def add_fill_bias(
+    scores: tl.tensor,
+    scale: tl.tensor,
+    columns: tl.tensor,
+    filled: tl.tensor,
+    biases: tl.tensor,
+    BLOCK_N: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores of pooled keys, and their scale. `columns` count from the start of the tile.
+
+    The word `filled` has a bit for each block. `biases` points to the tile's biases, in log2 units.
+    """
+    scores, scale = _make_hideable(scores, scale)
+    GROUPS: tl.constexpr = BLOCK_N // 32
+    thread, rest = _split_columns(columns)
+    live = (filled >> thread // GROUPS) & (1 << rest // GROUPS) != 0
+    bias = tl.where(live, tl.load(biases + columns)[None, :], _HIDDEN)
+    if scores.dtype.is_int():
+        raised = scores + (bias * (1 / scale)[:, None] + 0.5).to(tl.int32)
+        scores = tl.where(bias == _HIDDEN, _HIDDEN_INT, raised)
+    else:
+        scores += bias * (1 / scale)
+    return scores, scale
+
+
+@triton.jit
+def apply_mask(
+    scores: tl.tensor,
+    scale: tl.tensor,
+    queries: tl.tensor,
+    first_key: tl.tensor,
+    columns: tl.tensor,
+    real: tl.tensor,
+    seq_k: tl.tensor,
+    min_offset: tl.tensor,
+    max_offset: tl.tensor,
+    mask_id: tl.tensor = None,
+    boxes: tl.tensor = None,
+    bitmasks: tl.tensor = None,
+    BLOCK_M: tl.constexpr = 128,
+    BLOCK_N: tl.constexpr = 128,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores and their scale under the window, the sequence's end and `real` (or None).
+
+    Element mask `mask_id` of a `BlockLut` applies too. For a tile whose rows are keys, swap the two
+    sides throughout, and pass the window as (-max_offset, -min_offset).
+    """
+    scores, scale = _make_hideable(scores, scale)
+    first, last = queries + min_offset, tl.minimum(queries + max_offset, seq_k - 1)
+    if boxes is not None:
+        box = boxes + 6 * mask_id.to(tl.int64)
+        inside = (queries >= tl.load(box)) & (queries < tl.load(box + 1))
+        first = tl.maximum(tl.maximum(first, tl.load(box + 2)), queries + tl.load(box + 4))
+        last = tl.minimum(tl.minimum(last, tl.load(box + 3) - 1), queries + tl.load(box + 5))
+        last = tl.where(inside, last, -1)
+    first, last = first - first_key, last - first_key
+    thread, rest = _split_columns(columns)
+    seen = (rest >= first[:, None] - thread) & (rest <= last[:, None] - thread)
+    if real is not None:
+        seen &= real[None, :]
+    if bitmasks is not None:
+        WORDS: tl.constexpr = BLOCK_N // 32
+        words = bitmasks + mask_id.to(tl.int64) * (BLOCK_M * WORDS) + first_key % BLOCK_N // 32
+        words += queries % BLOCK_M * WORDS
+        for i in tl.static_range(columns.shape[0] // 32):
+            word = tl.load(words + i)[:, None] >> thread
+            seen &= (rest >> 5 != i) | (word & (1 << (rest & 31)) != 0)
+    return tl.where(seen, scores, _HIDDEN_INT if scores.dtype.is_int() else _HIDDEN), scale
+
+
+@triton.jit
+def cap(scores: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Soft-capped scores, still raw, and their derivative. This comes before any mask."""
+    ceiling = softcap * LOG2_E / scale
+    x = scores * (1 / ceiling)
+    far = 1 - 2 / (tl.exp2(2 * LOG2_E * tl.minimum(x, 20.0, tl.PropagateNan.ALL)) + 1)
+    squared = x * x  # near 0 that form of tanh cancels, and the series is exact to fp32
+    near = 1 + squared * (squared * (2 / 15) - 1 / 3)
+    tanh = tl.where(squared < 2.0**-6, x * near, far)
+    return tl.where(squared < 2.0**-6, scores * near, far * ceiling), 1 - tanh * tanh
+
+
+@triton.jit
+def max_of(scores: tl.tensor) -> tl.tensor:
+    """Each row's largest raw score, as a float."""
+    tile_max = tl.max(scores, 1)
+    if scores.dtype.is_int():
+        tile_max = tl.where(tile_max == _HIDDEN_INT, _HIDDEN, tile_max.to(tl.float32))
+    return tile_max
+
+
+@triton.jit
+def needs_tile(
+    tile_max: tl.tensor, scale: tl.tensor, row_max: tl.tensor, threshold: tl.tensor, real: tl.tensor
+) -> tl.tensor:
+    """Each row's PV-skip vote, from its largest raw score in the tile."""
+    return (tile_max * scale - row_max + threshold > 0) & real
+
+
+@triton.jit
+def online_softmax(
+    scores: tl.tensor,
+    tile_max: tl.tensor,
+    scale: tl.tensor,
+    row_max: tl.tensor,
+    BOOST: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step. `tile_max` is each row's largest raw score, and weights are scaled by 2 ** BOOST.
+
+    Returns the tile's weights, the factor for all that came before, and the new `row_max`.
+    """
+    scaled_max = tile_max * scale
+    new_max = tl.maximum(row_max, scaled_max)
+    # fma(score, scale, -top) leaves the rounding error of `row_max` in the exponent, and past 2^23
+    # that error alone can overflow the weights. Scores so large are at least 1 apart in fp32, so
+    # scaling them by a power of two, which is exact, loses nothing that they still hold.
+    power = (scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    factor = tl.where(tl.abs(scaled_max) < 2.0**23, scale, power)
+    gap = tl.where(
+        scaled_max < row_max, scaled_max - row_max, 0.0
+    )  # a bare difference would be fused, too
+    if BOOST:
+        gap += BOOST
+    shift = gap - tl.maximum(tile_max, -1e30) * factor
+    weights = tl.exp2(scores.to(tl.float32) * factor[:, None] + shift[:, None])
+    return weights, tl.exp2(row_max - new_max), new_max
+
+
+@triton.jit
+def finish(
+    acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, BOOST: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The output and lse. An empty row has row_sum = 0, and gives zeros and -inf."""
+    inverse = tl.where(row_sum == 0, 0.0, 1 / row_sum)
+    return acc * inverse[:, None], (row_max + (tl.log2(row_sum) - BOOST)) * _LN_2
+
+
+@triton.jit
+def exp_scores(scores: tl.tensor, scale: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """P in the backward pass. The caller broadcasts `shift` along the keys.
+
+    For huge scores the rounding of lse alone could overflow it, so it is held to 1.
+    """
+    return tl.exp2(tl.minimum(scores * scale + shift, 0.0))
+
+
+@triton.jit
+def score_gradients(weights: tl.tensor, d_weights: tl.tensor, delta: tl.tensor) -> tl.tensor:
+    """dS without its factor of the call's scale, which the finished dQ and dK take."""
+    return weights * (d_weights - delta)

@@ -1,0 +1,82 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import sparge_rocm
+
+ROOT = Path(__file__).parents[2]
+README = ROOT / "README.md"
+PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def page_id(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def run_examples(page):
+    names = {}
+    for example in examples(page):
+        exec(example, names)
+    return names
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def links(page):
+    """The file and the anchor of every relative link."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page).lower(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=page_id)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    results = [x for name, x in run_examples(page).items() if name in ("q", "out")]
+    assert results and all(x.isfinite().all() for x in results)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_readme_example_runs_sparse(device, monkeypatch):
+    calls = []
+    with monkeypatch.context() as patch:
+        patch.setattr(sparge_rocm, "attn", lambda *qkv, **options: calls.append((qkv, options)))
+        if device == "cpu":
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+        run_examples(README)
+    [((q, k, v), options)] = calls
+
+    assert q.device.type == device
+    assert q.dtype in (torch.float16, torch.bfloat16)  # a GPU would run fp32 dense
+    sparse_backends = ("torch",) if device == "cpu" else ("ck", "triton")
+    assert sparge_rocm.backend_for(q, k, v, **options) in sparse_backends
+    assert sparge_rocm.predict(q, k, **options).density < 0.5
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
+def test_links_lead_to_files_and_headings(page):
+    for target, anchor in links(page):
+        assert target.exists(), target
+        assert not anchor or anchor in anchors(target), f"{target}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
+def test_no_two_headings_share_an_anchor(page):
+    assert sorted(anchors(page)) == sorted(set(anchors(page)))
+
+
+def test_the_readme_links_to_every_page():
+    linked = {target for target, _ in links(README)}
+    assert [page_id(page) for page in PAGES[1:] if page.resolve() not in linked] == []

@@ -1,0 +1,18 @@
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "train_sparse.py"
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_the_sparse_model_follows_its_dense_twin(on_gpu, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: on_gpu)
+    monkeypatch.setattr("sys.argv", [EXAMPLE.name, "--steps", "21"])
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    rows = capsys.readouterr().out.splitlines()[2:]
+    _, sparse, dense = zip(*(map(float, row.split()) for row in rows), strict=True)
+    assert sparse[-1] < 0.6 * sparse[0]
+    assert sparse == pytest.approx(dense, abs=1e-2 if on_gpu else 2e-4)  # bf16, or fp32
