@@ -142,7 +142,7 @@ def _read_settings(
     if not isinstance(config, SpargeConfig):
         raise TypeError(f"config must be a SpargeConfig, not {type(config).__name__}")
     scale, sign = checks.split_scale(scale, head_dim)
-    right, predicts = 0 if is_causal else right, not pattern_tile
+    right, predicts = 0 if is_causal else right, len(pattern_tile) == 0
     block_m, block_n = pattern_tile or (config.block_m, config.block_n)
     rule, threshold = _rule(topk, cdf, config)
     similarity = -1.0 if config.sim_threshold is None else config.sim_threshold

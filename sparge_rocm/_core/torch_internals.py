@@ -75,9 +75,7 @@ _OBSERVERS: tuple[Callable[[], object], ...] = tuple(
 
 
 def can_skip_dispatcher(tensors: Sequence[torch.Tensor | None]) -> bool:
-    """Whether the dispatcher would only pass a call on, taking as long as a short kernel."""
-    if torch.compiler.is_compiling():
-        return False
+    """Whether the dispatcher would only pass an eager call on, taking as long as a kernel."""
     records = torch.is_grad_enabled()
     for x in tensors:
         if x is not None and (

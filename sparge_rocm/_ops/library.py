@@ -78,12 +78,15 @@ def define_op(
     carries_gradients = backward is not None or mutates is not None
 
     def op(given: _Arguments) -> _Results:
-        tensors = tensors_of(given)
+        tracing = torch.compiler.is_compiling()
+        tensors = _tensors_in(_flatten(root, given)) if tracing else tensors_of(given)
         if carries_gradients and has_tangent(tensors):  # an op would drop it without a word
             raise NotImplementedError(
                 "an input has a forward-mode tangent, but sparse attention has a backward pass only"
             )
-        return run(given) if can_skip_dispatcher(tensors) else overload(*_flatten(root, given))
+        if tracing or not can_skip_dispatcher(tensors):
+            return overload(*_flatten(root, given))
+        return run(given)
 
     return op
 
@@ -151,6 +154,10 @@ def _tensor_paths(field: _Field) -> Iterator[str]:
             yield member.name
         elif not member.optional:
             yield from (f"{member.name}.{path}" for path in _tensor_paths(member))
+
+
+def _tensors_in(flat: list[Any]) -> list[torch.Tensor]:
+    return [x for x in flat if isinstance(x, torch.Tensor)]
 
 
 def _flatten(field: _Field, value: Any) -> list[Any]:

@@ -10,6 +10,8 @@ import torch
 _Name = TypeVar("_Name")
 
 _TURN_MS = 30
+_QUEUED = 32  # calls, whose launches a device's queue holds without making the host wait
+_HOST_TURNS = 8
 
 
 def alternate(
@@ -27,13 +29,28 @@ def alternate(
     return {name: statistics.median(turns[name] for turns in times) for name in methods}
 
 
-def _milliseconds(method: Callable[[], object], repeats: int, device: torch.device) -> float:
+def host_times(
+    methods: Mapping[_Name, Callable[[], object]], device: torch.device, rounds: int = 5
+) -> dict[_Name, float]:
+    """Each method's median time in ms until it returns, which a GPU's work does not delay."""
+    repeats = _QUEUED if device.type == "cuda" else 1
+    times = [
+        {name: _milliseconds(x, repeats, device, waits=False) for name, x in methods.items()}
+        for _ in range(rounds * _HOST_TURNS)
+    ]
+    return {name: statistics.median(turns[name] for turns in times) for name in methods}
+
+
+def _milliseconds(
+    method: Callable[[], object], repeats: int, device: torch.device, waits: bool = True
+) -> float:
     """Wall-clock time of one call, so that launch overhead counts too."""
     _wait(device)
     start = time.perf_counter()
     for _ in range(repeats):
         method()
-    _wait(device)
+    if waits:
+        _wait(device)
     return (time.perf_counter() - start) * 1e3 / repeats
 
 

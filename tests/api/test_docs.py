@@ -1,13 +1,20 @@
 import re
+import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from support import assert_attends, random_qkv
+from support.plans import planning_afresh
 
 import sparge_rocm
+from sparge_rocm.backends import dispatch
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
+NEW_KERNEL = ROOT / "docs" / "internals" / "adding-a-kernel.md"
 PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
 
 
@@ -41,11 +48,24 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=page_id)
+@pytest.mark.parametrize("page", [x for x in PAGES if examples(x) and x != NEW_KERNEL], ids=page_id)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     results = [x for name, x in run_examples(page).items() if name in ("q", "out")]
     assert results and all(x.isfinite().all() for x in results)
+
+
+def test_a_new_kernel_is_one_module_and_one_row(monkeypatch):
+    kernel = SimpleNamespace(**run_examples(NEW_KERNEL))
+    kernel.plan = mock.Mock(wraps=kernel.plan)
+    monkeypatch.setitem(sys.modules, "sparge_rocm.backends.torch.one_key", kernel)
+    rows = (dispatch.Row("torch.one_key"), *dispatch.KERNELS["block_fwd"])
+    monkeypatch.setitem(dispatch.KERNELS, "block_fwd", rows)
+    with planning_afresh():
+        for keys in (1, 2):
+            q, k, v = random_qkv(3, keys, heads=(4, 2), dtype=torch.float32)
+            assert_attends(sparge_rocm.attn(q, k, v, topk=1, return_lse=True), q, k, v, topk=1)
+    assert kernel.plan.call_count == 1
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

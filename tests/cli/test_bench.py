@@ -35,6 +35,17 @@ def test_the_backward_suite_is_timed_beside_dense(tmp_path):
     }
 
 
+def test_the_host_suite_is_timed_beside_sdpa(tmp_path):
+    path = tmp_path / "patterns.csv"
+    assert main(["bench", "--patterns", "host", "--rounds", "1", "--out", str(path)]) == 0
+    rows = list(csv.DictReader(path.read_text().splitlines()))
+    assert [(row["passes"], row["method"].split()[0]) for row in rows] == [
+        *(("host", "sparge,"), ("host", "sparge,"), ("host", "dense")),
+        *(("forward", "sparge,"), ("forward", "dense")),
+    ]
+    assert all(float(row["ms"]) > 0 for row in rows)
+
+
 def test_a_wrong_output_is_not_timed(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sparge_rocm, "attn", lambda q, *_, **__: torch.zeros_like(q))
     assert main([*SMALL, "--out", str(tmp_path / "bench.csv")]) == 1

@@ -23,7 +23,7 @@ from sparge_rocm.cli._bench._cases import BARE, DTYPES, SUITES, Case, sweep
 from sparge_rocm.cli._bench._measure import SETTINGS, Row, measure
 
 _SHAPES = {"cuda": (2, 32, 16384, 128), "cpu": (1, 8, 8192, 64)}
-_PATTERNS = ("backward", "ranges", "mla", "qsa")  # modules of this package that have `contests`
+_PATTERNS = ("backward", "ranges", "mla", "qsa", "host")  # modules here that have `contests`
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--patterns",
         nargs="+",
         choices=[*_PATTERNS, "all"],
-        help="fixed cases for training and for given patterns, in a CSV format of their own",
+        help="fixed cases for training, given patterns and host time, in a CSV format of their own",
     )
     add("--dtype", choices=DTYPES, help="(default: fp16 on a GPU, fp32 on a CPU)")
     add("--layout", choices=("bhsd", "bshd"))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from sparge_rocm.cli._bench._machine import describe_machine
-from sparge_rocm.cli._timing import alternate
+from sparge_rocm.cli._timing import alternate, host_times
 
 ERROR_LIMIT = 0.01
 """Relative L1 against float64 over the same cells, beyond which an exact method is not timed."""
@@ -27,7 +27,7 @@ class Entrant(NamedTuple):
 
 class Contest(NamedTuple):
     case: str  # the shape and the pattern, in a few words
-    passes: str  # one of PASSES
+    passes: str  # one of PASSES, or "host" for the time that queueing a forward pass takes
     density: float
     entrants: Sequence[Entrant]
 
@@ -69,7 +69,9 @@ def passes_of(
 def hold(suite: str, contest: Contest, device: torch.device, rounds: int) -> list[Result]:
     for entrant in contest.entrants:
         require_correct(f"{entrant.method} on {contest.case}", entrant.error)
-    times = alternate({x.method: x.run for x in contest.entrants}, device, rounds)
+    on_host = contest.passes == "host"
+    methods = {x.method: x.run for x in contest.entrants}
+    times = (host_times if on_host else alternate)(methods, device, rounds)
     return [
         Result(
             suite,
@@ -78,7 +80,7 @@ def hold(suite: str, contest: Contest, device: torch.device, rounds: int) -> lis
             contest.density,
             method=entrant.method,
             ms=ms,
-            tflops=entrant.operations / ms / 1e9,
+            tflops=0.0 if on_host else entrant.operations / ms / 1e9,
             error=entrant.error,
             **describe_machine(device),
         )
