@@ -124,9 +124,9 @@ def test_a_pattern_keeps_what_the_mask_mod_read_at_import():
     TORCH.differentiates(q, k, v, seen, pattern=pattern.to("cpu"))
 
 
-def test_repeated_tiles_share_a_record():
+def test_repeated_tiles_share_a_bitmask():
     pattern = BlockPattern.from_flex(create_block_mask(causal, None, None, 2048, 2048, "cpu"))
-    assert [len(cells.by_query) for cells in pattern._cells.values()] == [2]
+    assert [len(cells.by_query) for cells in pattern._element_masks.values()] == [2]
 
 
 def test_ck_takes_a_flex_mask_of_whole_blocks_only():

@@ -60,13 +60,22 @@ def test_merging_keeps_repeated_blocks(block, loop):
 @pytest.mark.parametrize("block", [(64, 64), (32, 64), (16, 8), (128, 1)])
 def test_abutting_blocks_become_full_tiles(block):
     plan = RangePlan(*block_slices(256, 384, block, 1), loop="q")
-    assert plan._on(torch.device("cpu")).rows.ends.tolist() == [[[[3, 3, 3]] * 2]]
+    assert plan._on(torch.device("cpu")).q_to_kv.counts.tolist() == [[[[3, 3, 3]] * 2]]
 
 
 def test_sparse_load_lists_each_key_once_for_a_group():
     plan = RangePlan([(8, 12), (0, 4), (8, 12)], [(0, 2), (6, 9), (5, 8)], loop="k")
     assert rows(attended(12, 9, plan=plan)[3:9:2]) == "000000111 000000000 000000000"
-    assert sorted(plan._on(torch.device("cpu")).streams.starts.tolist()) == [0, 1, 5, 6, 6, 7, 7, 8]
+    assert sorted(plan._on(torch.device("cpu")).key_index.indices.tolist()) == [
+        0,
+        1,
+        5,
+        6,
+        6,
+        7,
+        7,
+        8,
+    ]
 
 
 @pytest.mark.parametrize(
