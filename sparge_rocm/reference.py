@@ -21,6 +21,7 @@ __all__ = ["attn", "predict", "tolerance"]
 
 _PROBE_ROWS = 4
 _MASS_FLOOR = 2.0**-64
+_EXACT_ROWS = 128
 _FILL_GROUP = 32
 _MEAN_QUERY_ROWS = 32
 _DEFAULT_CDF, _DEFAULT_CAUSAL_CDF = 0.94, 0.99
@@ -113,7 +114,7 @@ class _Call:
     q: torch.Tensor  # [B, H, S, D]
     k: torch.Tensor
     v: torch.Tensor | None
-    real_keys: torch.Tensor  # bool [B, 1, Sk]
+    real_keys: torch.Tensor  # bool [B, 1, Sk]: not padding, and in some query's window
     scale: float
     left: float  # keys that a query sees on each side of its diagonal; may be infinite
     right: float
@@ -162,6 +163,8 @@ def _read(
     scale = options.get("scale")
     scale = 1 / math.sqrt(q.shape[3]) if scale is None else float(scale)
     diagonal = k.shape[2] - q.shape[2] if options.get("align") == "bottom_right" else 0
+    ahead = torch.arange(k.shape[2], device=q.device).double() - diagonal  # of the first query
+    real_keys = real_keys & (ahead >= -left) & (ahead < q.shape[2] + right)
     config, rounds_up = _settle_config(q, k, right == 0, options)
     given = options.get("pattern") if chosen is None else chosen
     return _Call(q, k, v, real_keys, scale, left, right, diagonal, config, rounds_up, given)
@@ -249,9 +252,11 @@ def _select(call: _Call, margin: float = 0.0) -> tuple[torch.Tensor, torch.Tenso
     if call.given is not None:
         return _given_blocks(call, call.given) & visible, visible
 
-    q, k = call.q.double(), _real_keys_only(call, call.k.double())
+    q, k = _finite(call.q), _real_keys_only(call, call.k.double())
+    spoilt = _for_query_heads(call, _in_blocks(~k.isfinite().all(-1), config.block_n).any(-1))
     if config.smooth_k:
-        k = k - k.sum(2, keepdim=True) / real.sum(-1).clamp(min=1)[..., None, None]
+        sums = _finite(_in_blocks(k.mT, config.block_n).sum(-1)).sum(-1)[:, :, None]
+        k = k - sums / real.sum(-1).clamp(min=1)[..., None, None]
     q_mean, q_similarity = _pool(q, real.new_ones(1, 1, call.seq_q), config.block_m)
     k_mean, k_similarity = (_for_query_heads(call, x) for x in _pool(k, real, config.block_n))
     threshold = _per_head(call, -1 if config.sim_threshold is None else config.sim_threshold)
@@ -262,15 +267,33 @@ def _select(call: _Call, margin: float = 0.0) -> tuple[torch.Tensor, torch.Tenso
     scores = _probe(call) if config.predictor == "probe" else call.scale * q_mean @ k_mean.mT
     count = visible.sum(-1, keepdim=True)
     chosen = _best(call, scores.masked_fill(~candidate, -math.inf), count, margin)
-    keep = (chosen | diverse_q | diverse_k | _forced(call)) & visible
+    dense = diverse_q | (visible & spoilt[:, :, None]).any(-1, keepdim=True)
+    if config.predictor == "probe" and call.right == 0:
+        dense = dense | _last_rows(call)
+    keep = (chosen | dense | diverse_k | _forced(call)) & visible
     if call.rounds_up:
         keep = keep | (visible & (count - keep.sum(-1, keepdim=True) <= 2 + count // 8))
     return keep, visible
 
 
+def _finite(x: torch.Tensor) -> torch.Tensor:
+    """Prediction reads NaN and infinity as 0."""
+    return x.double().where(x.isfinite(), 0)
+
+
+def _last_rows(call: _Call) -> torch.Tensor:
+    """bool [B, 1, Nq, 1]: the blocks of the last queries, counted with and without padding."""
+    last = torch.zeros(len(call.q), 1, call.seq_q, dtype=torch.bool, device="cpu")
+    last[..., -_EXACT_ROWS:] = True
+    for item, real in enumerate(call.real_keys[:, 0].tolist()):
+        padded = {key - call.diagonal for key, is_real in enumerate(real) if not is_real}
+        last[item, 0, [r for r in range(call.seq_q) if r not in padded][-_EXACT_ROWS:]] = True
+    return _in_blocks(last, call.config.block_m).any(-1, keepdim=True).to(call.q.device)
+
+
 def _probe(call: _Call) -> torch.Tensor:
     """[B, Hq, Nq, Nk]: the log of the softmax mass that a few rows of a query block give."""
-    k = _for_query_heads(call, call.k.double())
+    call, k = replace(call, q=_finite(call.q)), _for_query_heads(call, call.k.double())
     offsets, masses = _middles(_PROBE_ROWS, call.config.block_m), []
     for block in _query_blocks(call):
         rows = [min(block.start + offset, block.stop - 1) for offset in offsets]
@@ -339,8 +362,8 @@ def _pool_groups(call: _Call, k: torch.Tensor, v: torch.Tensor) -> list[torch.Te
     A group's keys are averaged by the softmax that the mean query gives them, and its weight is
     the exponential of their entropy. That is exact for the mean query, and for equal keys.
     """
-    sample = call.q[:, :, _middles(_MEAN_QUERY_ROWS, call.seq_q)].double()
-    mean_q = sample.unflatten(1, (call.k.shape[1], -1)).mean((2, 3)).nan_to_num(0, 0, 0)
+    sample = _finite(call.q[:, :, _middles(_MEAN_QUERY_ROWS, call.seq_q)])
+    mean_q = sample.unflatten(1, (call.k.shape[1], -1)).mean((2, 3))
     scale = 0 if call.right == 0 else call.scale  # the mean query knows later tokens
     scores = (scale * k @ mean_q[..., None])[..., 0].where(call.real_keys, -math.inf)
     weights = _in_blocks(scores, _FILL_GROUP, -math.inf).softmax(-1).nan_to_num()
@@ -423,4 +446,8 @@ def _attend(
     cells = bias > -math.inf
     scores = (scores + bias).where(cells, -math.inf)
     lse = scores.logsumexp(-1)
-    return (scores - lse[..., None]).exp().where(cells, 0) @ v, lse
+    lse = lse.where(lse.isfinite() | ~cells.any(-1), math.nan)
+    out = (scores - lse[..., None]).exp().where(cells, 0) @ _finite(v)
+    if not v.isfinite().all():  # it shows in the rows that see it, and in no others
+        out = out.where(cells.double() @ (~v.isfinite()).double() == 0, math.nan)
+    return out, lse

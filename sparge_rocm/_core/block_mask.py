@@ -2,6 +2,7 @@
 
 import torch
 
+from sparge_rocm._core.options import UNBOUNDED
 from sparge_rocm._core.problem import BlockProblem
 
 
@@ -54,6 +55,51 @@ def uncut(problem: BlockProblem, rows: slice) -> torch.Tensor:
     return (last_k - first_q[rows, None] <= window.max_offset) & (
         first_k - last_q[rows, None] >= window.min_offset
     )
+
+
+def exact_queries(problem: BlockProblem) -> torch.Tensor:
+    """bool [B|1, Sq]: the last `exact_rows` queries, and the last so many that are not padding.
+
+    A query is padding if its diagonal key is.
+    """
+    count, queries = (
+        problem.options.exact_rows,
+        torch.arange(problem.seq_q, device=problem.q.device),
+    )
+    last = (queries >= problem.seq_q - count)[None]
+    if problem.key_mask is None:
+        return last
+    keys = queries + problem.window.diagonal
+    inside = keys.clamp(0, problem.seq_k - 1)
+    real = problem.key_mask[:, inside] | (keys != inside)
+    return last | (real & (real.sum(1, keepdim=True) - real.cumsum(1) < count))
+
+
+def rows_holding(queries: torch.Tensor, block_m: int) -> torch.Tensor:
+    """bool [B, Sq] as [B, 1, Nq, 1]: the rows of blocks that hold any of these queries."""
+    padded = torch.nn.functional.pad(queries, (0, -queries.shape[1] % block_m))
+    return padded.unflatten(1, (-1, block_m)).any(2)[:, None, :, None]
+
+
+def hide_unseen_keys(problem: BlockProblem) -> BlockProblem:
+    """Keys that no query sees may hold anything, so they become padding, which no kernel reads.
+
+    The window can leave some. So can a block mask, whose dropped blocks only 8 bits would read.
+    """
+    options, seen = problem.options, problem.key_mask
+    if options.left != UNBOUNDED or options.right != UNBOUNDED:
+        (first, max_offset, _), seq_k = problem.window, problem.k.shape[2]
+        stop = problem.q.shape[2] + max_offset
+        if first > 0 or stop < seq_k:
+            reached = problem.q.new_zeros(1, seq_k, dtype=torch.bool)
+            reached[:, max(first, 0) : max(stop, 0)] = True
+            seen = reached if seen is None else seen & reached
+    if options.quant != "none" and problem.block_mask is not None and not options.fill:
+        kept = problem.block_mask.any((1, 2)).repeat_interleave(options.block_n, 1)
+        seen = kept[:, : problem.seq_k] if seen is None else seen & kept[:, : problem.seq_k]
+    if seen is problem.key_mask or seen is None:
+        return problem
+    return problem._replace(key_mask=seen.expand(problem.q.shape[0], -1))
 
 
 def true_first(mask: torch.Tensor) -> torch.Tensor:

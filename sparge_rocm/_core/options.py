@@ -16,6 +16,9 @@ PROBE_ROWS = 4
 MASS_FLOOR = 2.0**-64
 """Blocks with less probe mass than this tie, whatever a back end's exp does near underflow."""
 
+EXACT_ROWS = 128
+"""The last queries of a causal sequence decide what comes next, so the probe drops nothing there."""
+
 FILL_GROUP = 32
 """Keys that one pooled key stands in for."""
 
@@ -69,6 +72,13 @@ class Options(NamedTuple):
     @property
     def keeps_all(self) -> bool:
         return min(self.threshold) >= 1
+
+    @property
+    def exact_rows(self) -> int:
+        """How many last queries keep every block. A part's caller sees to those of the whole."""
+        return (
+            EXACT_ROWS if self.predictor == "probe" and self.right == 0 and not self.is_part else 0
+        )
 
     @property
     def approximations(self) -> dict[str, str]:

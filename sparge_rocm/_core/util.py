@@ -28,6 +28,10 @@ def relative_l1(out: torch.Tensor, expected: torch.Tensor) -> float:
     return float(error / expected.abs().sum(dtype=dtype).clamp(min=torch.finfo(dtype).tiny))
 
 
+def finite_or_zero(x: torch.Tensor) -> torch.Tensor:
+    return x.nan_to_num(0, 0, 0)
+
+
 @run_while_tracing
 def warn_once(message: str) -> None:
     """Say, through `logging`, that a call took a slower path."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sparge_rocm._core.block_mask import count_visible
+from sparge_rocm._core.block_mask import count_visible, hide_unseen_keys
 from sparge_rocm._core.options import Options
 from sparge_rocm._core.problem import BlockProblem, Grads
 from sparge_rocm._ops.library import (
@@ -30,7 +30,7 @@ def forward_problem(problem: BlockProblem) -> BlockProblem:
     if problem.kv_to_q is not None:
         q_to_kv = problem.q_to_kv if problem.block_mask is None else None
         problem = BlockProblem(*problem[:7], q_to_kv)
-    return problem.with_unit_strides()
+    return hide_unseen_keys(problem).with_unit_strides()
 
 
 def require_exact(options: Options) -> None:
@@ -51,7 +51,7 @@ def _empty_prediction(problem: BlockProblem) -> Tensors:
 def _predict(problem: BlockProblem) -> Tensors:
     if problem.is_empty:
         return _empty_prediction(problem)
-    problem = problem.with_unit_strides()
+    problem = forward_problem(problem)
     block_mask = problem.q.new_zeros(problem.map_shape, dtype=torch.bool)
     dispatch.run("predict", problem, (block_mask,))
     return block_mask, count_visible(problem)
@@ -92,6 +92,18 @@ def _empty_gradients(problem: BlockProblem) -> list[torch.Tensor]:
     return [empty_like_tokens(x, x.shape[3], problem.bshd) for x in problem[:3] if x is not None]
 
 
+def _without_empty_rows(problem: BlockProblem) -> BlockProblem:
+    """A query that sees no key may hold anything, as may its gradient: 0 x NaN would spread it."""
+    grads, (min_offset, max_offset, _) = problem.grads, problem.window
+    assert grads is not None
+    sees_keys = max_offset >= 0 and problem.seq_q - 1 + min_offset < problem.seq_k
+    if sees_keys and (problem.key_mask is None or not problem.options.has_window):
+        return problem
+    empty = (grads.lse == -math.inf)[..., None]
+    d_out = grads.d_out.masked_fill(problem.heads_first(empty), 0)
+    return problem._replace(q=problem.q.masked_fill(empty, 0), grads=grads._replace(d_out=d_out))
+
+
 def _backward(problem: BlockProblem) -> list[torch.Tensor]:
     gradients, options = _empty_gradients(problem), problem.options
     if problem.is_empty:
@@ -100,7 +112,9 @@ def _backward(problem: BlockProblem) -> list[torch.Tensor]:
         options = options._replace(deterministic=True)
     assert problem.grads is not None
     problem = problem._replace(options=options, grads=as_kernels_read(problem.grads))
-    dispatch.run("block_bwd", problem.with_unit_strides(), gradients)
+    dispatch.run(
+        "block_bwd", _without_empty_rows(hide_unseen_keys(problem)).with_unit_strides(), gradients
+    )
     return gradients
 
 

@@ -12,6 +12,7 @@ from sparge_rocm._api import dense
 from sparge_rocm._api.attn import execute, with_luts
 from sparge_rocm._api.merge import merge
 from sparge_rocm._core import checks
+from sparge_rocm._core.block_mask import exact_queries, rows_holding
 from sparge_rocm._core.problem import Grads
 from sparge_rocm._core.util import cdiv
 from sparge_rocm._ops import block
@@ -117,7 +118,7 @@ class _Ring(NamedTuple):
             for span, tile in ((queries, options.block_m), (keys, options.block_n))
         )
         request = with_tables(self.call.whole, lambda x: x[:, :, tile_rows][..., tile_columns])
-        return request.with_problem(
+        request = request.with_problem(
             q=q[:, :, rows.local],
             k=held[0][:, :, columns.local],
             v=held[1][:, :, columns.local],
@@ -131,6 +132,15 @@ class _Ring(NamedTuple):
                 + _within(options.dense_tokens, whole.k.shape[2], keys),
             ),
         )
+        predicts = whole.block_mask is None and not options.keeps_all
+        may_hold_last = (
+            whole.key_mask is not None or queries.stop > whole.seq_q - options.exact_rows
+        )
+        if predicts and options.exact_rows and may_hold_last and not whole.is_empty:
+            last = rows_holding(exact_queries(whole)[:, queries], options.block_m)
+            block_mask, _ = block.predict(request.problem._replace(v=None))
+            return request.with_problem(block_mask=block_mask | last)
+        return request
 
     def visits(
         self, k: torch.Tensor, v: torch.Tensor

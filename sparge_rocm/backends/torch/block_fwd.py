@@ -9,6 +9,7 @@ from sparge_rocm._core.block_mask import classify, classify_all, row_chunks
 from sparge_rocm._core.device import constant_table
 from sparge_rocm._core.problem import BlockProblem
 from sparge_rocm._core.torch_internals import cpu_flash_attention
+from sparge_rocm._core.util import finite_or_zero
 from sparge_rocm._core.workspace import Buffer
 from sparge_rocm.backends.kernel import Plan
 from sparge_rocm.backends.torch import block_batches, common
@@ -62,15 +63,22 @@ def _attend(
         row_out.shape[:2], -math.inf, dtype=torch.promote_types(q.dtype, lse.dtype)
     )
     plain = options.pv_skip == "none" and not options.softcap and q.shape[-1] == v.shape[-1]
+    finite = bool((q.sum(dtype=row_lse.dtype) + k.sum(dtype=row_lse.dtype)).isfinite())
     for step in block_batches.steps(problem, lut):
         rows, _, seen = step
         keys, values = step.gather(k), step.gather(v)
-        fused = q.is_cpu and plain and cpu_flash_attention is not None
+        fused = (
+            q.is_cpu
+            and plain
+            and finite
+            and options.quant != "int8_fp8"
+            and cpu_flash_attention is not None
+        )
         if fused:
             part, part_lse = _fused(problem, q[rows], keys, values, seen)
         # Its bias cannot hide a score that has overflowed.
         if not fused or (seen is not None and part.sum(dtype=row_lse.dtype).isnan()):
-            part, part_lse = _explicit(problem, step, q[rows], keys, values)
+            part, part_lse = _explicit(problem, step, q[rows], keys, values, finite)
         if seen is not None and seen.shape[-1] == keys.shape[1]:
             empty = ~seen.any(-1)
             part, part_lse = (
@@ -81,7 +89,7 @@ def _attend(
 
     if options.fill and block_mask is not None:
         q, results, sums = (x.unflatten(0, problem.map_shape[:3]) for x in (q, row_out, row_lse))
-        fill_in(problem, q, block_mask, results, sums)
+        fill_in(problem, q if finite else finite_or_zero(q), block_mask, results, sums)
     out.copy_(row_out.view(problem.batch, problem.heads_q, -1, v.shape[-1])[:, :, : problem.seq_q])
     lse.copy_(row_lse.view(problem.batch, problem.heads_q, -1)[:, :, : problem.seq_q])
 
@@ -136,12 +144,19 @@ def _explicit(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
+    finite: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     dtype = torch.promote_types(q.dtype, torch.float32)
+    if not finite:  # an infinite score must show, and not pass for a hidden one
+        q, k = (x.where(x.isfinite(), math.nan) for x in (q, k))
     scores, _ = block_batches.scores_of(problem, step, q.to(dtype), k.to(dtype))
     if problem.options.pv_skip != "none":
         _skip_tiles(problem, step.rows, scores.unflatten(-1, (-1, problem.options.block_n)))
-    return scores.softmax(-1) @ v.to(dtype), scores.logsumexp(-1)
+    if problem.options.quant == "int8_fp8":
+        weights = common.softmax_through_fp8(scores, problem.options.block_n)
+    else:
+        weights = scores.softmax(-1)
+    return weights @ v.to(dtype), scores.logsumexp(-1)
 
 
 def _skip_tiles(problem: BlockProblem, rows: torch.Tensor, scores: torch.Tensor) -> None:

@@ -8,11 +8,13 @@ import torch
 
 from sparge_rocm._core.device import hadamard
 from sparge_rocm._core.problem import BlockProblem
-from sparge_rocm._core.util import cdiv
+from sparge_rocm._core.util import cdiv, finite_or_zero
 from sparge_rocm._core.workspace import Buffer, carve, total_bytes
 from sparge_rocm.backends.kernel import Plan
 
 _INT8_MAX = 127
+_FP8 = torch.float8_e4m3fnuz
+_WEIGHT_BOOST = 128  # lifts weights of at most 1 to the top of its range
 
 
 def unsupported(problem: object) -> str | None:
@@ -101,12 +103,17 @@ def real_tokens(x: torch.Tensor, block: int, real: torch.Tensor | None = None) -
 def centred_keys(
     problem: BlockProblem, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor | float]:
-    """K in blocks, less its mean if the call smooths; and what was subtracted."""
+    """K in blocks, less its mean if the call smooths; and what was subtracted.
+
+    A block that is not finite leaves the mean, and so the other blocks, as they are.
+    """
     k = in_blocks(problem.k, problem.options.block_n, problem.key_mask).to(dtype)
     if not problem.options.smooth_k:
         return k, 0.0
     real = real_tokens(problem.k, problem.options.block_n, problem.key_mask)
-    mean = k.sum((2, 3), keepdim=True) / real.sum((2, 3), keepdim=True).clamp(min=1)
+    mean = finite_or_zero(k.sum(3, keepdim=True)).sum(2, keepdim=True) / real.sum(
+        (2, 3), keepdim=True
+    ).clamp(min=1)
     return (k - mean) * real, mean
 
 
@@ -122,9 +129,15 @@ def through_int8(blocks: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
 
 def through_fp8(blocks: torch.Tensor) -> torch.Tensor:
     """The values that e4m3 with one scale per head and channel can hold."""
-    fp8 = torch.float8_e4m3fnuz
-    step = _step(blocks.abs().amax((2, 3), keepdim=True), torch.finfo(fp8).max)
-    return (blocks / step).to(fp8).to(blocks.dtype) * step
+    step = _step(finite_or_zero(blocks).abs().amax((2, 3), keepdim=True), torch.finfo(_FP8).max)
+    return (blocks / step).to(_FP8).to(blocks.dtype) * step
+
+
+def softmax_through_fp8(scores: torch.Tensor, block: int) -> torch.Tensor:
+    """The softmax as the kernels multiply it by V: in e4m3, relative to each tile's largest."""
+    tiles = scores.softmax(-1).unflatten(-1, (-1, block))
+    step = _step(tiles.amax(-1, keepdim=True), _WEIGHT_BOOST)
+    return ((tiles / step).to(_FP8).to(tiles.dtype) * step).flatten(-2)
 
 
 def _step(largest: torch.Tensor, levels: float) -> torch.Tensor:

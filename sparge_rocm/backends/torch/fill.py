@@ -8,14 +8,14 @@ import torch
 from sparge_rocm._core.block_mask import uncut
 from sparge_rocm._core.options import FILL_GROUP, MEAN_QUERY_ROWS, evenly_spaced
 from sparge_rocm._core.problem import BlockProblem
-from sparge_rocm._core.util import cdiv
+from sparge_rocm._core.util import cdiv, finite_or_zero
 from sparge_rocm.backends.torch import common
 
 
 class Groups(NamedTuple):
     k: torch.Tensor  # [B, Hk, groups, D], in at least fp32 but rounded to the input's dtype
     v: torch.Tensor
-    bias: torch.Tensor  # [B, Hk, groups]; -inf for a group with no real key
+    bias: torch.Tensor  # [B, Hk, groups]; -inf with no real key, and NaN if the group is not finite
 
 
 def pool_groups(problem: BlockProblem) -> Groups:
@@ -23,7 +23,7 @@ def pool_groups(problem: BlockProblem) -> Groups:
     assert problem.v is not None
     dtype = torch.promote_types(problem.q.dtype, torch.float32)
     sample = problem.q[:, :, evenly_spaced(MEAN_QUERY_ROWS, problem.seq_q)].to(dtype)
-    mean_q = sample.unflatten(1, (problem.heads_k, -1)).mean((2, 3)).nan_to_num(0, 0, 0)
+    mean_q = finite_or_zero(finite_or_zero(sample).unflatten(1, (problem.heads_k, -1)).mean((2, 3)))
     k, v = (
         common.in_blocks(x, FILL_GROUP, problem.key_mask).to(dtype) for x in (problem.k, problem.v)
     )
@@ -31,7 +31,10 @@ def pool_groups(problem: BlockProblem) -> Groups:
     scores = (k.flatten(2, 3) @ (problem.mean_query_scale * mean_q)[..., None]).view(k.shape[:4])
     weights = scores.where(real, -math.inf).softmax(-1).where(real, 0)
     k, v = ((weights[..., None, :] @ x)[..., 0, :].to(problem.q.dtype).to(dtype) for x in (k, v))
-    return Groups(k, v, torch.special.entr(weights).sum(-1).where(real.any(-1), -math.inf))
+    bias = torch.special.entr(weights).sum(-1).where(real.any(-1), -math.inf)
+    # Only the rows that fill a group may notice that it is not finite: 0 x NaN would tell all.
+    finite = k.isfinite().all(-1) & v.isfinite().all(-1)
+    return Groups(finite_or_zero(k), finite_or_zero(v), bias.where(finite, math.nan))
 
 
 def fill_in(

@@ -6,11 +6,17 @@ from typing import NamedTuple
 
 import torch
 
-from sparge_rocm._core.block_mask import block_bounds, classify, row_chunks
+from sparge_rocm._core.block_mask import (
+    block_bounds,
+    classify,
+    exact_queries,
+    row_chunks,
+    rows_holding,
+)
 from sparge_rocm._core.device import constant_table
 from sparge_rocm._core.options import MASS_FLOOR, PROBE_ROWS, evenly_spaced, rounds_up
 from sparge_rocm._core.problem import BlockProblem
-from sparge_rocm._core.util import cdiv
+from sparge_rocm._core.util import cdiv, finite_or_zero
 from sparge_rocm.backends.kernel import Plan
 from sparge_rocm.backends.torch import common
 from sparge_rocm.backends.torch.common import unsupported as unsupported
@@ -19,7 +25,8 @@ from sparge_rocm.backends.torch.common import unsupported as unsupported
 class BlockStats(NamedTuple):
     """What selection needs from Q and K, in fp32. No threshold changes it."""
 
-    scores: torch.Tensor  # [B, Hq, Nq, Nk]; their softmax over a row's candidates is its mass
+    # Their softmax over a row's candidates is its mass. A key that is not finite makes them so too.
+    scores: torch.Tensor  # [B, Hq, Nq, Nk]
     q_similarity: torch.Tensor  # [B, Hq, Nq]; 1 unless some head has a sim_threshold
     k_similarity: torch.Tensor  # [B, Hq, Nk]
 
@@ -36,7 +43,7 @@ def block_stats(problem: BlockProblem) -> BlockStats:
     if options.predictor == "probe" and not similarity:
         scores = _probe_scores(problem)
         return BlockStats(scores, torch.ones_like(scores[..., 0]), torch.ones_like(scores[:, :, 0]))
-    q = common.in_blocks(problem.q, options.block_m).float()
+    q = finite_or_zero(common.in_blocks(problem.q, options.block_m).float())
     q_mean, q_similarity = _pool(q, common.real_tokens(problem.q, options.block_m), similarity)
     real_keys = common.real_tokens(problem.k, options.block_n, problem.key_mask)
     k_mean, k_similarity = (
@@ -54,10 +61,14 @@ def select_blocks(problem: BlockProblem, stats: BlockStats, block_mask: torch.Te
     diverse_q = stats.q_similarity[..., None] <= sim_threshold
     diverse_k = stats.k_similarity[:, :, None] <= sim_threshold
 
+    exact = rows_holding(exact_queries(problem), problem.options.block_m)
+
     for rows in row_chunks(problem):
         visible, _ = classify(problem, rows)
         scores = stats.scores[:, :, rows].masked_fill(~visible | diverse_k, -math.inf)
-        forced = diverse_q[:, :, rows] | diverse_k | _forced(problem, rows)
+        poisoned = (visible & ~stats.scores[:, :, rows].isfinite()).any(-1, keepdim=True)
+        dense = diverse_q[:, :, rows] | exact[:, :, rows] | poisoned
+        forced = dense | diverse_k | _forced(problem, rows)
         kept = (_best(problem, scores, visible) | forced) & visible
         if problem.options.round_up:
             kept |= visible & rounds_up(kept.sum(-1), visible.sum(-1))[..., None]
@@ -121,8 +132,10 @@ def _probe_scores(problem: BlockProblem) -> torch.Tensor:
     first, last = block_bounds(problem.seq_q, options.block_m, device)
     offsets = constant_table(tuple(evenly_spaced(PROBE_ROWS, options.block_m)), first.dtype, device)
     probes = (first[:, None] + offsets).minimum(last[:, None])
-    q = problem.q[:, :, probes].float() * options.scale
-    k = common.in_blocks(problem.k, block).flatten(2, 3).float()
+    q = finite_or_zero(problem.q[:, :, probes].float()) * options.scale
+    k = common.in_blocks(problem.k, block, problem.key_mask).float()
+    finite = k.sum((3, 4)).isfinite().repeat_interleave(problem.heads_q // problem.heads_k, 1)
+    k = k.flatten(2, 3)
     real = common.real_tokens(problem.k, block, problem.key_mask).flatten(1)
     keys = torch.arange(k.shape[2], device=device)
 
@@ -143,4 +156,4 @@ def _probe_scores(problem: BlockProblem) -> torch.Tensor:
         by_block = scores.softmax(-1).unflatten(-1, (-1, block)).sum(-1)
         # A probe that sees nothing gives NaN.
         mass[item, heads, rows, start // block : stop // block] = by_block.nansum(2)
-    return mass.clamp_(min=MASS_FLOOR).log_()
+    return mass.clamp_(min=MASS_FLOOR).log_().masked_fill_(~finite[:, :, None], math.nan)
