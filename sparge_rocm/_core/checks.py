@@ -78,21 +78,23 @@ def operands(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor | None, layout: str, enable_gqa: bool = True
 ) -> None:
     """q, k and any v, each alone and then together. `layout` has a letter for each dimension."""
-    for name, x in (("q", q), ("k", k), ("v", k if v is None else v)):
+    shapes, kinds = [], []
+    for name, x in (("q", q), ("k", k)) if v is None or v is k else (("q", q), ("k", k), ("v", v)):
         if type(x) is not torch.Tensor or x.layout != torch.strided or x.is_nested:
             tensor(name, x)
-        if x.dim() != len(layout) or x.shape[-1] == 0:
+        shape, dtype = x.shape, x.dtype
+        if len(shape) != len(layout) or shape[-1] == 0:
             raise ValueError(
-                f"{name} has shape {tuple(x.shape)}; it needs {len(layout)} dimensions, "
+                f"{name} has shape {tuple(shape)}; it needs {len(layout)} dimensions, "
                 f"[{', '.join(layout.upper())}], with D of at least 1"
             )
-        if x.dtype not in _FLOATS:
-            raise TypeError(
-                f"{name} has dtype {x.dtype}; use float16, bfloat16, float32 or float64"
-            )
-        if x is not q and (x.dtype != q.dtype or x.device != q.device):
+        if dtype not in _FLOATS:
+            raise TypeError(f"{name} has dtype {dtype}; use float16, bfloat16, float32 or float64")
+        shapes.append(tuple(shape))  # whose slices are made much faster
+        kinds.append((dtype, x.device))
+        if kinds[-1] != kinds[0]:
             like_q(name, x, q)
-    q_shape, k_shape, packed = q.shape, k.shape, layout == "thd"
+    q_shape, k_shape, packed = shapes[0], shapes[1], layout == "thd"
     if packed and k_shape[2] != q_shape[2]:
         raise ValueError(f"k has head size {k_shape[2]} but q has {q_shape[2]}; they must match")
     if not packed and (k_shape[0] != q_shape[0] or k_shape[3] != q_shape[3]):
@@ -100,7 +102,7 @@ def operands(
             f"k has batch {k_shape[0]} and head size {k_shape[3]}; q's are {q_shape[0]} and "
             f"{q_shape[3]}, and they must match"
         )
-    if v is not None and v.shape[:-1] != k_shape[:-1]:
+    if v is not None and shapes[-1][:-1] != k_shape[:-1]:
         found, wanted = (
             tuple((x.transpose(1, 2) if layout == "bshd" else x).shape[:-1]) for x in (v, k)
         )

@@ -17,7 +17,7 @@ MASS_FLOOR = 2.0**-64
 """Blocks with less probe mass than this tie, whatever a back end's exp does near underflow."""
 
 EXACT_ROWS = 128
-"""The last queries of a causal sequence decide what comes next, so the probe drops nothing there."""
+"""The last queries of a causal sequence decide what comes next, so the probe keeps them exact."""
 
 FILL_GROUP = 32
 """Keys that one pooled key stands in for."""

@@ -8,7 +8,7 @@ of keys: a plan serves all lengths between two multiples of a block, so that it 
 of a growing KV cache. The window and the outer strides of the `KV_TENSORS` then differ too.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -19,6 +19,8 @@ from sparge_rocm._core.options import GatherOptions, Options, Window
 from sparge_rocm._core.util import SymInt, cdiv
 
 KV_TENSORS = ("k", "v", "k_pe", "key_mask")
+
+_ON_NVIDIA = torch.version.hip is None
 
 GATHER_BLOCK = 128
 """Gather problems have no blocks, and share a plan between multiples of this."""
@@ -194,7 +196,7 @@ class GatherProblem(NamedTuple):
 
     def with_unit_strides(self) -> "GatherProblem":
         problem, index = _with_unit_strides(self, 5), self.key_index
-        if index.indices.stride(-1) == 1:
+        if index.indices.stride()[-1] == 1:
             return problem
         return problem._replace(key_index=index._replace(indices=with_unit_stride(index.indices)))
 
@@ -292,7 +294,7 @@ _Problem = TypeVar("_Problem", BlockProblem, GatherProblem)
 def _with_unit_strides(problem: _Problem, operands: int) -> _Problem:
     leading: Any = problem[:operands]
     for x in leading:
-        if x is not None and x.stride(-1) != 1:
+        if x is not None and x.stride()[-1] != 1:  # faster than stride(-1), which parses
             copies: list[Any] = [None if x is None else with_unit_stride(x) for x in leading]
             return type(problem)(*copies, *cast(Any, problem[operands:]))
     return problem
@@ -316,11 +318,12 @@ def _kv_layouts(*tensors: torch.Tensor | None) -> Hashable:
         if x is None:
             layouts.append(None)
             continue
-        if x.dim() == 2:  # a key mask, whose only such stride is its first
-            batch, heads, channels, outer, inner, token = x.shape[0], 1, 1, x.stride(0), 0, 1
-        else:
-            (batch, heads, _, channels), (outer, inner, token, _) = x.shape, x.stride()
-        strides = outer % 16, inner % 16, outer.bit_length(), inner.bit_length(), token
-        memory = x.data_ptr() % 16, x.untyped_storage().nbytes() < 2**31
-        layouts.append((batch, heads, channels, strides, memory))
+        shape: Sequence[int] = x.shape
+        strides = x.stride()
+        if len(strides) == 2:  # a key mask
+            shape, strides = (shape[0], 1, 0, 1), (strides[0], 0, 1, 1)
+        (batch, heads, _, channels), (outer, inner, token, _) = shape, strides
+        layouts += batch, heads, channels, token, x.data_ptr() % 16
+        layouts += outer % 16, inner % 16, outer.bit_length(), inner.bit_length()
+        layouts.append((_ON_NVIDIA and x.is_cuda) or x.untyped_storage().nbytes() < 2**31)
     return tuple(layouts)

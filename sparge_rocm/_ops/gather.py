@@ -35,9 +35,9 @@ def unpacked(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.T
 
 
 def _empty_results(problem: GatherProblem) -> Tensors:
-    q = problem.q
-    out = empty_like_tokens(q, problem.v.shape[3], problem.bshd)
-    return out, q.new_empty(*out.shape[:3], dtype=lse_dtype(q))
+    q, (batch, heads, seq_q, _) = problem.q, problem.q.shape
+    rows = (batch, seq_q, heads) if problem.bshd else (batch, heads, seq_q)
+    return q.new_empty(*rows, problem.v.shape[3]), q.new_empty(*rows, dtype=lse_dtype(q))
 
 
 def _kernel_problem(problem: GatherProblem) -> GatherProblem:

@@ -63,22 +63,24 @@ def _attend(
         row_out.shape[:2], -math.inf, dtype=torch.promote_types(q.dtype, lse.dtype)
     )
     plain = options.pv_skip == "none" and not options.softcap and q.shape[-1] == v.shape[-1]
+    fuses = plain and q.is_cpu and options.quant != "int8_fp8" and cpu_flash_attention is not None
     finite = bool((q.sum(dtype=row_lse.dtype) + k.sum(dtype=row_lse.dtype)).isfinite())
+    if not finite:  # such tokens must show in the rows that see them, and touch no other
+        bad_q, bad_k = ~q.isfinite().all(-1), ~k.isfinite().all(-1, keepdim=True)
+        q, k = finite_or_zero(q), finite_or_zero(k)
     for step in block_batches.steps(problem, lut):
         rows, _, seen = step
         keys, values = step.gather(k), step.gather(v)
-        fused = (
-            q.is_cpu
-            and plain
-            and finite
-            and options.quant != "int8_fp8"
-            and cpu_flash_attention is not None
+        part, part_lse = (_fused_or_explicit if fuses else _explicit)(
+            problem, step, q[rows], keys, values
         )
-        if fused:
-            part, part_lse = _fused(problem, q[rows], keys, values, seen)
-        # Its bias cannot hide a score that has overflowed.
-        if not fused or (seen is not None and part.sum(dtype=row_lse.dtype).isnan()):
-            part, part_lse = _explicit(problem, step, q[rows], keys, values, finite)
+        if not finite:
+            meets = step.gather(bad_k).mT.repeat(1, options.block_m, 1)
+            spoilt = bad_q[rows] | block_batches.apply_mask(step, meets, False).any(-1)
+            part, part_lse = (
+                part.masked_fill(spoilt[..., None], math.nan),
+                part_lse.masked_fill(spoilt, math.nan),
+            )
         if seen is not None and seen.shape[-1] == keys.shape[1]:
             empty = ~seen.any(-1)
             part, part_lse = (
@@ -89,7 +91,7 @@ def _attend(
 
     if options.fill and block_mask is not None:
         q, results, sums = (x.unflatten(0, problem.map_shape[:3]) for x in (q, row_out, row_lse))
-        fill_in(problem, q if finite else finite_or_zero(q), block_mask, results, sums)
+        fill_in(problem, q, block_mask, results, sums)
     out.copy_(row_out.view(problem.batch, problem.heads_q, -1, v.shape[-1])[:, :, : problem.seq_q])
     lse.copy_(row_lse.view(problem.batch, problem.heads_q, -1)[:, :, : problem.seq_q])
 
@@ -105,6 +107,21 @@ def _operands(problem: BlockProblem) -> tuple[torch.Tensor, torch.Tensor, torch.
     k, mean = common.centred_keys(problem, torch.float32)
     v = common.through_fp8(v.float()) if options.quant == "int8_fp8" else v.float()
     return common.through_int8(q.float(), (4,)), common.through_int8(k, (3, 4)) + mean, v
+
+
+def _fused_or_explicit(
+    problem: BlockProblem,
+    step: block_batches.Step,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The fused kernel's bias cannot hide a score that has overflowed, so such rows run again."""
+    out, lse = _fused(problem, q, k, v, step.seen)
+    if step.seen is None or not out.sum(dtype=lse.dtype).isnan():
+        return out, lse
+    again, (exact, exact_lse) = out.isnan().any(-1), _explicit(problem, step, q, k, v)
+    return exact.where(again[..., None], out), exact_lse.where(again, lse)
 
 
 def _fused(
@@ -144,11 +161,8 @@ def _explicit(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
-    finite: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     dtype = torch.promote_types(q.dtype, torch.float32)
-    if not finite:  # an infinite score must show, and not pass for a hidden one
-        q, k = (x.where(x.isfinite(), math.nan) for x in (q, k))
     scores, _ = block_batches.scores_of(problem, step, q.to(dtype), k.to(dtype))
     if problem.options.pv_skip != "none":
         _skip_tiles(problem, step.rows, scores.unflatten(-1, (-1, problem.options.block_n)))

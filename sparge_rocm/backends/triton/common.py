@@ -123,3 +123,13 @@ def of_head(values: tl.tensor, head: tl.tensor) -> tl.tensor:
     if isinstance(values, tl.tensor) and values.dtype.is_ptr():
         values = tl.load(values + head)
     return values
+
+
+@triton.jit
+def is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x.to(tl.float32)) < float("inf")
+
+
+@triton.jit
+def finite_or_zero(x: tl.tensor) -> tl.tensor:
+    return tl.where(is_finite(x), x, 0.0).to(x.dtype)

@@ -57,7 +57,12 @@ def assemble(steps: Sequence[Late]) -> Replay:
     lines = ["def replay(p0, p1, p2, p3):"]
 
     def call(late: Late) -> str:
-        return f"{source(late.function)}({', '.join(map(source, late.arguments))})"
+        if late.function is getattr:
+            return f"{source(late.arguments[0])}.{late.arguments[1]}"
+        arguments = list(map(source, late.arguments))
+        if late.function is operator.add or late.function is operator.getitem:
+            return ("{} + {}" if late.function is operator.add else "{}[{}]").format(*arguments)
+        return f"{source(late.function)}({', '.join(arguments)})"
 
     def source(value: Any) -> str:
         if id(value) in names:

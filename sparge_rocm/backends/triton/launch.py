@@ -9,7 +9,6 @@ one plan must come from `size`, `stride` or `late`.
 
 import functools
 import operator
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -67,9 +66,7 @@ class Recorder(Generic[_Problem]):
 
     def late(self, path: str) -> Late:
         """An attribute of each run's problem."""
-        return functools.reduce(
-            lambda x, name: Late(getattr, x, name), map(sys.intern, path.split(".")), PROBLEM
-        )
+        return functools.reduce(lambda x, name: Late(getattr, x, name), path.split("."), PROBLEM)
 
     def size(self, x: torch.Tensor, dim: int) -> int | Late:
         if dim == 2 and (path := self._paths.get(id(x))) in KV_TENSORS:

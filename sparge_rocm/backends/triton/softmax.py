@@ -2,6 +2,8 @@
 
 Scores stay raw until they meet `scale`, which is positive and includes log2(e). A row's state is
 `row_max`, its largest scaled score so far, and `row_sum`, the sum of its weights relative to that.
+
+A row that sees a score that is not finite ends with a NaN or infinite state, never as an empty row.
 """
 
 import math
@@ -16,6 +18,9 @@ LOWEST = tl.constexpr(-3e38)
 """Where `row_max` starts. It is finite, so a row that has seen nothing never computes inf - inf."""
 
 _HIDDEN = tl.constexpr(float("-inf"))
+_SPOILT = tl.constexpr(float("inf"))
+_SPOILT_INT = tl.constexpr(2**31 - 1)
+_MAX_DROP = tl.constexpr(32)  # log2 units, which leaves fp32 room for the sums
 _HIDDEN_INT = tl.constexpr(-(2**31))
 _LN_2 = tl.constexpr(math.log(2))
 
@@ -30,10 +35,10 @@ class State(NamedTuple):
 def _make_hideable(scores: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Integers have no -inf. From a scale of 2^-23 up, the lowest of them weighs nothing."""
     if scores.dtype.is_int():
-        bitmasks = scale.to(tl.int32, bitcast=True)
-        doublings = tl.maximum(127 - 23 - (bitmasks >> 23), 0)
+        bits = scale.to(tl.int32, bitcast=True)
+        doublings = tl.maximum(127 - 23 - (bits >> 23 & 0xFF), 0)
         scores >>= tl.minimum(doublings, 31)[:, None]
-        scale = (bitmasks + (doublings << 23)).to(tl.float32, bitcast=True)
+        scale = (bits + (doublings << 23)).to(tl.float32, bitcast=True)
     return scores, scale
 
 
@@ -54,7 +59,8 @@ def add_fill_bias(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scores of pooled keys, and their scale. `columns` count from the start of the tile.
 
-    The word `filled` has a bit for each block. `biases` points to the tile's biases, in log2 units.
+    The word `filled` has a bit for each block. `biases` points to the tile's biases, in log2 units,
+    which are NaN for a group that is not finite.
     """
     scores, scale = _make_hideable(scores, scale)
     GROUPS: tl.constexpr = BLOCK_N // 32
@@ -63,7 +69,9 @@ def add_fill_bias(
     bias = tl.where(live, tl.load(biases + columns)[None, :], _HIDDEN)
     if scores.dtype.is_int():
         raised = scores + (bias * (1 / scale)[:, None] + 0.5).to(tl.int32)
-        scores = tl.where(bias == _HIDDEN, _HIDDEN_INT, raised)
+        scores = tl.where(
+            tl.abs(bias) < _SPOILT, raised, tl.where(bias < 0, _HIDDEN_INT, _SPOILT_INT)
+        )
     else:
         scores += bias * (1 / scale)
     return scores, scale
@@ -111,6 +119,8 @@ def apply_mask(
         for i in tl.static_range(columns.shape[0] // 32):
             word = tl.load(words + i)[:, None] >> thread
             seen &= (rest >> 5 != i) | (word & (1 << (rest & 31)) != 0)
+    if not scores.dtype.is_int():
+        scores += scores * 0.0  # or a score of -inf would pass for a hidden one
     return tl.where(seen, scores, _HIDDEN_INT if scores.dtype.is_int() else _HIDDEN), scale
 
 
@@ -127,11 +137,26 @@ def cap(scores: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tuple[tl.ten
 
 
 @triton.jit
-def max_of(scores: tl.tensor) -> tl.tensor:
-    """Each row's largest raw score, as a float."""
-    tile_max = tl.max(scores, 1)
+def _maximum_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def max_of(scores: tl.tensor, FULL: tl.constexpr = False, VOTES: tl.constexpr = False) -> tl.tensor:
+    """Each row's largest raw score, as a float.
+
+    In a FULL tile nothing is hidden, so -inf is a score. A maximum that VOTES must not drop a NaN,
+    which otherwise shows through its weight.
+    """
     if scores.dtype.is_int():
-        tile_max = tl.where(tile_max == _HIDDEN_INT, _HIDDEN, tile_max.to(tl.float32))
+        largest = tl.max(scores, 1)
+        tile_max = tl.where(largest == _HIDDEN_INT, _HIDDEN, largest.to(tl.float32))
+        if not FULL:
+            tile_max = tl.where(largest == _SPOILT_INT, _SPOILT, tile_max)
+    else:
+        tile_max = tl.reduce(scores, 1, _maximum_or_nan) if VOTES else tl.max(scores, 1)
+        if FULL:
+            tile_max = tl.where(tile_max == _HIDDEN, _SPOILT, tile_max)
     return tile_max
 
 
@@ -140,7 +165,7 @@ def needs_tile(
     tile_max: tl.tensor, scale: tl.tensor, row_max: tl.tensor, threshold: tl.tensor, real: tl.tensor
 ) -> tl.tensor:
     """Each row's PV-skip vote, from its largest raw score in the tile."""
-    return (tile_max * scale - row_max + threshold > 0) & real
+    return ~(tile_max * scale - row_max + threshold <= 0) & real
 
 
 @triton.jit
@@ -155,16 +180,17 @@ def online_softmax(
 
     Returns the tile's weights, the factor for all that came before, and the new `row_max`.
     """
+    if scores.dtype.is_int():  # a query that is not finite has such a scale, but may see nothing
+        scale = tl.where(tile_max == _HIDDEN, 1.0, scale)
     scaled_max = tile_max * scale
     new_max = tl.maximum(row_max, scaled_max)
-    # fma(score, scale, -top) leaves the rounding error of `row_max` in the exponent, and past 2^23
+    # fma(score, scale, -max) leaves the rounding error of the max in the exponent, and past 2^23
     # that error alone can overflow the weights. Scores so large are at least 1 apart in fp32, so
     # scaling them by a power of two, which is exact, loses nothing that they still hold.
     power = (scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     factor = tl.where(tl.abs(scaled_max) < 2.0**23, scale, power)
-    gap = tl.where(
-        scaled_max < row_max, scaled_max - row_max, 0.0
-    )  # a bare difference would be fused, too
+    # A bare difference would be fused, too.
+    gap = tl.where(scaled_max < row_max, scaled_max - row_max, 0.0)
     if BOOST:
         gap += BOOST
     shift = gap - tl.maximum(tile_max, -1e30) * factor
@@ -173,11 +199,34 @@ def online_softmax(
 
 
 @triton.jit
+def block_softmax(
+    scores: tl.tensor,
+    tile_max: tl.tensor,
+    scale: tl.tensor,
+    row_max: tl.tensor,
+    base: tl.tensor,
+    BOOST: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """`online_softmax`, and last the new `base`: what the sums are relative to.
+
+    That is `row_max`, unless the weights go to fp8, which BOOST says. There a tile far below the
+    row's maximum would round to nothing, so the base follows each tile's own maximum.
+    """
+    if BOOST:
+        weights, _, new_base = online_softmax(scores, tile_max, scale, row_max - _MAX_DROP, BOOST)
+        rescale, row_max = tl.exp2(base - new_base), tl.maximum(row_max, new_base)
+    else:
+        weights, rescale, row_max = online_softmax(scores, tile_max, scale, row_max, BOOST)
+        new_base = row_max
+    return weights, rescale, row_max, new_base
+
+
+@triton.jit
 def finish(
     acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, BOOST: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The output and lse. An empty row has row_sum = 0, and gives zeros and -inf."""
-    inverse = tl.where(row_sum == 0, 0.0, 1 / row_sum)
+    inverse = tl.where((row_sum == 0) & (row_max < _SPOILT), 0.0, 1 / row_sum)
     return acc * inverse[:, None], (row_max + (tl.log2(row_sum) - BOOST)) * _LN_2
 
 

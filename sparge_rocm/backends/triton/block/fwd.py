@@ -31,7 +31,6 @@ from sparge_rocm.backends.triton.common import (
 )
 from sparge_rocm.backends.triton.device import device_for
 from sparge_rocm.backends.triton.launch import Launches
-from sparge_rocm.backends.triton.softmax import State
 
 
 def plan(problem: BlockProblem) -> Plan:
@@ -127,6 +126,15 @@ class Row(NamedTuple):
     mask_stride: Any
 
 
+class State(NamedTuple):
+    """Of `softmax.block_softmax`."""
+
+    acc: Any
+    row_max: Any
+    base: Any
+    row_sum: Any
+
+
 class Fill(NamedTuple):
     """A row's words of filled-in blocks, and its KV head's biases."""
 
@@ -200,6 +208,7 @@ def block_fwd(
     state = State(
         tl.zeros([S.tile_m, S.dim], tl.float32),
         tl.full([S.tile_m], softmax.LOWEST, tl.float32),
+        tl.full([S.tile_m], softmax.LOWEST, tl.float32),
         tl.zeros([S.tile_m], tl.float32),
     )
     threshold = None if pv_thresholds is None else of_head(pv_thresholds, head)
@@ -242,7 +251,9 @@ def block_fwd(
             fill=fill,
         )
 
-    result, row_lse = softmax.finish(state.acc, state.row_max, state.row_sum, S.boost)
+    result, row_lse = softmax.finish(
+        state.acc, state.base if S.boost else state.row_max, state.row_sum, S.boost
+    )
     channels = tl.arange(0, S.dim)[None, :]
     if v_scales is not None:
         result *= tl.load(v_scales + row.flat_kv_head * S.dim + channels)
@@ -275,7 +286,7 @@ def common(
     """Attend over entries start..stop of the list. `threshold=None` never skips."""
     K_CHANNELS: tl.constexpr = S.channels if k_scales is None else S.dim
     SPLIT: tl.constexpr = S.block_n // S.tile_n
-    acc, row_max, row_sum = state
+    acc, row_max, base, row_sum = state
     columns = tl.arange(0, S.tile_n)
     for step in range(start * SPLIT, stop * SPLIT):
         block, part = tl.load(row.indices + step // SPLIT), tl.cast(step, tl.int32) % SPLIT
@@ -310,13 +321,13 @@ def common(
                 S.block_m,
                 S.block_n,
             )
-        tile_max, needed = softmax.max_of(scores), True
+        tile_max, needed = softmax.max_of(scores, not MASKED, threshold is not None), True
         if threshold is not None:
             votes = softmax.needs_tile(tile_max, scale, row_max, threshold, row.queries < row.seq_q)
             needed = tl.max(votes.to(tl.int32)) != 0
         if threshold is None or needed:
-            weights, rescale, row_max = softmax.online_softmax(
-                scores, tile_max, scale, row_max, S.boost
+            weights, rescale, row_max, base = softmax.block_softmax(
+                scores, tile_max, scale, row_max, base, S.boost
             )
             row_sum, acc = row_sum * rescale + tl.sum(weights, 1), acc * rescale[:, None]
             if S.boost:
@@ -328,7 +339,7 @@ def common(
                     v, row.batch, row.kv_head, first, real, S.tile_n, S.channels, S.dim
                 )
                 acc = tl.dot(weights.to(values.dtype), values, acc)
-    return State(acc, row_max, row_sum)
+    return State(acc, row_max, base, row_sum)
 
 
 @triton.jit

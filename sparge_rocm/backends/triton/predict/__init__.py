@@ -8,7 +8,7 @@ from sparge_rocm.backends.triton.block.plan import BlockRecorder, forward_buffer
 from sparge_rocm.backends.triton.block.plan import unsupported as unsupported
 from sparge_rocm.backends.triton.device import device_for
 from sparge_rocm.backends.triton.launch import Launches
-from sparge_rocm.backends.triton.predict import pool, select
+from sparge_rocm.backends.triton.predict import lut, pool, select
 
 
 def plan(problem: BlockProblem) -> Plan:
@@ -21,8 +21,8 @@ def prepare(recorder: BlockRecorder, key_order: Any = None) -> None:
     pool.run(recorder, key_order)
     if recorder.stages.selects:
         select.select_blocks(recorder, recorder.buffers["block_mask"])
-    if recorder.problem.q_to_kv is None:
-        select.list_blocks(recorder)
+    elif recorder.problem.q_to_kv is None:
+        lut.list_given_blocks(recorder)
 
 
 def _predict(recorder: BlockRecorder) -> None:

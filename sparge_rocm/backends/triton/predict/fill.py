@@ -7,6 +7,7 @@ from sparge_rocm._core.options import FILL_GROUP, MEAN_QUERY_ROWS
 from sparge_rocm.backends.triton.block.plan import BlockRecorder
 from sparge_rocm.backends.triton.common import (
     Operand,
+    finite_or_zero,
     load_rows,
     load_tokens,
     real_keys,
@@ -70,11 +71,11 @@ def mean_query(
     rows = (2 * tl.arange(0, ROWS).to(tl.int64) + 1) * seq_q // (2 * ROWS)
     sums = tl.zeros([ROWS, DIM], tl.float32)
     for member in range(group):
-        sums += load_rows(
-            q, index // heads_k, index % heads_k * group + member, rows, CHANNELS, DIM
+        sums += finite_or_zero(
+            load_rows(q, index // heads_k, index % heads_k * group + member, rows, CHANNELS, DIM)
         )
     query = tl.sum(sums, 0) * (scale * LOG2_E / ROWS / group)
-    query = tl.where(tl.abs(query) < float("inf"), query, 0.0)
+    query = finite_or_zero(query)
     tl.store(mean_queries + index.to(tl.int64) * DIM + tl.arange(0, DIM), query)
 
 
@@ -111,7 +112,10 @@ def pool_groups(
     weights = tl.where(real, tl.exp2(scores), 0.0)
     total = tl.sum(weights)
     weights *= 1 / tl.maximum(total, 1.0)
-    tl.store(pooled_k + index * DIM + channels, tl.sum(keys * weights[:, None], 0))
-    tl.store(pooled_v + index * DIM + channels, tl.sum(values * weights[:, None], 0))
-    tl.store(biases + flat_head * bias_stride + number, tl.log2(total) - tl.sum(weights * scores))
+    key, value = tl.sum(keys * weights[:, None], 0), tl.sum(values * weights[:, None], 0)
+    # Only the rows that fill a group may notice that it is not finite: 0 x NaN would tell all.
+    bias = tl.log2(total) - tl.sum(weights * scores) + tl.sum(key * 0.0 + value * 0.0)
+    tl.store(pooled_k + index * DIM + channels, finite_or_zero(key))
+    tl.store(pooled_v + index * DIM + channels, finite_or_zero(value))
+    tl.store(biases + flat_head * bias_stride + number, bias)
     tl.store(occupied + batch.to(tl.int64) * groups + number, total != 0, head == 0)

@@ -12,6 +12,8 @@ from sparge_rocm.backends.triton.block.plan import BlockRecorder
 from sparge_rocm.backends.triton.common import (
     MAX_TOKEN_STRIDE,
     Operand,
+    finite_or_zero,
+    is_finite,
     load_tokens,
     real_keys,
     split_index,
@@ -56,7 +58,11 @@ def run(recorder: BlockRecorder, key_order: Any) -> None:
     if recorder.stages.centres_k:
         _reduce_channels(recorder, _for_centring(recorder, k), recorder.buffers["centre"], None)
     _pool(recorder, "k", k)
-    _pool(recorder, "q", _Tokens(problem.q, problem.options.block_m, None))
+    q = _Tokens(problem.q, problem.options.block_m, None)
+    _pool(recorder, "q", q)
+    statistics = [recorder.buffers.get(name) for name in ("q_mean", "q_similarity")]
+    if any(x is not None for x in statistics):
+        _launch(recorder, repair_queries, q, *statistics)
     if problem.v is None:
         return
     values = {"v": _Tokens(problem.v, block, problem.key_mask)}
@@ -233,11 +239,9 @@ def pool_blocks(
             if not QUERIES:
                 values = tl.where(real[:, None], values - centre[None, :], 0.0)
         if biases is not None:
-            tl.store(biases + rows, tl.sum(values * centre[None, :], 1), inside)
+            tl.store(biases + rows, finite_or_zero(tl.sum(values * centre[None, :], 1)), inside)
         if similarities is not None:
-            inverse_norms = tl.rsqrt(tl.maximum(tl.sum(values * values, 1), _TINY))
-            direction = tl.sum(values * inverse_norms[:, None], 0) * share
-            tl.store(similarities + index, tl.minimum(tl.sum(direction * direction), 1.0))
+            tl.store(similarities + index, _similarity(values, share))
         if quantised is not None:
             levels, scale = _to_int8(values, QUERIES)
             offsets = tl.arange(0, BLOCK)[:, None] * DIM + channels[None, :]
@@ -249,6 +253,46 @@ def pool_blocks(
             else:  # in whole blocks, so that its strides outlast a growing K
                 tl.store(quantised + index.to(tl.int64) * (BLOCK * DIM) + offsets, levels)
                 tl.store(scales + index, scale)
+
+
+@triton.jit(do_not_specialize=_LENGTHS)
+def repair_queries(
+    x: Operand,
+    key_mask: tl.tensor,
+    mask_stride: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    means: tl.tensor,
+    similarities: tl.tensor,
+    BLOCK: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    """Pool again, with 0 for NaN and infinity, a block whose statistics they have spoilt.
+
+    A padded query may hold anything. `pool_blocks` would lose its pipelining by looking.
+    """
+    index = tl.program_id(0)
+    if means is None:
+        found = tl.load(similarities + index)
+    else:
+        found = tl.sum(tl.load(means + index.to(tl.int64) * DIM + tl.arange(0, DIM)))
+    if not is_finite(found):
+        values, _, real, _ = _load_block(
+            index, x, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM
+        )
+        values, share = finite_or_zero(values), 1 / tl.sum(real.to(tl.int32))
+        if means is not None:
+            _store_mean(means + index.to(tl.int64) * DIM, values, share, False)
+        if similarities is not None:
+            tl.store(similarities + index, _similarity(values.to(tl.float32), share))
+
+
+@triton.jit
+def _similarity(values: tl.tensor, share: tl.tensor) -> tl.tensor:
+    inverse_norms = tl.rsqrt(tl.maximum(tl.sum(values * values, 1), _TINY))
+    direction = tl.sum(values * inverse_norms[:, None], 0) * share
+    return tl.minimum(tl.sum(direction * direction), 1.0, tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -265,9 +309,13 @@ def _store_mean(mean: tl.tensor, block: tl.tensor, share: tl.tensor, BY_DOT: tl.
 
 @triton.jit
 def _to_int8(values: tl.tensor, BY_ROW: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The levels, and their scale: one for each row, or one for all."""
-    extent = tl.max(tl.abs(values), 1)
-    scale = tl.maximum(extent if BY_ROW else tl.max(extent), _TINY) / 127
+    """The levels, and their scale: one for each row, or one for all.
+
+    Levels cannot hold NaN or infinity, so the scale does. As integers, those are the largest.
+    """
+    extent = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+    extent = (extent if BY_ROW else tl.max(extent)).to(tl.float32, bitcast=True)
+    scale = tl.where(extent < _TINY, _TINY, extent) / 127
     # Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
     levels = values * ((1 / scale)[:, None] if BY_ROW else 1 / scale) + 12582912.0
     return levels.to(tl.int32, bitcast=True).to(tl.int8), scale
@@ -295,7 +343,11 @@ def reduce_blocks(
     values, _, _, _ = _load_block(
         tl.program_id(0), x, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM
     )
-    partial = tl.max(tl.abs(values), 0) if EXTENT else tl.sum(values.to(tl.float32), 0)
+    # What is not finite must not reach the other blocks through a scale or a centre.
+    if EXTENT:
+        partial = tl.max(tl.abs(finite_or_zero(values)), 0)
+    else:
+        partial = finite_or_zero(tl.sum(values.to(tl.float32), 0))
     tl.store(partials + tl.program_id(0).to(tl.int64) * DIM + tl.arange(0, DIM), partial)
 
 
@@ -351,7 +403,8 @@ def quantise_values(
     )
     channels = tl.arange(0, DIM)
     inverse = 1 / tl.load(scales + head * DIM + channels)
-    levels = (values * inverse[None, :]).to(quantised.dtype.element_ty).T
+    # The conversion would saturate an infinity, so it becomes NaN.
+    levels = (values * inverse[None, :] + values * 0.0).to(quantised.dtype.element_ty).T
     if ORDER is not None:
         levels = ORDER(levels)
     first = quantised + tl.program_id(0).to(tl.int64) * (DIM * BLOCK)

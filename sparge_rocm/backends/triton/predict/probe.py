@@ -10,60 +10,50 @@ from sparge_rocm.backends.triton.block.plan import (
     GEOMETRY,
     PROBE_BLOCKS,
     BlockRecorder,
-    probe_tiles,
 )
 from sparge_rocm.backends.triton.common import (
     Operand,
+    finite_or_zero,
     load_rows,
     load_tokens,
     real_keys,
     split_index,
 )
-from sparge_rocm.backends.triton.predict.visible import reach_of
+from sparge_rocm.backends.triton.predict.visible import Reach, reach_of
 
 _ROWS = tl.constexpr(PROBE_ROWS)
 _BLOCKS = tl.constexpr(PROBE_BLOCKS)
 _FLOOR = tl.constexpr(MASS_FLOOR)
-_SPAN = tl.constexpr(16)
-"""Key blocks that one program takes."""
+_MIN_SPAN, _MAX_SPAN = 2, 16
+"""Key blocks that one program takes: as many as leave each processor four programs."""
 
 
-def score(recorder: BlockRecorder) -> None:
-    """Write the scores of the visible blocks over `recorder.buffers["indices"]`."""
+def score_tiles(recorder: BlockRecorder, first: int, tiles: int) -> None:
+    """Write the buffer "probe_lse" for so many tiles of probe rows."""
     problem, options = recorder.problem, recorder.problem.options
-    blocks = {"BLOCK_M": options.block_m, "BLOCK_N": options.block_n}
-    count, at_once = probe_tiles(problem)
-    for first in range(0, count, at_once):
-        tiles = min(at_once, count - first)
-        recorder.launch(
-            probe_keys,
-            tiles * cdiv(problem.blocks_k, _SPAN.value),
-            Operand.of(problem.q),
-            Operand.of(problem.k),
-            problem.key_mask,
-            recorder.buffers["probe_lse"],
-            options.scale,
-            first,
-            *recorder.geometry,
-            CHANNELS=problem.head_dim,
-            DIM=recorder.dim,
-            **blocks,
-            num_warps=4,
-            num_stages=2 if recorder.device.is_hopper else 1,
-        )
-        recorder.launch(
-            probe_masses,
-            tiles * PROBE_BLOCKS,
-            recorder.buffers["probe_lse"],
-            recorder.buffers["indices"].view(recorder.buffers["probe_lse"].dtype),
-            first,
-            *recorder.geometry,
-            **blocks,
-            num_warps=1,
-        )
+    span = tiles * problem.blocks_k // (4 * recorder.device.processors)
+    span = max(_MIN_SPAN, min(span, _MAX_SPAN))
+    recorder.launch(
+        probe_keys,
+        tiles * cdiv(problem.blocks_k, span),
+        Operand.of(problem.q),
+        Operand.of(problem.k),
+        problem.key_mask,
+        recorder.buffers["probe_lse"],
+        options.scale,
+        first,
+        span,
+        *recorder.geometry,
+        CHANNELS=problem.head_dim,
+        DIM=recorder.dim,
+        BLOCK_M=options.block_m,
+        BLOCK_N=options.block_n,
+        num_warps=4,
+        num_stages=2 if recorder.device.is_hopper else 1,
+    )
 
 
-@triton.jit(do_not_specialize=(*GEOMETRY, "first_tile"))
+@triton.jit(do_not_specialize=(*GEOMETRY, "first_tile", "span"))
 def probe_keys(
     q: Operand,
     k: Operand,
@@ -71,6 +61,7 @@ def probe_keys(
     results: tl.tensor,
     scale: tl.tensor,
     first_tile: tl.tensor,
+    span: tl.tensor,
     seq_q: tl.tensor,
     seq_k: tl.tensor,
     min_offset: tl.tensor,
@@ -83,28 +74,31 @@ def probe_keys(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """log2 of each probe row's sum of exponentials, over each key block."""
+    """log2 of each probe row's sum of exponentials, over each key block.
+
+    It is NaN for a block with a key that is not finite, whether or not the row sees that key.
+    """
     blocks_k = tl.cdiv(seq_k, BLOCK_N)
-    slot, _, span = split_index(tl.program_id(0), 1, tl.cdiv(blocks_k, _SPAN))
+    slot, _, part = split_index(tl.program_id(0), 1, tl.cdiv(blocks_k, span))
     batch, head, tile = split_index(first_tile + slot, heads, tl.cdiv(seq_q, BLOCK_M * _BLOCKS))
     reach = reach_of(
         batch, tile, seq_q, seq_k, min_offset, max_offset, None, 0, BLOCK_M * _BLOCKS, BLOCK_N
     )
-    start, stop = tl.maximum(reach.start, span * _SPAN), tl.minimum(reach.stop, (span + 1) * _SPAN)
+    start, stop = tl.maximum(reach.start, part * span), tl.minimum(reach.stop, (part + 1) * span)
     if start >= stop:
         return
     rows, columns = tl.arange(0, _BLOCKS * _ROWS), tl.arange(0, BLOCK_N)
     queries = tl.minimum(reach.first_query + (2 * rows + 1) * BLOCK_M // (2 * _ROWS), seq_q - 1)
-    probes = load_rows(q, batch, head, queries, CHANNELS, DIM)
+    probes = finite_or_zero(load_rows(q, batch, head, queries, CHANNELS, DIM))
     places = results + (slot * _BLOCKS + rows // _ROWS) * blocks_k * _ROWS + rows % _ROWS
     log2_scale = scale * softmax.LOG2_E
     for block in range(start, stop):
         first = tl.cast(block, tl.int32) * BLOCK_N
-        inside = first + columns < seq_k
-        keys = load_tokens(k, batch, head // group, first, inside, BLOCK_N, CHANNELS, DIM)
+        real = real_keys(first + columns, seq_k, key_mask, batch, mask_stride)
+        keys = load_tokens(k, batch, head // group, first, real, BLOCK_N, CHANNELS, DIM)
         scores = tl.dot(probes, keys.T)
+        zero_or_nan = tl.sum(scores * 0.0, 1)
         if key_mask is not None or (block < reach.full_start) | (block >= reach.full_stop):
-            real = real_keys(first + columns, seq_k, key_mask, batch, mask_stride)
             scores = softmax.apply_mask(
                 scores, 1, queries, first, columns, real, seq_k, min_offset, max_offset
             )[0]
@@ -112,32 +106,13 @@ def probe_keys(
         weights, _rescale, row_max = softmax.online_softmax(
             scores, tile_max, log2_scale, softmax.LOWEST, 0
         )
-        tl.store(places + block * _ROWS, row_max + tl.log2(tl.sum(weights, 1)))
+        tl.store(places + block * _ROWS, row_max + tl.log2(tl.sum(weights, 1)) + zero_or_nan)
 
 
-@triton.jit(do_not_specialize=(*GEOMETRY, "first_tile"))
-def probe_masses(
-    results: tl.tensor,
-    scores: tl.tensor,
-    first_tile: tl.tensor,
-    seq_q: tl.tensor,
-    seq_k: tl.tensor,
-    min_offset: tl.tensor,
-    max_offset: tl.tensor,
-    heads: tl.tensor,
-    group: tl.tensor,
-    mask_stride: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
-    """One row of blocks: normalise each probe row over the key blocks, and add them up."""
+@triton.jit
+def write_masses(results: tl.tensor, scores: tl.tensor, reach: Reach, blocks_k: tl.tensor) -> None:
+    """This program's row of blocks: normalise each probe row over the keys, and add them up."""
     CHUNK: tl.constexpr = 128
-    blocks_q, blocks_k = tl.cdiv(seq_q, BLOCK_M), tl.cdiv(seq_k, BLOCK_N)
-    index = first_tile * _BLOCKS + tl.program_id(0)
-    head, _, block = split_index(index, 1, tl.cdiv(blocks_q, _BLOCKS) * _BLOCKS)
-    if block >= blocks_q:
-        return
-    reach = reach_of(0, block, seq_q, seq_k, min_offset, max_offset, None, 0, BLOCK_M, BLOCK_N)
     row = results + tl.program_id(0) * blocks_k * _ROWS + tl.arange(0, _ROWS)[None, :]
     row_max, row_sum = tl.full([_ROWS], softmax.LOWEST, tl.float32), tl.zeros([_ROWS], tl.float32)
     for start in range(reach.start, reach.stop, CHUNK):
@@ -147,7 +122,6 @@ def probe_masses(
         row_sum = row_sum * tl.exp2(row_max - new_max) + tl.sum(tl.exp2(sums - new_max[None, :]), 0)
         row_max = new_max
     inverse = tl.where(row_sum == 0, 0.0, 1 / row_sum)
-    scores += (head.to(tl.int64) * blocks_q + block) * blocks_k
     for start in range(reach.start, reach.stop, CHUNK):
         chunk = start + tl.arange(0, CHUNK)
         sums = tl.load(row + chunk[:, None] * _ROWS, chunk[:, None] < reach.stop, float("-inf"))

@@ -1,4 +1,4 @@
-"""From block statistics to a block mask, and from a block mask to a LUT."""
+"""From block scores to a row of the block mask, and in the same kernel to its list."""
 
 import torch
 import triton
@@ -6,9 +6,15 @@ import triton.language as tl
 
 from sparge_rocm._core.device import token_spans
 from sparge_rocm._core.util import cdiv
-from sparge_rocm.backends.triton.block.plan import GEOMETRY, BlockRecorder
-from sparge_rocm.backends.triton.common import of_head, split_index
+from sparge_rocm.backends.triton.block.plan import (
+    GEOMETRY,
+    PROBE_BLOCKS,
+    BlockRecorder,
+    probe_tiles,
+)
+from sparge_rocm.backends.triton.common import is_finite, of_head, split_index
 from sparge_rocm.backends.triton.predict import probe
+from sparge_rocm.backends.triton.predict.lut import lut_buffers, write_list
 from sparge_rocm.backends.triton.predict.topk import (
     CHUNK,
     EXCLUDED,
@@ -17,25 +23,39 @@ from sparge_rocm.backends.triton.predict.topk import (
     load_chunk,
     mass_above,
 )
-from sparge_rocm.backends.triton.predict.visible import Reach, classify, in_window, reach_of
+from sparge_rocm.backends.triton.predict.visible import Reach, classify, reach_of
 
 _SCORE_TILE = 64
 _LARGEST_SCORE = tl.constexpr(1e38)
-_MAP_STRIDES = ("map_batch", "map_head", "map_row")
+_PROBE_BLOCKS = tl.constexpr(PROBE_BLOCKS)
+_SETTINGS = ("first_tile", "span_count", "round_up", "sink", "diagonal", "before", "exact_rows")
 
 
 def select_blocks(recorder: BlockRecorder, block_mask: torch.Tensor) -> None:
-    """Write the visible part of `block_mask`."""
+    """Write the visible part of `block_mask`, and the LUT if the problem attends."""
+    if not recorder.stages.probes:
+        _score_means(recorder)
+        _choose(recorder, block_mask, recorder.rows, 0)
+        return
+    count, at_once = probe_tiles(recorder.problem)
+    for first in range(0, count, at_once):
+        tiles = min(at_once, count - first)
+        probe.score_tiles(recorder, first, tiles)
+        _choose(recorder, block_mask, tiles * PROBE_BLOCKS, first)
+
+
+def _choose(recorder: BlockRecorder, block_mask: torch.Tensor, rows: int, first_tile: int) -> None:
     problem, options = recorder.problem, recorder.problem.options
-    scores = recorder.buffers["indices"].view(torch.float32)
-    (probe.score if recorder.stages.probes else _score_means)(recorder)
     # Blocks that overlap keys r + diagonal - before .. r + diagonal are forced; -1 forces none.
     before = options.block_n * problem.causal if options.keep_diagonal else -1
     recorder.launch(
         choose_blocks,
-        recorder.rows,
-        scores,
+        rows,
+        recorder.buffers.get("probe_lse"),
+        first_tile,
+        recorder.buffers["indices"].view(torch.float32),
         block_mask,
+        *lut_buffers(recorder),
         recorder.buffers.get("q_similarity"),
         recorder.buffers.get("k_similarity"),
         problem.key_mask,
@@ -48,6 +68,7 @@ def select_blocks(recorder: BlockRecorder, block_mask: torch.Tensor) -> None:
         int(options.attention_sink),
         recorder.late("window").item(2),
         before,
+        options.exact_rows,
         *recorder.geometry,
         USE_CDF=options.use_cdf,
         BLOCK_M=options.block_m,
@@ -58,10 +79,10 @@ def select_blocks(recorder: BlockRecorder, block_mask: torch.Tensor) -> None:
 
 def _score_means(recorder: BlockRecorder) -> None:
     problem = recorder.problem
-    indices = cdiv(problem.blocks_q, _SCORE_TILE) * cdiv(problem.blocks_k, _SCORE_TILE)
+    tiles = cdiv(problem.blocks_q, _SCORE_TILE) * cdiv(problem.blocks_k, _SCORE_TILE)
     recorder.launch(
         score_blocks,
-        problem.batch * problem.heads_q * indices,
+        problem.batch * problem.heads_q * tiles,
         recorder.buffers["q_mean"],
         recorder.buffers["k_mean"],
         recorder.buffers["indices"].view(torch.float32),
@@ -71,27 +92,6 @@ def _score_means(recorder: BlockRecorder) -> None:
         problem.heads_q // problem.heads_k,
         TILE=_SCORE_TILE,
         DIM=recorder.dim,
-    )
-
-
-def list_blocks(recorder: BlockRecorder) -> None:
-    problem = recorder.problem
-    block_mask = recorder.buffers.get("block_mask", problem.block_mask)
-    recorder.launch(
-        build_lut,
-        recorder.rows,
-        block_mask,
-        *((0, 0, 0) if block_mask is None else block_mask.stride()[:3]),
-        recorder.buffers["indices"],
-        recorder.buffers["counts"],
-        recorder.buffers.get("filled"),
-        recorder.buffers.get("work_counter"),
-        problem.key_mask,
-        recorder.buffers.get("key_counts"),
-        *recorder.geometry,
-        BLOCK_M=problem.options.block_m,
-        BLOCK_N=problem.options.block_n,
-        num_warps=1,
     )
 
 
@@ -143,10 +143,16 @@ def _overlaps(bounds: tl.tensor, tokens: tl.tensor, first: tl.tensor, last: tl.t
     return (start < stop) & (first < stop) & (last >= start)
 
 
-@triton.jit(do_not_specialize=(*GEOMETRY, "span_count", "round_up", "sink", "diagonal", "before"))
+@triton.jit(do_not_specialize=(*GEOMETRY, *_SETTINGS))
 def choose_blocks(
+    probe_lse: tl.tensor,
+    first_tile: tl.tensor,
     all_scores: tl.tensor,
     block_mask: tl.tensor,
+    indices: tl.tensor,
+    counts: tl.tensor,
+    filled: tl.tensor,
+    work_counter: tl.tensor,
     q_similarities: tl.tensor,
     k_similarities: tl.tensor,
     key_mask: tl.tensor,
@@ -159,6 +165,7 @@ def choose_blocks(
     sink: tl.tensor,
     diagonal: tl.tensor,
     before: tl.tensor,
+    exact_rows: tl.tensor,
     seq_q: tl.tensor,
     seq_k: tl.tensor,
     min_offset: tl.tensor,
@@ -170,24 +177,37 @@ def choose_blocks(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """One program for each row of blocks."""
-    blocks_k = tl.cdiv(seq_k, BLOCK_N)
-    batch, head, block = split_index(tl.program_id(0), heads, tl.cdiv(seq_q, BLOCK_M))
+    """One program for each row of blocks; with `probe_lse`, of the tiles from `first_tile` on.
+
+    `all_scores` is the memory of `indices`: a row's list replaces its scores.
+    """
+    blocks_q, blocks_k = tl.cdiv(seq_q, BLOCK_M), tl.cdiv(seq_k, BLOCK_N)
+    padded = blocks_q if probe_lse is None else tl.cdiv(blocks_q, _PROBE_BLOCKS) * _PROBE_BLOCKS
+    batch, head, block = split_index(first_tile * _PROBE_BLOCKS + tl.program_id(0), heads, padded)
+    if block >= blocks_q:
+        return
+    index = (batch * heads + head).to(tl.int64) * blocks_q + block
     reach = reach_of(
         batch, block, seq_q, seq_k, min_offset, max_offset, key_mask, mask_stride, BLOCK_M, BLOCK_N
     )
     threshold, sim_threshold = of_head(thresholds, head), of_head(sim_thresholds, head)
-    row_start = tl.program_id(0).to(tl.int64) * blocks_k
+    row_start = index * blocks_k
     k_start = ((batch * heads + head) // group).to(tl.int64) * blocks_k
     row = all_scores + row_start
+    if probe_lse is not None:
+        probe.write_masses(probe_lse, row, reach, blocks_k)
+        tl.debug_barrier()
 
-    # Exclude what is no candidate. A NaN score ranks first, so that the NaN reaches the output.
+    # Exclude what is no candidate. A score that is not finite comes from such a key, and says
+    # nothing about any block, so the row keeps them all and the key shows in the output.
+    spoilt = tl.zeros([CHUNK], tl.int32)
     maxima, visibles = tl.full([CHUNK], -_LARGEST_SCORE, tl.float32), tl.zeros([CHUNK], tl.int32)
     for start in range(reach.start, reach.stop, CHUNK):
         columns = start + tl.arange(0, CHUNK)
         visible, _ = classify(reach, columns, key_counts, batch, blocks_k, BLOCK_N)
         diverse = _is_diverse(k_similarities, k_start + columns, visible, sim_threshold)
         values = tl.load(row + columns, visible, 0.0)
+        spoilt |= (~is_finite(values)).to(tl.int32)
         values = tl.where(values < _LARGEST_SCORE, values, _LARGEST_SCORE)
         values = tl.where(visible & ~diverse, tl.maximum(values, -_LARGEST_SCORE), EXCLUDED)
         tl.store(row + columns, values, columns < reach.stop)
@@ -202,9 +222,12 @@ def choose_blocks(
         budget = tl.minimum(tl.maximum(tl.floor(threshold * tl.sum(visibles)), 1.0), whole)
     cut, ties_left = find_cut(scores, budget, USE_CDF)
 
-    dense_row, dropped = threshold >= 1, 0
+    dense_row, dropped = (threshold >= 1) | (tl.max(spoilt) != 0), 0
+    dense_row |= _holds_last_queries(
+        reach, exact_rows, diagonal, key_mask, batch, mask_stride, seq_q, seq_k, BLOCK_M
+    )
     if q_similarities is not None:
-        dense_row |= tl.load(q_similarities + tl.program_id(0)) <= sim_threshold
+        dense_row |= tl.load(q_similarities + index) <= sim_threshold
     for start in range(reach.start, reach.stop, CHUNK):
         columns = start + tl.arange(0, CHUNK)
         visible, _ = classify(reach, columns, key_counts, batch, blocks_k, BLOCK_N)
@@ -227,6 +250,52 @@ def choose_blocks(
             columns = start + tl.arange(0, CHUNK)
             visible, _ = classify(reach, columns, key_counts, batch, blocks_k, BLOCK_N)
             tl.store(block_mask + row_start + columns, visible, columns < reach.stop)
+    if indices is not None:
+        tl.debug_barrier()
+        write_list(
+            *(index, block_mask + row_start, indices, counts, filled, work_counter),
+            *(reach, key_counts, batch, seq_k, min_offset, max_offset),
+            BLOCK_N,
+        )
+
+
+@triton.jit
+def _holds_last_queries(
+    reach: Reach,
+    count: tl.tensor,
+    diagonal: tl.tensor,
+    key_mask: tl.tensor,
+    batch: tl.tensor,
+    mask_stride: tl.tensor,
+    seq_q: tl.tensor,
+    seq_k: tl.tensor,
+    BLOCK_M: tl.constexpr,
+) -> tl.tensor:
+    """As `block_mask.exact_queries`, for a row of blocks."""
+    holds = reach.last_query >= seq_q - count
+    if key_mask is not None:
+        mask, start = key_mask + batch.to(tl.int64) * mask_stride, reach.first_query
+        any_real, later = _count_real(start, diagonal, mask, seq_q, seq_k, BLOCK_M) > 0, 0
+        while any_real & (later < count) & (start + BLOCK_M < seq_q):
+            start += BLOCK_M
+            later += _count_real(start, diagonal, mask, seq_q, seq_k, BLOCK_M)
+        holds |= any_real & (later < count)
+    return holds
+
+
+@triton.jit
+def _count_real(
+    first: tl.tensor,
+    diagonal: tl.tensor,
+    mask: tl.tensor,
+    seq_q: tl.tensor,
+    seq_k: tl.tensor,
+    BLOCK_M: tl.constexpr,
+) -> tl.tensor:
+    queries = first + tl.arange(0, BLOCK_M)
+    keys = queries + diagonal
+    real = tl.load(mask + keys, (keys >= 0) & (keys < seq_k), 1) != 0
+    return tl.sum((real & (queries < seq_q)).to(tl.int32))
 
 
 @triton.jit
@@ -250,71 +319,3 @@ def _is_anchored(
             anchored |= _overlaps(spans + 2 * i, seq_q, reach.first_query, reach.last_query)
             anchored |= _overlaps(spans + 2 * i, seq_k, first, last)
     return anchored
-
-
-@triton.jit(do_not_specialize=(*GEOMETRY, *_MAP_STRIDES))
-def build_lut(
-    block_mask: tl.tensor,
-    map_batch: tl.int64,
-    map_head: tl.int64,
-    map_row: tl.int64,
-    indices: tl.tensor,
-    counts: tl.tensor,
-    filled: tl.tensor,
-    work_counter: tl.tensor,
-    key_mask: tl.tensor,
-    key_counts: tl.tensor,
-    seq_q: tl.tensor,
-    seq_k: tl.tensor,
-    min_offset: tl.tensor,
-    max_offset: tl.tensor,
-    heads: tl.tensor,
-    group: tl.tensor,
-    mask_stride: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
-    """A row's full tiles, its masked ones, then pooled ones. `block_mask=None` keeps all."""
-    index, blocks_k = tl.program_id(0).to(tl.int64), tl.cdiv(seq_k, BLOCK_N)
-    batch, head, block = split_index(tl.program_id(0), heads, tl.cdiv(seq_q, BLOCK_M))
-    reach = reach_of(
-        batch, block, seq_q, seq_k, min_offset, max_offset, key_mask, mask_stride, BLOCK_M, BLOCK_N
-    )
-    if block_mask is not None:
-        row = block_mask + batch * map_batch + head * map_head + block * map_row
-    entries, listed = indices + index * blocks_k, 0
-    for masked in range(2):
-        for start in range(reach.start, reach.stop, CHUNK):
-            columns = start + tl.arange(0, CHUNK)
-            visible, full = classify(reach, columns, key_counts, batch, blocks_k, BLOCK_N)
-            wanted = visible & (full != (masked == 1))
-            if block_mask is not None:
-                wanted = tl.load(row + columns, wanted, 0) != 0
-            listed = _append(entries, listed, columns, wanted)
-        tl.store(counts + 3 * index + masked, listed)
-    if filled is not None:
-        # A listed pooled tile holds a dropped block, so the row has room for it.
-        for start in range(reach.start // 32 * 32, reach.stop, CHUNK):
-            columns = start + tl.arange(0, CHUNK)
-            visible, _ = classify(reach, columns, key_counts, batch, blocks_k, BLOCK_N)
-            wanted = (
-                visible
-                & (columns >= reach.start)
-                & in_window(reach, columns, seq_k, min_offset, max_offset, BLOCK_N)
-            )
-            dropped = (tl.load(row + columns, wanted, 1) == 0).to(tl.int32)
-            words = tl.sum((dropped << columns % 32).reshape(CHUNK // 32, 32), 1)
-            pooled = start // 32 + tl.arange(0, CHUNK // 32)
-            tl.store(filled + index * tl.cdiv(blocks_k, 32) + pooled, words, words != 0)
-            listed = _append(entries, listed, pooled, words != 0)
-    tl.store(counts + 3 * index + 2, listed)
-    if work_counter is not None:  # of a persistent forward kernel, which saves it a launch
-        tl.store(work_counter, 0, index == 0)
-
-
-@triton.jit
-def _append(
-    entries: tl.tensor, length: tl.tensor, items: tl.tensor, wanted: tl.tensor
-) -> tl.tensor:
-    tl.store(entries + length + tl.cumsum(wanted.to(tl.int32)) - 1, items, wanted)
-    return length + tl.sum(wanted.to(tl.int32))

@@ -86,6 +86,7 @@ class State(NamedTuple):
     rescale: Any  # with fp8, acc has yet to be multiplied by this
     weights: Any
     row_max: Any
+    base: Any  # see `softmax.block_softmax`
     row_sum: Any
     needed: Any  # False if the last tile was skipped; `rescale` and `weights` are then void
 
@@ -170,7 +171,8 @@ def mask(
     block, mask_id, scale = entry
     if p.softcap is not None:
         scores = softmax.cap(scores, scale, p.softcap)[0]
-    tile_max = softmax.max_of(scores)
+    VOTES: gl.constexpr = p.pv_thresholds is not None
+    tile_max = softmax.max_of(scores, True, VOTES)
     if i >= row.job.unmasked:
         columns = gl.arange(0, BLOCK, gl.SliceLayout(0, scores.type.layout))
         if p.filled is None or i < row.job.kept:
@@ -198,7 +200,7 @@ def mask(
             word = gl.load(p.filled + row.job.row.to(gl.int64) * words + block)
             biases = p.pooled_biases + (row.flat_kv_head * words + block) * BLOCK
             scores, scale = softmax.add_fill_bias(scores, scale, columns, word, biases, BLOCK)
-        tile_max = softmax.max_of(scores)
+        tile_max = softmax.max_of(scores, False, VOTES)
     return scores, scale, tile_max
 
 
@@ -214,7 +216,7 @@ def _step(
     OWES: gl.constexpr,
 ) -> State:
     """Multiply for tile i's scores and, if that is owed, tile i - 1's values; then the softmax."""
-    acc, rescale, weights, row_max, row_sum, _ = state
+    acc, rescale, weights, row_max, base, row_sum, _ = state
     entry = M.look_up(p, row, i)
     if M.voters < 2:  # a joint vote keeps the warpgroups together instead
         warpgroup.wait_for_turn(M.half)
@@ -234,12 +236,14 @@ def _step(
     if OWES:
         acc = _finish_values(row, values, i - 1, state, values_token)
     if M.voters == 0 or needed:
-        tile, rescale, row_max = softmax.online_softmax(scores, tile_max, scale, row_max, M.boost)
+        tile, rescale, row_max, base = softmax.block_softmax(
+            scores, tile_max, scale, row_max, base, M.boost
+        )
         weights = _as_operand(tile, values, acc)
         row_sum = row_sum * by_row(rescale, row_sum)[:, None] + sum_by_thread(tile)
         if not values.data.dtype.is_fp8():
             acc *= by_row(rescale, acc)[:, None]
-    return State(acc, rescale, weights, row_max, row_sum, needed)
+    return State(acc, rescale, weights, row_max, base, row_sum, needed)
 
 
 @gluon.jit
@@ -253,7 +257,9 @@ def walk(
     nothing = gl.zeros([HALF, BLOCK], gl.float32, SCORES)
     row_sum = sum_by_thread(nothing)
     if row.job.listed > 0:
-        state = State(acc, row_max, _as_operand(nothing, values, acc), row_max, row_sum, False)
+        state = State(
+            acc, row_max, _as_operand(nothing, values, acc), row_max, row_max, row_sum, False
+        )
         state = _step(p, row, keys, values, 0, state, M, False)
         for i in range(1, row.job.listed):
             if M.voters == 0 or state.needed:
@@ -261,7 +267,8 @@ def walk(
             else:
                 ring_buffer.pass_over(values, row.received + i - 1)
                 state = _step(p, row, keys, values, i, state, M, False)
-        last, acc, row_max, row_sum = row.job.listed - 1, state.acc, state.row_max, state.row_sum
+        last, acc, row_sum = row.job.listed - 1, state.acc, state.row_sum
+        row_max = state.base if M.boost else state.row_max
         if M.voters == 0 or state.needed:
             token = _start_values(row, values, last, state)
             acc = _finish_values(row, values, last, state, token)
