@@ -12,6 +12,7 @@ from sparge_rocm._core.problem import BlockProblem
 from sparge_rocm._core.util import Result, attention
 from sparge_rocm._ops import block
 from sparge_rocm._ops.block_lut import luts_of
+from sparge_rocm._ops.repeat import look_up
 from sparge_rocm._patterns.block_pattern import BlockPattern
 from sparge_rocm._validate import Request, WindowSize, parse
 from sparge_rocm.backends import dispatch
@@ -67,6 +68,17 @@ def attn(
             out = dense.shortcut(q, k, v, is_causal, scale, layout)
             if out is not None:
                 return out
+    repeat = None
+    if plain:
+        q, k, v = checks.autocast(q, k, v)
+        rule = "attn", scale, topk, cdf, config, is_causal, align
+        repeat = look_up((q, k, v), *rule, dropout_p, enable_gqa, layout, backend, return_lse)
+    if repeat is not None and repeat.options is not None:
+        if bshd := layout == "bshd":
+            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        problem = BlockProblem(q, k, v, None, None, repeat.options, bshd)
+        out, lse = block.attend_plainly(problem, repeat)
+        return (out, lse.float()) if return_lse else out
     request = prepare(
         q,
         k,
@@ -90,7 +102,11 @@ def attn(
     if request.by_sdpa:
         out = dense.attend(request)
         return (out.transpose(1, 2) if layout == "bshd" else out).contiguous()
-    out, lse = execute(request, workspace)
+    problem = request.problem
+    if repeat is None or problem.options.keeps_all or problem.q.data_ptr() != q.data_ptr():
+        out, lse = execute(request, workspace)  # it may have run dense, or changed q's sign
+    else:
+        out, lse = block.attend_plainly(problem, repeat)
     return (out, lse.float()) if return_lse else out
 
 

@@ -10,6 +10,7 @@ from sparge_rocm._core.options import GatherOptions, TileConfig
 from sparge_rocm._core.problem import GatherProblem
 from sparge_rocm._core.util import Result, attention
 from sparge_rocm._ops import gather
+from sparge_rocm._ops.repeat import look_up
 
 
 @attention
@@ -41,8 +42,22 @@ def index_attn(
     Returns:
         A contiguous [T, Hq, Dv] tensor. A row that sees no key is 0, with lse = -inf.
     """
-    checks.settings(backend, deterministic=deterministic, return_lse=return_lse)
-    q, k, v = checks.packed_operands(q, k, v)
+    q, k, v = checks.autocast(q, k, v)
+    repeat = look_up((q, k, v, indices), "index_attn", scale, deterministic, backend, return_lse)
+    if repeat is None or (options := repeat.options) is None:
+        checks.settings(backend, deterministic=deterministic, return_lse=return_lse)
+        _check_packed(q, k, v, indices)
+        scale, sign = checks.split_scale(scale, q.shape[2])
+        if sign != 1:
+            q, repeat = q * sign, None
+        options = GatherOptions(backend, scale, deterministic=deterministic)
+    out, lse = gather.attend_packed(q, k, v, KeyIndex(indices), options, repeat)
+    return (out, lse.float()) if return_lse else out
+
+
+def _check_packed(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, indices: torch.Tensor) -> None:
+    checks.tensor("v", v)
+    checks.operands(q, k, v, "thd")
     checks.positions("indices", indices, q)
     shape, tokens, heads = indices.shape, q.shape[0], k.shape[1]
     if len(shape) != 3 or shape[0] != tokens or (shape[1] != 1 and shape[1] != heads):
@@ -50,10 +65,6 @@ def index_attn(
             f"indices has shape {tuple(shape)}; it must be [T, Hkv, n] or [T, 1, n], "
             f"with q's T = {tokens} and k's Hkv = {heads}"
         )
-    scale, sign = checks.split_scale(scale, q.shape[2])
-    options = GatherOptions(backend, scale, deterministic=deterministic)
-    out, lse = gather.attend_packed(q if sign == 1 else q * sign, k, v, KeyIndex(indices), options)
-    return (out, lse.float()) if return_lse else out
 
 
 _TILE_KEYS = ("TILE_H", "TILE_N")
@@ -101,26 +112,29 @@ def sparse_mla(
     Returns:
         A contiguous [B, H, S, Dv] tensor. A row that sees no key is 0, with lse = -inf.
     """
-    checks.choice("align", align, ("top_left", "bottom_right"))
-    checks.settings(backend, is_causal=is_causal, autotune=autotune, return_lse=return_lse)
-    if scaling is not None:
-        scaling = checks.number("scaling", scaling, -checks.LARGEST, checks.LARGEST)
     q, k, v, qpe, kpe = checks.autocast(q, k, v, qpe, kpe)
-    checks.tensor("v", v)
-    checks.operands(q, k, v, "bhsd")
-    _check_positional(q, k, qpe, kpe)
-    _check_indices(q, k, indices)
-    scale, sign = checks.split_scale(scaling, q.shape[3] + qpe.shape[3])
-    if sign != 1:
-        q, qpe = q * sign, qpe * sign
-    if kernel_configs is None:
-        options = GatherOptions(backend, scale, autotune=autotune)
-    else:
-        tile = _tile(kernel_configs, q.shape[1] // max(k.shape[1], 1), indices.shape[3])
-        options = GatherOptions(backend, scale, tile=tile)
+    settings = is_causal, scaling, kernel_configs, align, autotune, backend, return_lse
+    repeat = look_up((q, k, v, indices, qpe, kpe), "sparse_mla", *settings)
+    if repeat is None or (options := repeat.options) is None:
+        checks.choice("align", align, ("top_left", "bottom_right"))
+        checks.settings(backend, is_causal=is_causal, autotune=autotune, return_lse=return_lse)
+        if scaling is not None:
+            scaling = checks.number("scaling", scaling, -checks.LARGEST, checks.LARGEST)
+        checks.tensor("v", v)
+        checks.operands(q, k, v, "bhsd")
+        _check_positional(q, k, qpe, kpe)
+        _check_indices(q, k, indices)
+        scale, sign = checks.split_scale(scaling, q.shape[3] + qpe.shape[3])
+        if sign != 1:
+            q, qpe, repeat = q * sign, qpe * sign, None
+        if kernel_configs is None:
+            options = GatherOptions(backend, scale, autotune=autotune)
+        else:
+            tile = _tile(kernel_configs, q.shape[1] // max(k.shape[1], 1), indices.shape[3])
+            options = GatherOptions(backend, scale, tile=tile)
     diagonal = k.shape[2] - q.shape[2] if align == "bottom_right" else 0
     index = KeyIndex(indices, diagonal=diagonal if is_causal else None)
-    out, lse = gather.attn(GatherProblem(q, k, v, qpe, kpe, index, options))
+    out, lse = gather.attend(GatherProblem(q, k, v, qpe, kpe, index, options), repeat)
     return (out, lse.float()) if return_lse else out
 
 

@@ -20,7 +20,10 @@ from sparge_rocm._core.util import SymInt, cdiv
 
 KV_TENSORS = ("k", "v", "k_pe", "key_mask")
 
-_ON_NVIDIA = torch.version.hip is None
+ON_NVIDIA = torch.version.hip is None
+
+SMALL_STORAGE = 2**31
+"""Below so many bytes, Triton compiles for an AMD GPU with 32-bit offsets."""
 
 GATHER_BLOCK = 128
 """Gather problems have no blocks, and share a plan between multiples of this."""
@@ -311,7 +314,7 @@ def _kv_layouts(*tensors: torch.Tensor | None) -> Hashable:
     """Of [B, H, S, D] tensors, all that kernels are chosen or compiled by, but not S.
 
     That is the alignment and the magnitude of the strides that grow with S, and whether the
-    storage is within 2 GiB, where an AMD GPU takes 32-bit offsets.
+    storage is small.
     """
     layouts: list[Hashable] = []
     for x in tensors:
@@ -320,10 +323,10 @@ def _kv_layouts(*tensors: torch.Tensor | None) -> Hashable:
             continue
         shape: Sequence[int] = x.shape
         strides = x.stride()
-        if len(strides) == 2:  # a key mask
-            shape, strides = (shape[0], 1, 0, 1), (strides[0], 0, 1, 1)
+        if len(strides) == 2:  # a key mask, for whose alignment no kernel is compiled
+            shape, strides = (shape[0], 1, 0, 1), (1 << strides[0].bit_length(), 0, 1, 1)
         (batch, heads, _, channels), (outer, inner, token, _) = shape, strides
         layouts += batch, heads, channels, token, x.data_ptr() % 16
         layouts += outer % 16, inner % 16, outer.bit_length(), inner.bit_length()
-        layouts.append((_ON_NVIDIA and x.is_cuda) or x.untyped_storage().nbytes() < 2**31)
+        layouts.append((ON_NVIDIA and x.is_cuda) or x.untyped_storage().nbytes() < SMALL_STORAGE)
     return tuple(layouts)

@@ -15,6 +15,7 @@ from sparge_rocm._ops.library import (
     empty_like_tokens,
     lse_dtype,
 )
+from sparge_rocm._ops.repeat import Repeat
 from sparge_rocm.backends import dispatch
 
 Tensors = tuple[torch.Tensor, torch.Tensor]
@@ -65,12 +66,24 @@ def _empty_results(problem: BlockProblem) -> Tensors:
     return empty_like_tokens(q, v.shape[3], problem.bshd), lse
 
 
-def _attend(problem: BlockProblem, workspace: torch.Tensor | None = None) -> Tensors:
+def _attend(
+    problem: BlockProblem, workspace: torch.Tensor | None = None, repeat: Repeat | None = None
+) -> Tensors:
     out, lse = results = _empty_results(problem)
     if problem.is_empty:
         return out.zero_(), lse.fill_(-math.inf)
-    dispatch.run("block_fwd", forward_problem(problem), results, workspace)
+    ready = forward_problem(problem)
+    if repeat is not None and ready is problem:
+        return repeat.run("block_fwd", problem, results)
+    dispatch.run("block_fwd", ready, results, workspace)
     return results
+
+
+def attend_plainly(problem: BlockProblem, repeat: Repeat) -> Tensors:
+    """As `attn`, for a call that `repeat.look_up` took."""
+    if repeat.options is None:
+        return _attend(problem, None, repeat)
+    return repeat.run("block_fwd", problem, _empty_results(problem))
 
 
 def _saved(problem: BlockProblem) -> BlockProblem:

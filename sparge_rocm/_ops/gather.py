@@ -14,17 +14,32 @@ from sparge_rocm._ops.library import (
     empty_like_tokens,
     lse_dtype,
 )
+from sparge_rocm._ops.repeat import Repeat
 from sparge_rocm.backends import dispatch
 
 Tensors = tuple[torch.Tensor, torch.Tensor]
 
 
+def attend(problem: GatherProblem, repeat: Repeat | None) -> Tensors:
+    """As `attn`. `repeat` is the call's, if every query has a list."""
+    if repeat is None or (
+        repeat.options is None and (not problem.covered or _kernel_problem(problem) is not problem)
+    ):
+        return attn(problem)
+    return repeat.run("gather_fwd", problem, _empty_results(problem))
+
+
 def attend_packed(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, index: KeyIndex, options: GatherOptions
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    index: KeyIndex,
+    options: GatherOptions,
+    repeat: Repeat | None = None,
 ) -> Tensors:
     """out [T, H, Dv] and lse [T, H], from [T, H, D] operands."""
-    q, k, v = unpacked(q, k, v)
-    out, lse = attn(GatherProblem(q, k, v, None, None, index, options, True))
+    q, k, v = unpacked(q, k, v) if repeat is None else map(_unpacked_unobserved, (q, k, v))
+    out, lse = attend(GatherProblem(q, k, v, None, None, index, options, True), repeat)
     return out.squeeze(0), lse.squeeze(0)  # indexing would copy the gradient
 
 
@@ -32,6 +47,12 @@ def unpacked(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.T
     """[T, H, D] operands as [1, H, T, D] views."""
     keys = k.unsqueeze(0).transpose(1, 2)
     return q.unsqueeze(0).transpose(1, 2), keys, keys if v is k else v.unsqueeze(0).transpose(1, 2)
+
+
+def _unpacked_unobserved(x: torch.Tensor) -> torch.Tensor:
+    """One view takes half the time of two, but this one's backward pass would be slow."""
+    (tokens, heads, channels), (token, head, channel) = x.shape, x.stride()
+    return x.as_strided((1, heads, tokens, channels), (tokens * token, head, token, channel))
 
 
 def _empty_results(problem: GatherProblem) -> Tensors:

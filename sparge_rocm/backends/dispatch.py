@@ -63,11 +63,13 @@ def run(
     problem: Problem,
     results: Sequence[torch.Tensor],
     workspace: torch.Tensor | None = None,
+    plan: Plan | None = None,
 ) -> None:
+    """`plan` is the problem's, if the caller has it."""
     x = problem[0]
     previous = enter_device(x.get_device()) if x.is_cuda else None
     try:
-        plan = _look_up(operation, problem)[1]
+        plan = plan or _look_up(operation, problem)[1]
         if workspace is not None or plan.workspace_bytes:
             workspace = _aligned(workspace, plan.workspace_bytes + ALIGNMENT, x)
         plan.run(problem, results, _NO_WORKSPACE if workspace is None else workspace)
@@ -77,33 +79,36 @@ def run(
 
 
 def backend_for(operation: str, problem: Problem) -> str:
-    return _look_up_on_device(operation, problem)[0]
+    return _look_up(operation, problem)[0]
+
+
+def plan_for(operation: str, problem: Problem) -> Plan:
+    return _look_up(operation, problem)[1]
 
 
 def workspace_size(operation: str, problem: Problem) -> int:
     """Includes the slack that lets a workspace start at any address."""
-    return _look_up_on_device(operation, problem)[1].workspace_bytes + ALIGNMENT
+    return plan_for(operation, problem).workspace_bytes + ALIGNMENT
 
 
 @functools.lru_cache(maxsize=MAX_PLANS)
-def plan_slot(key: Hashable) -> list[tuple[str, Plan]]:
+def plan_slot(key: Hashable) -> list[Any]:
     """The cache. A slot is empty until a back end and its plan have been chosen."""
     return []
 
 
-def _look_up(operation: str, problem: Problem) -> tuple[str, Plan]:
+def device_key(x: torch.Tensor) -> Hashable:
     simulator = simulated_device.get()
-    device = problem[0].device, None if simulator is None else weakref.ref(simulator)
-    slot = plan_slot((operation, device, problem.plan_key()))
+    return x.device, None if simulator is None else weakref.ref(simulator)
+
+
+def _look_up(operation: str, problem: Problem) -> tuple[str, Plan]:
+    slot = plan_slot((operation, device_key(problem[0]), problem.plan_key()))
     if not slot:
-        row = _choose(operation, problem)
-        slot.append((row.backend, _load(row.module).plan(problem)))
+        with torch.cuda.device_of(problem[0]):
+            row = _choose(operation, problem)
+            slot.append((row.backend, _load(row.module).plan(problem)))
     return slot[0]
-
-
-def _look_up_on_device(operation: str, problem: Problem) -> tuple[str, Plan]:
-    with torch.cuda.device_of(problem[0]):
-        return _look_up(operation, problem)
 
 
 def _aligned(given: torch.Tensor | None, needed: int, beside: torch.Tensor) -> torch.Tensor:

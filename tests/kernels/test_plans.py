@@ -133,7 +133,7 @@ def test_a_growing_k_keeps_its_plan(runner, copies, settings):
         return sparge_rocm.attn(q, k, v, real, **options)
 
     with runner.active():
-        assert_one_plan_serves([385, 401, 497] if copies else [385, 386, 511], call)
+        assert_one_plan_serves([385, 386, 511], call)
 
 
 @pytest.mark.parametrize("runner", [TRITON, ON_GPU], ids=str)

@@ -58,8 +58,8 @@ def test_probe_gives_no_mass_to_keys_that_its_rows_cannot_see(runner):
     q, k = with_block_scores(runner, [0, 1, 0, 0])
     mask = key_padding(k, (5, 512))
     k[:, :, :5, 0] = 30
-    k[:, :, 500:, 0] = 30  # the last probe row sees up to key 496
-    masks = {"attn_mask": mask, "is_causal": True, "align": "bottom_right"}
+    k[:, :, 500:, 0] = 30  # the last probe row sees up to key 497
+    masks = {"attn_mask": mask, "window": (None, 1), "align": "bottom_right"}
     assert kept_columns(runner, q, k, ours(topk=0, **UNFORCED), **masks) == [1]
 
 
@@ -82,7 +82,7 @@ def test_probe_matches_the_reference(runner, fields):
     q, k, _ = runner.qkv(270, 1500, batch=2, heads=(4, 2))
     mask = key_padding(k, (0, 1400), (300, 1500))
     mask[0, ..., 500:700] = False
-    options = {"attn_mask": mask, "window": (1100, 0), "align": "bottom_right", "scale": 0.4}
+    options = {"attn_mask": mask, "window": (1100, 1), "align": "bottom_right", "scale": 0.4}
     pattern = runner.predict(q, k, config=ours(**fields), **options)
     assert_selects(pattern, q, k, config=ours(**fields), **options)
     assert 0.2 < pattern.density < 1
@@ -95,7 +95,7 @@ def test_probe_matches_the_reference(runner, fields):
         ((1, 700), {}),
         ((129, 517), {}),
         ((530, 530), {"is_causal": True}),
-        ((150, 700), {"is_causal": True, "align": "bottom_right"}),
+        ((280, 700), {"is_causal": True, "align": "bottom_right"}),
         ((630, 390), {"is_causal": True, "align": "bottom_right"}),
         ((200, 900), {"window": (530, 30), "align": "bottom_right"}),
         ((140, 650), {"window": (0, None)}),
