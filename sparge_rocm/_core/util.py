@@ -32,6 +32,13 @@ def finite_or_zero(x: torch.Tensor) -> torch.Tensor:
     return x.nan_to_num(0, 0, 0)
 
 
+def row_errors(out: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """The relative L1 of each row, over the last dimension. Two rows of zeros give 0."""
+    dtype = torch.promote_types(expected.dtype, torch.float32)
+    error = (out.to(dtype) - expected).abs().sum(-1)
+    return error / expected.abs().sum(-1, dtype=dtype).clamp(min=torch.finfo(dtype).tiny)
+
+
 @run_while_tracing
 def warn_once(message: str) -> None:
     """Say, through `logging`, that a call took a slower path."""
