@@ -4,7 +4,9 @@ import math
 
 import torch
 
+from sparge_rocm._core.block_mask import hide_unseen_keys
 from sparge_rocm._core.options import UNBOUNDED
+from sparge_rocm._core.torch_internals import can_skip_dispatcher
 from sparge_rocm._core.util import warn_once
 from sparge_rocm._validate import Request, break_even, keeping_all
 
@@ -101,7 +103,7 @@ def shortcut(
         fits = batch == batch_k and k.shape == v.shape and dim and heads_q % heads_k == 0
         if not (fits and 0 < min(seq_q, seq_k) < break_even(q.is_cpu)):
             return None
-        out = _sdpa(q, k, v, None, 0.0, is_causal, scale)
+        out = _unmasked(q, k, v, 0.0, is_causal, scale)
     except (ArithmeticError, IndexError, RuntimeError, ValueError):
         return None
     warn_once(_SHORT)
@@ -109,23 +111,75 @@ def shortcut(
 
 
 def attend(request: Request) -> torch.Tensor:
-    q, k, v, key_mask, _, options = request.problem[:6]
+    q, k, v, _, _, options = request.problem[:6]
     assert v is not None
     if _is_plain(request):
-        return _sdpa(q, k, v, None, request.dropout_p, options.right == 0, options.scale)
-    if key_mask is not None:  # SDPA multiplies what it hides by 0, and padding may be NaN
-        k, v = (x.where(key_mask[:, None, :, None], 0) for x in (k, v))
+        return _unmasked(q, k, v, request.dropout_p, options.right == 0, options.scale)
+    return _masked(request._replace(problem=hide_unseen_keys(request.problem)))
+
+
+def _unmasked(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> torch.Tensor:
+    if is_causal and k.shape[2] > q.shape[2]:  # no query sees the rest
+        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+    out = _sdpa(q, k, v, None, dropout_p, is_causal, scale)
+    # On a GPU, the further launches would take longer than a short call.
+    return _show_lost_rows(out, q, k) if q.is_cpu else out
+
+
+def _masked(request: Request) -> torch.Tensor:
+    """SDPA multiplies what it hides by 0, so all that is hidden, which may be NaN, becomes 0."""
+    q, k, v, key_mask, _, options = request.problem[:6]
+    assert v is not None
     mask = _mask(request)
     additive = mask.dtype != torch.bool
+    cells = mask != -math.inf if additive else mask
+    readable = _is_readable(q, k, v, mask)
+    seen = None if key_mask is None else key_mask[:, None]
+    if request.general_mask is not None:
+        seen = cells.any(2)
+        if seen.shape[1] > 1:  # a key is seen if any head of its group sees it
+            seen = seen.unflatten(1, (k.shape[1], q.shape[1] // k.shape[1])).any(2)
+    if seen is not None and not (readable and seen.all()):
+        k, v = (x.where(seen[..., None], 0) for x in (k, v))
     # SDPA's kernels differ on rows that see nothing, so none is shown one.
-    empty = ~(mask != -math.inf if additive else mask).any(-1, keepdim=True)
-    mask = mask.masked_fill(empty, 0 if additive else True)
-    if additive and q.is_cuda and q.dtype != mask.dtype:
-        # SDPA accepts an fp32 mask beside 16-bit operands, but its cuDNN kernel misreads it.
+    empty = ~cells.any(3, keepdim=True)
+    may_be_empty = not readable or bool(empty.any())
+    if may_be_empty:
+        q, mask = q.masked_fill(empty, 0), mask.masked_fill(empty, 0 if additive else True)
+    # SDPA accepts an fp32 mask beside any operands, but misreads it beside float64, and in cuDNN.
+    if additive and q.dtype != mask.dtype and (q.is_cuda or q.dtype == torch.float64):
         wide = torch.promote_types(q.dtype, mask.dtype)
         q, k, v, mask = (x.to(wide) for x in (q, k, v, mask))
     out = _sdpa(q, k, v, mask, request.dropout_p, False, options.scale)
-    return out.to(request.problem.q.dtype).masked_fill(empty, 0)
+    out = _show_lost_rows(out, q, k, mask if additive else None).to(request.problem.q.dtype)
+    return out.masked_fill(empty, 0) if may_be_empty else out
+
+
+def _show_lost_rows(
+    out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """NaN for the zeros of a row that SDPA took for empty because of a NaN or infinite score."""
+    rows = out.detach()
+    if k.numel() == 0 or (_is_readable(rows) and rows.select(3, 0).all()):
+        return out
+    finite_keys = k.isfinite().flatten(2).all(2).repeat_interleave(q.shape[1] // k.shape[1], 1)
+    finite = q.isfinite().all(3) & finite_keys[..., None]
+    if bias is not None:
+        finite = finite & (bias.amax(3) < math.inf)
+    # A sum saves nothing for the backward pass, so a checkpoint may rerun either branch.
+    return out + rows.new_zeros(()).where(finite | rows.any(3), math.nan)[..., None]
+
+
+def _is_readable(*tensors: torch.Tensor) -> bool:
+    """Whether their values may choose a branch: that neither waits for a device nor is traced."""
+    return tensors[0].is_cpu and not torch.compiler.is_compiling() and can_skip_dispatcher(tensors)
 
 
 def _sdpa(
