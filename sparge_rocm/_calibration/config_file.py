@@ -4,14 +4,13 @@ import difflib
 import json
 import math
 import os
-import shutil
-import uuid
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from sparge_rocm._core import checks
 from sparge_rocm._core.config import SpargeConfig
+from sparge_rocm._core.files import write_files
 
 _FORMAT = "sparge_rocm configs"
 _VERSION = 1
@@ -49,7 +48,10 @@ def save_configs(configs: Mapping[str, SpargeConfig], path: FilePath) -> None:
         )
     layers = ",\n".join(_layer_text(name, config) for name, config in configs.items())
     header = f'  "format": "{_FORMAT}",\n  "version": {_VERSION},\n'
-    _replace(_path(path), f'{{\n{header}  "layers": {{\n{layers}\n  }}\n}}\n'.encode())
+    file = _path(path)
+    if file.exists() and not file.is_file():
+        raise ValueError(f"path={str(path)!r} is not a regular file; name the JSON file to write")
+    write_files({file: f'{{\n{header}  "layers": {{\n{layers}\n  }}\n}}\n'.encode()})
 
 
 def load_configs(path: FilePath) -> dict[str, SpargeConfig]:
@@ -83,26 +85,6 @@ def _substitute(value: object, old: object, new: object) -> Any:
     if isinstance(value, list | tuple):
         return [new if item == old else item for item in value]
     return new if value == old else value
-
-
-def _replace(path: Path, data: bytes) -> None:
-    target = Path(os.path.realpath(path))  # write through a link, as open() would
-    if target.exists() and not target.is_file():
-        raise ValueError(f"path={str(path)!r} is not a regular file; name the JSON file to write")
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None  # not the draft's name
-    finally:
-        if draft.exists():
-            draft.unlink()
 
 
 def _parse(data: bytes) -> object:

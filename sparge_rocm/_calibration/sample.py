@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from sparge_rocm._api.attn import attn
+from sparge_rocm._calibration.budget import row_quantiles
 from sparge_rocm._core import checks
 from sparge_rocm._core.config import SpargeConfig
 from sparge_rocm._core.options import PV_SKIP_OFF
@@ -30,13 +31,20 @@ _ARGUMENTS = (
 
 
 class Sample:
-    """Errors are relative L1 against dense attention, as [Hq] on the sample's device."""
+    """Errors are relative L1 against dense attention, as [1 + quantiles, Hq] on its device.
+
+    The first is that of the whole head, and the others are these quantiles of its rows'.
+    """
 
     def __init__(
-        self, tensors: Tensors, config: SpargeConfig, arguments: Mapping[str, Any]
+        self,
+        tensors: Tensors,
+        config: SpargeConfig,
+        arguments: Mapping[str, Any],
+        quantiles: Sequence[float] = (),
     ) -> None:
         q, k, v = tensors = checks.autocast(*tensors)
-        self._tensors, self._arguments = tensors, arguments
+        self._tensors, self._arguments, self._quantiles = tensors, arguments, quantiles
         request = parse(q, k, v, config=config, **arguments)
         if request.general_mask is not None:
             raise ValueError(
@@ -47,7 +55,7 @@ class Sample:
             raise ValueError(
                 f"q is {tuple(q.shape)} and k is {tuple(k.shape)}; neither may be empty"
             )
-        self._problem = request.problem._replace(bshd=False).with_unit_strides()
+        self._problem = block.forward_problem(request.problem._replace(bshd=False))
         self.heads = self._problem.heads_q
         self.dense = self._attn(
             replace(config, topk=None, cdf=1.0, fill=False, pv_skip="none", quant="none")
@@ -83,17 +91,29 @@ class Sample:
     def errors_with(self, config: SpargeConfig) -> torch.Tensor:
         return self._errors(self._attn(config))
 
+    def rows_with(self, config: SpargeConfig, quantiles: Sequence[float]) -> torch.Tensor:
+        return row_quantiles(self._attn(config), self.dense, quantiles)
+
     def _attn(self, config: SpargeConfig) -> torch.Tensor:
         out: torch.Tensor = attn(*self._tensors, config=config, **self._arguments)
         return out.transpose(1, 2) if self._arguments.get("layout") == "bshd" else out
 
     def _errors(self, out: torch.Tensor) -> torch.Tensor:
+        whole = self._head_errors(out)[None]
+        if not self._quantiles:
+            return whole
+        return torch.cat([whole, row_quantiles(out, self.dense, self._quantiles)])
+
+    def _head_errors(self, out: torch.Tensor) -> torch.Tensor:
         difference = out.to(self._size.dtype) - self.dense
         return _sum_per_head(difference) / self._size.clamp(min=torch.finfo(self._size.dtype).tiny)
 
 
 def read_samples(
-    tensors: Iterable[Tensors], config: SpargeConfig, arguments: Mapping[str, Any]
+    tensors: Iterable[Tensors],
+    config: SpargeConfig,
+    arguments: Mapping[str, Any],
+    quantiles: Sequence[float],
 ) -> list[Sample]:
     _check_arguments(arguments)
     if not isinstance(tensors, Iterable):
@@ -102,7 +122,7 @@ def read_samples(
     for index, item in enumerate(tensors):
         _check_tensors(index, item)
         try:
-            samples.append(Sample(item, config, arguments))
+            samples.append(Sample(item, config, arguments, quantiles))
         except (TypeError, ValueError) as error:
             raise type(error)(f"samples[{index}]: {error}") from error
         if samples[-1].heads != samples[0].heads:

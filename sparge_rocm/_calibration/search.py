@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sparge_rocm._calibration.budget import ROW_QUANTILE, Budget
 from sparge_rocm._calibration.sample import Sample, Tensors, read_samples
-from sparge_rocm._core import checks
 from sparge_rocm._core.config import SpargeConfig
 from sparge_rocm._core.util import warn_once
 
@@ -32,12 +32,15 @@ Rungs = dict[str, torch.Tensor]
 class Calibration(NamedTuple):
     config: SpargeConfig
     errors: torch.Tensor  # [Hq]: what `attn` gives with that config, on the head's worst sample
+    rows: torch.Tensor | None = None  # [quantiles, Hq]: likewise, of the errors of the head's rows
 
 
 def calibrate(
     samples: Iterable[Tensors],
     *,
     max_l1: float,
+    max_row_l1: float | None = None,
+    row_quantile: float = ROW_QUANTILE,
     config: SpargeConfig | None = None,
     **attn_arguments: Any,
 ) -> SpargeConfig:
@@ -49,6 +52,9 @@ def calibrate(
     Args:
         samples: One layer's (q, k, v) tuples. Their lengths may differ.
         max_l1: The limit on sum |out - dense| / sum |dense|, for each head of each sample.
+        max_row_l1: A limit on the same ratio for single rows, which a head's sums can hide.
+        row_quantile: The share of the rows, in each head of each sample, that must meet
+            `max_row_l1`. 1 is all of them.
         config: All other settings. Its `topk` is calibrated if it has one, and otherwise `cdf`;
             so is `pv_threshold`, unless `pv_skip` is "none".
         attn_arguments: `attn_mask` (key padding), `is_causal`, `scale`, `enable_gqa`, `window`,
@@ -57,17 +63,19 @@ def calibrate(
     Raises:
         ValueError: Also if `config.quant` exceeds the budget with every block kept.
     """
-    return fit(samples, max_l1, config, attn_arguments).config
+    budget = Budget.checked(max_l1, max_row_l1, row_quantile)
+    return fit(samples, budget, config, attn_arguments).config
 
 
 @torch.no_grad()
 def fit(
     tensors: Iterable[Tensors],
-    max_l1: float,
+    budget: Budget,
     config: SpargeConfig | None,
     arguments: Mapping[str, Any],
+    reported: Sequence[float] = (),
 ) -> Calibration:
-    max_l1 = check_budget(max_l1)
+    """`reported` are the quantiles for the result's `rows`."""
     config = SpargeConfig() if config is None else config
     if not isinstance(config, SpargeConfig):
         raise TypeError(f"config must be a SpargeConfig, not {type(config).__name__}")
@@ -76,14 +84,16 @@ def fit(
     base = _with(replace(config, min_tokens=0), {rule: 0.5})
     if base.pv_skip != "none":
         base = replace(base, pv_threshold=math.inf)
-    found, errors = fit_samples(read_samples(tensors, base, arguments), base, rule, max_l1)
-    return Calibration(replace(found, min_tokens=config.min_tokens), errors)
+    samples = read_samples(tensors, base, arguments, budget.quantiles)
+    found, errors, _ = fit_samples(samples, base, rule, budget)
+    rows = _worst(x.rows_with(found, reported) for x in samples) if reported else None
+    return Calibration(replace(found, min_tokens=config.min_tokens), errors, rows)
 
 
 def fit_samples(
-    samples: Sequence[Sample], base: SpargeConfig, rule: str, max_l1: float
+    samples: Sequence[Sample], base: SpargeConfig, rule: str, budget: Budget
 ) -> Calibration:
-    return _verify(samples, base, _search(samples, base, rule, max_l1), max_l1)
+    return _verify(samples, base, _search(samples, base, rule, budget), budget)
 
 
 def fit_pv_thresholds(sample: Sample, amounts: list[float], max_l1: float) -> list[float]:
@@ -92,19 +102,13 @@ def fit_pv_thresholds(sample: Sample, amounts: list[float], max_l1: float) -> li
     return _values("pv_threshold", _search_pv([sample], amounts, limit))
 
 
-def check_budget(max_l1: float) -> float:
-    if not 0 < checks.number("max_l1", max_l1, 0.0) < math.inf:
-        raise ValueError(f"max_l1={max_l1!r} must be finite and above 0, such as 0.05 for 5%")
-    return float(max_l1)
-
-
-def _search(samples: Sequence[Sample], base: SpargeConfig, rule: str, max_l1: float) -> Rungs:
+def _search(samples: Sequence[Sample], base: SpargeConfig, rule: str, budget: Budget) -> Rungs:
     """Selection first, then PV-skip on the blocks that it keeps."""
-    floor = _quantisation_errors(samples, base, max_l1)
+    floor = _quantisation_errors(samples, base, budget)
     # The dense output is rounded too. This leaves room for that of another dense kernel.
     rounding = max(torch.finfo(sample.dense.dtype).eps for sample in samples) / 4
-    aim = torch.full_like(floor, _AIM * max_l1 - rounding)
-    aim[_untestable_heads(samples)] = -math.inf
+    aim = (_AIM * budget.limits - rounding).repeat(1, samples[0].heads)
+    aim[:, _untestable_heads(samples)] = -math.inf
     skips = base.pv_skip != "none"
 
     amounts = _bisect(
@@ -125,18 +129,19 @@ def _search_pv(samples: Sequence[Sample], amounts: list[float], aim: torch.Tenso
 
 
 def _quantisation_errors(
-    samples: Sequence[Sample], base: SpargeConfig, max_l1: float
+    samples: Sequence[Sample], base: SpargeConfig, budget: Budget
 ) -> torch.Tensor:
-    """The part of each head's error that no threshold removes."""
+    """The part of each head's errors that no threshold removes."""
     if base.quant == "none":
-        return torch.zeros(samples[0].heads, dtype=torch.float64, device="cpu")
+        return budget.limits.new_zeros(())
     errors = _worst(x.errors_with(replace(base, topk=None, cdf=1.0)) for x in samples)
-    if heads := (errors > max_l1).nonzero()[:, 0].tolist():
-        raise ValueError(
-            f"max_l1={max_l1:g} cannot be met: even with every block kept, quant={base.quant!r} "
-            f"exceeds it in heads {heads}, with errors up to {float(errors.max()):.4g}. "
-            "Raise max_l1 above that, or use quant='none'."
-        )
+    for name, limit, found in zip(budget._fields, budget.limits, errors, strict=False):
+        if heads := (found > limit).nonzero()[:, 0].tolist():
+            raise ValueError(
+                f"{name}={float(limit):g} cannot be met: even with every block kept, "
+                f"quant={base.quant!r} exceeds it in heads {heads}, with errors up to "
+                f"{float(found.max()):.4g}. Raise {name} above that, or use quant='none'."
+            )
     return errors
 
 
@@ -155,26 +160,28 @@ def _untestable_heads(samples: Sequence[Sample]) -> torch.Tensor:
 def _bisect(
     field: str, measure: Callable[[list[float]], torch.Tensor], limit: torch.Tensor
 ) -> torch.Tensor:
-    """For each head, a rung that was measured within its limit, or else the top one.
+    """For each head, a rung that was measured within all its limits, or else the top one.
 
     Error need not fall as the rung rises. Where it does not, a lower rung may pass as well.
     """
-    passed = torch.full_like(limit, len(_LADDERS[field]) - 1, dtype=torch.int64)
+    passed = torch.full_like(
+        torch.atleast_2d(limit)[0], len(_LADDERS[field]) - 1, dtype=torch.int64
+    )
     failed = torch.full_like(passed, -1)
     while (searching := passed - failed > 1).any():
         tried = torch.where(searching, (passed + failed) // 2, passed)
-        within = measure(_values(field, tried)) <= limit
+        within = torch.atleast_2d(measure(_values(field, tried)) <= limit).all(0)
         passed = torch.where(searching & within, tried, passed)
         failed = torch.where(searching & ~within, tried, failed)
     return passed
 
 
 def _verify(
-    samples: Sequence[Sample], base: SpargeConfig, rungs: Rungs, max_l1: float
+    samples: Sequence[Sample], base: SpargeConfig, rungs: Rungs, budget: Budget
 ) -> Calibration:
     """Run `attn` as the user will, and move the heads that miss the budget towards dense."""
     climbed = torch.zeros(samples[0].heads, dtype=torch.int64, device="cpu")
-    fractions = torch.tensor((0.0, *_RETREATS), device="cpu")
+    fractions = torch.tensor((0.0, *_RETREATS), dtype=torch.float32, device="cpu")
     while True:
         thresholds = {
             field: _values(field, rung + (fractions[climbed] * len(_LADDERS[field])).ceil().long())
@@ -182,9 +189,9 @@ def _verify(
         }
         config = _with(base, thresholds)
         errors = _worst(sample.errors_with(config) for sample in samples)
-        missed = (errors > max_l1) & (climbed < len(_RETREATS))
+        missed = (errors > budget.limits).any(0) & (climbed < len(_RETREATS))
         if not missed.any():
-            return Calibration(config, errors)
+            return Calibration(config, errors[0])
         climbed += missed
 
 

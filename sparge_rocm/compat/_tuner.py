@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sparge_rocm._calibration import search
+from sparge_rocm._calibration.budget import Budget
 from sparge_rocm._calibration.sample import Sample
 from sparge_rocm._core import checks
 from sparge_rocm._core.config import SpargeConfig
@@ -28,14 +29,14 @@ _WORTHWHILE_SPARSITY = 0.1
 
 
 class _RmseSample(Sample):
-    def _errors(self, out: torch.Tensor) -> torch.Tensor:
+    def _head_errors(self, out: torch.Tensor) -> torch.Tensor:
         return (out.float() - self.dense).square().mean((0, 2, 3)).sqrt()
 
 
 class _CosineSample(Sample):
     """Errors are distances between unit vectors, which are on the scale of relative errors."""
 
-    def _errors(self, out: torch.Tensor) -> torch.Tensor:
+    def _head_errors(self, out: torch.Tensor) -> torch.Tensor:
         ours, dense = (
             torch.nn.functional.normalize(x.float().transpose(0, 1).flatten(1))
             for x in (out, self.dense)
@@ -146,8 +147,8 @@ class SparseAttentionMeansim(torch.nn.Module):
                 f"q has {sample.heads} heads but the thresholds are for "
                 f"{len(before['is_sparse'])}; use one SparseAttentionMeansim for each layer"
             )
-        found = search.fit_samples([sample], base, "cdf", budgets[self.sim_rule]).config
-        cdf = before["cdfthreshd"].maximum(torch.tensor(found.cdf, device="cpu"))
+        found = search.fit_samples([sample], base, "cdf", Budget(budgets[self.sim_rule])).config
+        cdf = before["cdfthreshd"].maximum(before["cdfthreshd"].new_tensor(found.cdf))
         pv = torch.full_like(cdf, _UNTUNED_PV)
         if self.tune_pv:
             skipping = Sample(tensors, replace(base, pv_skip="block"), arguments)
@@ -157,7 +158,7 @@ class SparseAttentionMeansim(torch.nn.Module):
             sample.select(amounts).sum((0, 2, 3)).cpu() for amounts in (cdf.tolist(), [1.0])
         )
         self.num_data_passed += 1
-        sparsity = 1 - kept / visible.clamp(min=1)
+        sparsity = 1 - kept.float() / visible.clamp(min=1)
         if self.tuning_sparsity is not None:
             sparsity = self.tuning_sparsity.lerp(sparsity, 1 / self.num_data_passed)
         self.tuning_sparsity = sparsity

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sparge_rocm._api.attn import attn
+from sparge_rocm._calibration.budget import ROW_QUANTILE, Budget
 from sparge_rocm._calibration.config_file import FilePath, load_configs
 from sparge_rocm._core import checks
 from sparge_rocm._core.checks import BACKENDS, Threshold
@@ -124,9 +125,11 @@ class Layers:
         recorded = self._recording().samples
         return {name: [x.tensors for x in samples] for name, samples in recorded.items()}
 
-    def calibrate(self, *, max_l1: float) -> dict[str, SpargeConfig]:
+    def calibrate(
+        self, *, max_l1: float, max_row_l1: float | None = None, row_quantile: float = ROW_QUANTILE
+    ) -> dict[str, SpargeConfig]:
         """`sparge_rocm.calibrate` for each recorded layer, with its own masks and device."""
-        return self._recording().calibrate(max_l1)
+        return self._recording().calibrate(Budget.checked(max_l1, max_row_l1, row_quantile))
 
     def save_samples(self, folder: FilePath) -> None:
         """Write a folder for each layer, to be read by `sparge-rocm calibrate --qkv FOLDER/*`."""

@@ -11,8 +11,9 @@ import torch
 from tqdm import tqdm
 
 from sparge_rocm._api.attn import backend_for, predict
+from sparge_rocm._calibration.budget import Budget
 from sparge_rocm._calibration.config_file import FilePath
-from sparge_rocm._calibration.search import calibrate, check_budget
+from sparge_rocm._calibration.search import calibrate
 from sparge_rocm._core import checks
 from sparge_rocm._core.config import SpargeConfig
 
@@ -82,12 +83,11 @@ class Log:
     def densities(self) -> dict[str, float]:
         return {name: statistics.fmean(values) for name, values in self._densities.items()}
 
-    def calibrate(self, max_l1: float) -> dict[str, SpargeConfig]:
-        check_budget(max_l1)
+    def calibrate(self, budget: Budget) -> dict[str, SpargeConfig]:
         configs = {}
         for name, samples in tqdm(self.samples.items(), "Calibrating", leave=False, unit="layer"):
             try:
-                configs[name] = _calibrate_layer(samples, max_l1)
+                configs[name] = _calibrate_layer(samples, budget)
             except ValueError as error:
                 raise ValueError(f"layer {name}: {error}") from error
         return configs
@@ -127,7 +127,7 @@ class Log:
         return config
 
 
-def _calibrate_layer(samples: list[Sample], max_l1: float) -> SpargeConfig:
+def _calibrate_layer(samples: list[Sample], budget: Budget) -> SpargeConfig:
     """`calibrate` takes one set of masks. Where they differ, each head gets its highest result."""
     groups: dict[object, list[Sample]] = {}
     for sample in samples:
@@ -136,7 +136,7 @@ def _calibrate_layer(samples: list[Sample], max_l1: float) -> SpargeConfig:
     found = [
         calibrate(
             (tuple(x.to(sample.device) for x in sample.tensors) for sample in group),
-            max_l1=max_l1,
+            **budget._asdict(),
             config=group[0].layer.full_config(),
             backend=group[0].layer.backend,
             **group[0].masks,

@@ -102,7 +102,8 @@ class _Schedule:
         "blocks, or pass what torch.compile returns to patch."
     )
     def advance(self, timesteps: torch.Tensor | float) -> None:
-        timestep = float(torch.as_tensor(timesteps).max())  # conditioning frames may have 0
+        timesteps = torch.as_tensor(timesteps, dtype=torch.float64, device="cpu")
+        timestep = float(timesteps.max())  # conditioning frames may have 0
         self._step = 0 if timestep > self._timestep else self._step + (timestep < self._timestep)
         self._timestep = timestep
         self.dense = self._step < self.dense_steps
