@@ -1,9 +1,9 @@
 """Draw which blocks were kept. Both functions take bool [B, H, Nq, Nk] maps."""
 
+import io
 import math
 import shutil
 import sys
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -37,7 +37,7 @@ def as_text(kept: torch.Tensor, visible: torch.Tensor) -> str:
     return "\n".join([legend, *rows])
 
 
-def save_picture(kept: torch.Tensor, visible: torch.Tensor, title: str, path: Path) -> None:
+def as_picture(kept: torch.Tensor, visible: torch.Tensor, title: str, kind: str) -> bytes:
     """One panel per head of the first batch item; evenly spaced heads if there are many."""
     from matplotlib.colors import ListedColormap
     from matplotlib.figure import Figure
@@ -62,4 +62,6 @@ def save_picture(kept: torch.Tensor, visible: torch.Tensor, title: str, path: Pa
     patches = [Patch(facecolor=c, edgecolor="grey", label=name) for name, c in _COLOURS.items()]
     figure.legend(handles=patches[::-1], loc="outside lower center", ncols=3, frameon=False)
     figure.suptitle(title, wrap=True, parse_math=False)
-    figure.savefig(path, dpi=110)
+    file = io.BytesIO()
+    figure.savefig(file, format=kind, dpi=110)
+    return file.getvalue()

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from sparge_rocm.cli import _selection
-from sparge_rocm.codegen import _build, _cache
+from sparge_rocm.cli import _outputs, _selection
+from sparge_rocm.codegen import _build, _cache, _storage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +23,13 @@ def run(args: argparse.Namespace) -> int:
         _cache.require_writable()
     code_objects = _build.build_all(specs, args.arch, args.jobs)
     if args.output:
-        for spec, code_object in zip(specs, code_objects, strict=True):
-            (args.output / f"{spec.name}{_build.SUFFIX}").write_bytes(code_object)
+        names = (f"{spec.name}{_build.SUFFIX}" for spec in specs)
+        _outputs.write_folder("--output", args.output, dict(zip(names, code_objects, strict=True)))
+    elif lost := sum(not _build.is_built(spec, args.arch) for spec in specs):
+        raise OSError(
+            f"{lost} of {len(specs)} instances were compiled but could not be stored in "
+            f"{_cache.kernel_dir()}; make room there, or set {_storage.CACHE_VARIABLE}"
+        )
     place = args.output or _cache.kernel_dir()
     print(f"{args.arch}: {missing} compiled, {len(specs) - missing} up to date, in {place}")
     return 0

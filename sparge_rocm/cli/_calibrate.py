@@ -1,12 +1,14 @@
 """Find each layer's per-head thresholds for an error budget, and write them to a config file."""
 
 import argparse
+import ast
 import dataclasses
-import json
+import itertools
 import math
 import os
+import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,9 @@ from tqdm import tqdm
 
 import sparge_rocm
 from sparge_rocm._calibration import search
+from sparge_rocm._calibration.budget import REPORTED_QUANTILES, ROW_QUANTILE, Budget
 from sparge_rocm._core.config import SpargeConfig
-from sparge_rocm.cli import _capture, _qkv
+from sparge_rocm.cli import _capture, _outputs, _qkv
 from sparge_rocm.cli._arguments import positive_integer
 from sparge_rocm.cli._capture import Activations
 
@@ -24,6 +27,8 @@ _DEFAULT_TOKENS = 8192
 _SUFFIXES = (".pt", ".pth", ".safetensors")
 _FOUND = ("topk", "cdf", "pv_threshold")
 _SETTABLE = [field.name for field in dataclasses.fields(SpargeConfig) if field.name not in _FOUND]
+_CONSTANTS = {"none": "None", "null": "None", "true": "True", "false": "False"}
+_TITLES = {0.5: "row median", 1.0: "worst row"}
 
 Layers = Iterator[tuple[str, list[Activations]]]
 
@@ -35,6 +40,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         metavar="X",
         help="the relative L1 error allowed in each head, such as 0.05",
+    )
+    parser.add_argument(
+        "--max-row-l1",
+        type=float,
+        metavar="X",
+        help="also limit the relative L1 error of single rows, which a head's mean can hide",
+    )
+    parser.add_argument(
+        "--row-quantile",
+        type=float,
+        default=ROW_QUANTILE,
+        metavar="Q",
+        help="the share of each head's rows that must meet --max-row-l1 (default: %(default)s)",
     )
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument(
@@ -85,51 +103,67 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    search.check_budget(args.max_l1)
+    budget = Budget.checked(args.max_l1, args.max_row_l1, args.row_quantile)
     config = SpargeConfig(topk=1.0 if args.rule == "topk" else None, **dict(args.set))
-    if not args.output.parent.is_dir() or args.output.is_dir():
-        raise ValueError(f"--output {args.output} must name a file in a directory that exists")
+    files = _sample_files(args) if args.qkv else {}
+    inputs = itertools.chain(*files.values()) if args.qkv else _capture.files_of(args.model)
+    _outputs.check([("--output", args.output)], inputs)
+    if args.output.exists() and not args.output.is_file():
+        raise ValueError(f"--output {args.output} is not a regular file")
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    names, layers = _from_files(args) if args.qkv else _from_model(args, device)
+    names, layers = _from_files(files) if args.qkv else _from_model(args, device)
 
     width = max(map(len, ["layer", *names]))
-    print(f"{'layer':{width}}  samples  density  worst L1  dense heads", flush=True)
+    quantiles = sorted({*REPORTED_QUANTILES, budget.row_quantile})
+    titles = (f"{_TITLES.get(x, f'row {100 * x:g}%'):>10}" for x in quantiles)
+    print(f"{'layer':{width}}  samples  density  worst L1  dense heads", *titles, sep="  ")
     configs, densities = {}, []
     for name, saved in tqdm(layers, "Calibrating", len(names), leave=False, unit="layer"):
         try:
-            (configs[name], errors), density = _fit_layer(saved, config, args, device)
+            result, density = _fit_layer(saved, config, budget, quantiles, args.causal, device)
         except (TypeError, ValueError) as error:
             raise ValueError(f"layer {name}: {error}") from error
+        configs[name], errors, rows = result
+        assert rows is not None
         densities.append(density)
         dense = f"{getattr(configs[name], args.rule).count(1.0)} of {len(errors)}"
-        worst = float(errors.max())
-        tqdm.write(f"{name:{width}}  {len(saved):7}  {density:7.1%}  {worst:8.4f}  {dense:>11}")
+        line = f"{name:{width}}  {len(saved):7}  {density:7.1%}  {errors.max():8.4f}  {dense:>11}"
+        tqdm.write("  ".join([line, *(f"{x:10.4f}" for x in rows.amax(1))]))
     sparge_rocm.save_configs(configs, args.output)
     print(f"\nWrote {args.output}. Mean density: {statistics.fmean(densities):.1%}.")
     return 0
 
 
 def _setting(text: str) -> tuple[str, Any]:
-    field, equals, value = text.partition("=")
+    """A word, or a value as Python or JSON writes it."""
+    field, equals, value = map(str.strip, text.partition("="))
     if not equals or field not in _SETTABLE:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not FIELD=VALUE with one of the fields {', '.join(_SETTABLE)}"
         )
+    if isinstance(getattr(SpargeConfig, field), str):
+        return field, value.strip("'\"").lower()
+    python = re.sub("[a-z]+", lambda word: _CONSTANTS.get(word[0], word[0]), value.lower())
     try:
-        return field, json.loads(value.lower())  # so True works as well as true
-    except json.JSONDecodeError:
+        return field, ast.literal_eval(python)
+    except (SyntaxError, TypeError, ValueError):  # the config says what the field takes
         return field, value
 
 
 def _fit_layer(
-    saved: list[Activations], config: SpargeConfig, args: argparse.Namespace, device: str
+    saved: list[Activations],
+    config: SpargeConfig,
+    budget: Budget,
+    quantiles: Sequence[float],
+    causal: bool | None,
+    device: str,
 ) -> tuple[search.Calibration, float]:
     """The calibration, and its mean density over the samples."""
-    causal = _shared("causal", [x["causal"] if args.causal is None else args.causal for x in saved])
+    causal = _shared("causal", [x["causal"] if causal is None else causal for x in saved])
     scales = [x["q"].shape[3] ** -0.5 if x["scale"] is None else x["scale"] for x in saved]
     arguments = {"is_causal": causal, "scale": _shared("scale", scales)}
     samples = [_operands(x, device) for x in saved]
-    result = search.fit(samples, args.max_l1, config, arguments)
+    result = search.fit(samples, budget, config, arguments, quantiles)
     sparse = dataclasses.replace(result.config, min_tokens=0)
     patterns = (sparge_rocm.predict(q, k, config=sparse, **arguments) for q, k, _ in samples)
     return result, statistics.fmean(pattern.density for pattern in patterns)
@@ -158,8 +192,12 @@ def _from_model(args: argparse.Namespace, device: str) -> tuple[list[str], Layer
     return list(map(str, captured)), ((str(layer), [x]) for layer, x in captured.items())
 
 
-def _from_files(args: argparse.Namespace) -> tuple[list[str], Layers]:
+def _from_files(files: dict[str, list[Path]]) -> tuple[list[str], Layers]:
     """Only one layer's samples are in memory at a time."""
+    return list(files), ((name, list(map(_qkv.load, paths))) for name, paths in files.items())
+
+
+def _sample_files(args: argparse.Namespace) -> dict[str, list[Path]]:
     for option in ("layers", "tokens"):
         if getattr(args, option) is not None:
             raise ValueError(f"--{option} applies to --model, not to --qkv files; drop it")
@@ -167,7 +205,7 @@ def _from_files(args: argparse.Namespace) -> tuple[list[str], Layers]:
     for text in args.qkv:
         name, paths = _layer_files(text)
         files.setdefault(name, []).extend(paths)
-    return list(files), ((name, list(map(_qkv.load, paths))) for name, paths in files.items())
+    return files
 
 
 def _layer_files(text: str) -> tuple[str, list[Path]]:
@@ -179,7 +217,13 @@ def _layer_files(text: str) -> tuple[str, list[Path]]:
         return name or path.stem, [path]
     if not rest or not path.is_dir():
         raise ValueError(f"--qkv {text}: there is no such file or folder")
-    paths = sorted(x for x in path.iterdir() if x.suffix in _SUFFIXES and x.name[0] != ".")
+    entries = sorted(path.iterdir())
+    paths = [x for x in entries if x.suffix in _SUFFIXES and x.name[0] != "."]
+    if skipped := [x.name + "/" * x.is_dir() for x in entries if x not in paths]:
+        _outputs.warn(
+            f"skipping {', '.join(skipped)} in {path}; of a folder, only its own "
+            f"{', '.join(_SUFFIXES)} files are read, and no hidden ones"
+        )
     if not paths:
         raise ValueError(f"--qkv {text}: the folder holds no {', '.join(_SUFFIXES)} file")
     return name or Path(os.path.abspath(path)).name, paths

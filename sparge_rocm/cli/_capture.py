@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Collection
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, TypedDict
 
@@ -12,6 +13,12 @@ from tqdm import tqdm
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _IMPLEMENTATION = "sparge_rocm_capture"
+_MODEL_FILES = (
+    *("config.json", "generation_config.json", "adapter_*", "*.index.json"),
+    *("model*.safetensors", "pytorch_model*.bin"),
+    *("tokenizer*", "vocab*", "merges.txt", "*.model", "added_tokens.json"),
+    *("special_tokens_map.json", "chat_template.*"),
+)
 
 
 class Activations(TypedDict):
@@ -56,6 +63,11 @@ def capture_layers(
             "Save its q, k and v yourself and pass the file as --qkv."
         )
     return recorder.recorded
+
+
+def files_of(model: str) -> list[Path]:
+    """What transformers may read of a model that is given as a folder."""
+    return [path for pattern in _MODEL_FILES for path in Path(model).glob(pattern)]
 
 
 def limits(model: str) -> tuple[int, int]:

@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 from sparge_rocm import emulator
+from sparge_rocm._core.files import blaming, write_files
 from sparge_rocm.backends.ck import hip
 from sparge_rocm.backends.ck.device import device_of
 from sparge_rocm.backends.ck.launch import DTYPE_NAMES
@@ -41,30 +42,35 @@ def check_kernels(
     instances = list(dict.fromkeys(spec for trial in trials for spec in trial.specs()))
     trials = [dataclasses.replace(trial, size=size) for size in _SIZES for trial in trials]
 
-    with report.open("w", encoding="utf-8") as file:
-        # Flushed as it goes: a fault on a GPU ends the process, and the last line then names it.
-        write = partial(print, file=file, flush=True)
-        write(f"{preamble}\nPython {platform.python_version()}, torch {torch.__version__}".strip())
-        write(f"Checking {len(instances)} instances {where}\n")
-        try:
-            _build.build_all(instances, arch, jobs)
-        except BuildError as error:
-            write(error)
-            raise
-        failures = 0
-        for trial in tqdm(trials, "Checking", unit="trial", delay=1):
-            write(f"{trial}\n    {' '.join(dict.fromkeys(spec.name for spec in trial.specs()))}")
-            outcome = run(trial)
-            if outcome.fault is None:
-                write(f"    passed, with {outcome.error:.0%} of the allowed error")
-            else:
-                failures += 1
-                write(f"    FAILED: {outcome.fault}")
-                tqdm.write(f"FAILED {trial.specs()[-1].name}: {outcome.fault}")
-        summary = f"{len(instances)} instances {where}: {failures} of {len(trials)} trials failed"
-        write(f"\n{summary}")
+    versions = f"Python {platform.python_version()}, torch {torch.__version__}"
+    write_files({report: f"{preamble}\n{versions}\n".lstrip().encode()})
+    write = partial(_append, report)
+    write(f"Checking {len(instances)} instances {where}\n")
+    try:
+        _build.build_all(instances, arch, jobs)
+    except BuildError as error:
+        write(error)
+        raise
+    failures = 0
+    for trial in tqdm(trials, "Checking", unit="trial", delay=1):
+        write(f"{trial}\n    {' '.join(dict.fromkeys(spec.name for spec in trial.specs()))}")
+        outcome = run(trial)
+        if outcome.fault is None:
+            write(f"    passed, with {outcome.error:.0%} of the allowed error")
+        else:
+            failures += 1
+            write(f"    FAILED: {outcome.fault}")
+            tqdm.write(f"FAILED {trial.specs()[-1].name}: {outcome.fault}")
+    summary = f"{len(instances)} instances {where}: {failures} of {len(trials)} trials failed"
+    write(f"\n{summary}")
     print(f"{summary}. The report is in {report}")
     return 1 if failures else 0
+
+
+def _append(report: Path, line: object) -> None:
+    """Line by line: a fault on a GPU ends the process, and the last line then names it."""
+    with blaming(report), report.open("a", encoding="utf-8") as file:
+        print(line, file=file)
 
 
 def trials_for(specs: Sequence[KernelSpec]) -> list[Trial]:

@@ -1,6 +1,7 @@
 """Run sparse attention on a real model's Q, K and V, and compare it with PyTorch's dense SDPA."""
 
 import argparse
+import contextlib
 import functools
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,18 @@ import torch
 import torch.nn.functional as F
 
 import sparge_rocm
+from sparge_rocm._calibration.budget import REPORTED_QUANTILES, ROW_QUANTILE, row_quantiles
 from sparge_rocm._core.config import default_cdf
+from sparge_rocm._core.files import Data, write_files
 from sparge_rocm._core.util import relative_l1
-from sparge_rocm.cli import _block_map, _capture, _qkv, _timing
-from sparge_rocm.cli._arguments import positive_integer, require_directory
+from sparge_rocm.cli import _block_map, _capture, _outputs, _qkv, _timing
+from sparge_rocm.cli._arguments import positive_integer
 from sparge_rocm.cli._capture import Activations
 
 _DEFAULT_TOKENS = 8192
 _EMULATED_TOKENS = 1024
 _EMULATED_HEADS = 3
+_NOT_DRAWN = "not drawn; it needs `pip install matplotlib`"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,14 +67,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = sparge_rocm.SpargeConfig(topk=args.topk, cdf=args.cdf, min_tokens=0)
-    require_directory("--picture", args.picture)
-    if args.save:
-        require_directory("--save", args.save)
+    picture = args.picture
+    if not picture.suffix and (picture.is_file() or not picture.exists()):
+        picture = picture.with_suffix(".png")
+    inputs = [args.qkv] if args.qkv else _capture.files_of(args.model)
+    _outputs.check([("--picture", picture), ("--save", args.save)], inputs)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     title, saved = _from_file(args) if args.qkv else _from_model(args, device)
     causal = saved["causal"] if args.causal is None else args.causal
+    files: dict[Path, Data] = {}
     if args.save:
-        torch.save({**saved, "causal": causal}, args.save)
+        files[args.save] = _qkv.encode({**saved, "causal": causal}, args.save)
     options: dict[str, Any] = {"is_causal": causal, "scale": saved["scale"], "config": config}
     # Most CPUs have no fast 16-bit product, which would make SDPA an unfairly slow peer.
     dtype = torch.float32 if device == "cpu" else _half_dtype(saved["q"])
@@ -86,7 +93,11 @@ def run(args: argparse.Namespace) -> int:
     _show("back end", f"{backend}, {str(dtype).removeprefix('torch.')} on {_device_name(device)}")
     _show("density", f"{pattern.density:.1%} of the visible blocks, at {_rule(args, causal)}")
     _compare_with_sdpa(q, k, v, options)
-    _draw(kept, visible, f"{title}, {_rule(args, causal)}", args.picture)
+    title, kind = f"{title}, {_rule(args, causal)}", picture.suffix[1:] or "png"
+    with contextlib.suppress(ImportError):
+        files[picture] = _block_map.as_picture(kept, visible, title, kind)
+    write_files(files)
+    _show("picture", str(picture) if picture in files else _NOT_DRAWN)
     return _emulate(saved, options) if args.emulate else 0
 
 
@@ -119,7 +130,7 @@ def _compare_with_sdpa(
     shared = {name: options[name] for name in ("is_causal", "scale")}
     dense = functools.partial(F.scaled_dot_product_attention, q, keys, values, **shared)
 
-    _show("error", f"{relative_l1(sparse(), dense()):.4f} relative L1 against SDPA")
+    _show_errors(sparse(), dense())
     ours, theirs = _timing.alternate({"sparse": sparse, "dense": dense}, q.device).values()
     times = f"{ours:.2f} ms with prediction, against SDPA's {theirs:.2f} ms"
     _show("speed-up", f"{theirs / ours:.2f}x: {times}")
@@ -127,13 +138,13 @@ def _compare_with_sdpa(
         _show("note", "a layer this small is bound by launching; try `sparge-rocm bench`")
 
 
-def _draw(kept: torch.Tensor, visible: torch.Tensor, title: str, path: Path) -> None:
-    try:
-        _block_map.save_picture(kept, visible, title, path)
-    except ImportError:
-        _show("picture", "not drawn; it needs `pip install matplotlib`")
-    else:
-        _show("picture", str(path))
+def _show_errors(out: torch.Tensor, dense: torch.Tensor) -> None:
+    _show("error", f"{relative_l1(out, dense):.4f} relative L1 against SDPA")
+    ours, theirs = (x.flatten(0, 1)[:, None] for x in (out, dense))  # all rows, as one head
+    median, tail, worst = row_quantiles(ours, theirs, REPORTED_QUANTILES)[:, 0].tolist()
+    _show("rows", f"{median:.4f} median, {tail:.4f} at the 99th percentile, {worst:.4f} at worst")
+    tails = row_quantiles(out, dense, [ROW_QUANTILE])[0]
+    _show("heads", f"{tails.max():.4f} at the 99th percentile in the worst, head {tails.argmax()}")
 
 
 def _emulate(saved: Activations, options: dict[str, Any]) -> int:

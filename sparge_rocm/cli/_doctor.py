@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 
-from sparge_rocm.cli import _devices, _selection
+from sparge_rocm.cli import _devices, _outputs, _selection
 from sparge_rocm.codegen import _build, _cache, _catalog, _compiler, _toolchain
 from sparge_rocm.codegen._errors import BuildError
 
@@ -50,6 +50,7 @@ def run(args: argparse.Namespace) -> int:
 
     print()
     report = args.report or _DEFAULT_REPORT
+    _outputs.check([("--report", report)])
     return check_kernels(report, emulate=args.emulate, specs=specs, jobs=args.jobs, preamble=text)
 
 

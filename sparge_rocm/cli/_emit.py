@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from sparge_rocm.cli import _selection
+from sparge_rocm.cli import _outputs, _selection
 from sparge_rocm.codegen._sources import HIP_CSRC
 
 
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     specs = _selection.selected(args)
     args.output.mkdir(parents=True, exist_ok=True)
-    for spec in specs:
-        (args.output / f"{spec.name}.hip").write_text(spec.source, encoding="utf-8")
+    stubs = {f"{spec.name}.hip": spec.source.encode() for spec in specs}
+    _outputs.write_folder("--output", args.output, stubs)
     print(f"Stubs written to {args.output}: {len(specs)}. Their headers are in {HIP_CSRC}.")
     return 0

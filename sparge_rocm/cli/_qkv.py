@@ -1,14 +1,23 @@
-"""Read Q, K and V from a file, without running any code that it may hold."""
+"""Files of Q, K and V. Reading one runs no code that it may hold."""
 
+import contextlib
+import io
+import json
+import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from sparge_rocm._core.files import Data
+from sparge_rocm.cli import _outputs
 from sparge_rocm.cli._capture import Activations
 
 _NAMES = ("q", "k", "v")
+_SPELLINGS = {"causal": ("causal", "is_causal"), "scale": ("scale", "scaling")}
+_KEYS = (*_NAMES, *_SPELLINGS["causal"], *_SPELLINGS["scale"])
 _EXPECTED = 'save them with torch.save({"q": q, "k": k, "v": v}, FILE), each [B, H, S, D]'
 
 
@@ -22,8 +31,32 @@ def load(path: Path) -> Activations:
     if not isinstance(saved, Mapping):
         raise ValueError(f"{path} holds a {type(saved).__name__}, not q, k and v; {_EXPECTED}")
     q, k, v = (_tensor(path, saved, name) for name in _NAMES)
-    causal, scale = (_scalar(path, saved, name) for name in ("causal", "scale"))
+    # Under that name, a file may also describe something else, such as RoPE's scaling.
+    known = _KEYS if _is_scalar(saved.get("scaling")) else _KEYS[:-1]
+    if unknown := [key for key in saved if key not in known]:
+        _outputs.warn(
+            f"ignoring {', '.join(map(repr, unknown))} in {path}; the results take account only "
+            "of q, k, v, causal and scale"
+        )
+    read = {key: saved.get(key) for key in known}
+    causal, scale = (_setting(path, read, names) for names in _SPELLINGS.values())
     return Activations(q=q, k=k, v=v, causal=bool(causal), scale=scale)
+
+
+def encode(saved: Activations, path: Path) -> Data:
+    """In the format that `load` expects of a file with this name."""
+    entries: dict[str, Any] = dict(saved)
+    for name in _NAMES:  # or a slice would be saved with all of its storage
+        entries[name] = entries[name].clone(memory_format=torch.contiguous_format)
+    if path.suffix == ".safetensors":
+        for name, dtype in (("causal", torch.bool), ("scale", torch.float64)):
+            if (value := entries.pop(name)) is not None:
+                entries[name] = torch.tensor(value, dtype=dtype, device="cpu")
+        data: bytes = _import_safetensors(path).torch.save(entries)
+        return data
+    buffer = io.BytesIO()
+    torch.save(entries, buffer)
+    return buffer.getbuffer()
 
 
 def _read_pickle(path: Path) -> object:
@@ -37,16 +70,29 @@ def _read_pickle(path: Path) -> object:
         raise ValueError(f"{path} is damaged or holds more than tensors; {_EXPECTED}") from error
 
 
-def _read_safetensors(path: Path) -> object:
+def _import_safetensors(path: Path) -> Any:
     try:
-        from safetensors import SafetensorError
-        from safetensors.torch import load_file
+        import safetensors.torch
     except ImportError as error:
-        raise RuntimeError(f"Reading {path} needs `pip install safetensors`") from error
+        raise RuntimeError(f"{path} needs `pip install safetensors`") from error
+    return safetensors
+
+
+def _read_safetensors(path: Path) -> object:
+    """The header's metadata counts as further entries, bar the format's own."""
+    safetensors = _import_safetensors(path)
     try:
-        return load_file(path)
-    except SafetensorError as error:
+        with safetensors.safe_open(path, "pt") as file:
+            entries = {
+                key: text for key, text in (file.metadata() or {}).items() if key != "format"
+            }
+        tensors = safetensors.torch.load_file(path)
+    except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is not a safetensors file: {error}") from error
+    for key, text in entries.items():
+        with contextlib.suppress(ValueError):
+            entries[key] = json.loads(text.lower().replace("none", "null"))
+    return entries | tensors
 
 
 def _tensor(path: Path, saved: Mapping[str, object], name: str) -> torch.Tensor:
@@ -63,10 +109,24 @@ def _tensor(path: Path, saved: Mapping[str, object], name: str) -> torch.Tensor:
     return x.detach()
 
 
-def _scalar(path: Path, saved: Mapping[str, object], name: str) -> float | None:
-    value = saved.get(name)
-    if isinstance(value, torch.Tensor) and value.numel() == 1:  # all that safetensors can hold
-        value = value.item()
-    if value is None or isinstance(value, int | float):
-        return value
-    raise ValueError(f"{name} in {path} is a {type(value).__name__}; it must be a single value")
+def _setting(path: Path, saved: Mapping[str, Any], names: tuple[str, str]) -> float | None:
+    """The value under either spelling."""
+    given = {}
+    for name in names:
+        value = saved.get(name)
+        if not _is_scalar(value):
+            raise ValueError(
+                f"{name} in {path} is a {type(value).__name__}; it must be a single value"
+            )
+        if value is not None:
+            given[name] = value.item() if isinstance(value, torch.Tensor) else value
+    if len(given) == 2 and not math.isclose(*given.values(), rel_tol=1e-6):
+        both = " but ".join(f"{name}={value!r}" for name, value in given.items())
+        raise ValueError(f"{path} has {both}, which are one setting; keep only one")
+    return next(iter(given.values()), None)
+
+
+def _is_scalar(value: object) -> bool:
+    if isinstance(value, torch.Tensor):  # all that safetensors can hold
+        return value.numel() == 1 and not value.is_complex()
+    return value is None or isinstance(value, int | float)

@@ -7,6 +7,7 @@ import argparse
 import csv
 import dataclasses
 import importlib
+import io
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,9 +18,12 @@ from tqdm import tqdm
 
 from sparge_rocm import SpargeConfig
 from sparge_rocm._core.checks import BACKENDS
-from sparge_rocm.cli._arguments import positive_integer, require_directory
+from sparge_rocm._core.files import write_files
+from sparge_rocm.cli import _outputs
+from sparge_rocm.cli._arguments import positive_integer
 from sparge_rocm.cli._bench import _contest
 from sparge_rocm.cli._bench._cases import BARE, DTYPES, SUITES, Case, sweep
+from sparge_rocm.cli._bench._contest import Referee
 from sparge_rocm.cli._bench._measure import SETTINGS, Row, measure
 
 _SHAPES = {"cuda": (2, 32, 16384, 128), "cpu": (1, 8, 8192, 64)}
@@ -74,18 +78,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    require_directory("--out", args.out)
+    _outputs.check([("--out", args.out)], [args.qkv] if args.qkv else [])
     rows: list[Any] = []
-    for measured, table in (_hold_contests if args.patterns else _measure_cases)(args, device):
+    referee = Referee()
+    cases = _hold_contests if args.patterns else _measure_cases
+    for measured, table in cases(args, device, referee):
         tqdm.write(table)
         rows += measured
         _write(rows, args.out)  # after every case, so that an interrupted run keeps its results
-    print(f"Wrote {len(rows)} rows to {args.out}")
+    if rows:
+        print(f"Wrote {len(rows)} rows to {args.out}")
+    if referee.wrong:
+        raise RuntimeError(f"wrong results were left out: {'; '.join(referee.wrong)}")
     return 0
 
 
 def _measure_cases(
-    args: argparse.Namespace, device: torch.device
+    args: argparse.Namespace, device: torch.device, referee: Referee
 ) -> Iterator[tuple[Sequence[Any], str]]:
     if args.suite:
         _refuse_settings(args, "--suite")
@@ -96,12 +105,12 @@ def _measure_cases(
     if args.no_flex or device.type == "cpu":
         cases = [dataclasses.replace(case, flex=False) for case in cases]
     for case in tqdm(cases, desc="Measuring", unit="case", leave=False):
-        rows = measure(case, device, args.backend, args.rounds)
-        yield rows, _table(rows)
+        if rows := measure(case, device, args.backend, args.rounds, referee):
+            yield rows, _table(rows)
 
 
 def _hold_contests(
-    args: argparse.Namespace, device: torch.device
+    args: argparse.Namespace, device: torch.device, referee: Referee
 ) -> Iterator[tuple[Sequence[Any], str]]:
     _refuse_settings(args, "--patterns")
     if args.backend != "auto" or args.no_flex:
@@ -109,8 +118,8 @@ def _hold_contests(
     names = _PATTERNS if "all" in args.patterns else args.patterns
     for name in tqdm(names, desc="Measuring", unit="suite", leave=False):
         for contest in importlib.import_module(f"{__name__}._{name}").contests(device):
-            results = _contest.hold(name, contest, device, args.rounds)
-            yield results, _contest.table(results)
+            if results := _contest.hold(name, contest, device, args.rounds, referee):
+                yield results, _contest.table(results)
 
 
 def _refuse_settings(args: argparse.Namespace, flag: str) -> None:
@@ -138,24 +147,20 @@ def _from_arguments(args: argparse.Namespace, device: torch.device) -> Case:
 
 
 def _write(rows: list[Any], path: Path) -> None:
-    with path.open("w", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(field.name for field in dataclasses.fields(rows[0]))
-        for row in rows:
-            writer.writerow(
-                f"{x:.5g}" if isinstance(x, float) else x for x in dataclasses.astuple(row)
-            )
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(field.name for field in dataclasses.fields(rows[0]))
+    for row in rows:
+        writer.writerow(f"{x:.5g}" if isinstance(x, float) else x for x in dataclasses.astuple(row))
+    write_files({path: text.getvalue().encode(errors="surrogateescape")})
 
 
 def _table(rows: list[Row]) -> str:
     first = rows[0]
-    shape = f"b={first.batch} h={first.heads} s={first.tokens} d={first.head_dim} {first.dtype}"
-    lines = [f"\n{first.suite}: {first.data}, {shape}{' causal' * first.causal}, {first.device}"]
+    lines = [f"\n{first.suite}: {first.case}, {first.device}"]
     for row in rows:
-        plain = (None, "mean", False, "none", "vsa", 128)
-        modes = [f"{n}={getattr(row, n)}" for n in SETTINGS if getattr(row, n) not in plain]
         lines.append(
-            f"  {' '.join([row.method, row.backend, *modes]):58} density {row.density:5.3f}"
+            f"  {row.name:58} density {row.density:5.3f}"
             f" {row.ms:9.3f} ms {row.speedup:6.2f}x {row.tflops:7.2f} TFLOP/s  L1 {row.error:.3f}"
         )
     return "\n".join(lines)

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from sparge_rocm import BlockPattern, attn
-from sparge_rocm._core.util import relative_l1
-from sparge_rocm.cli._bench._contest import Contest, Entrant, dtype_on, passes_of
+from sparge_rocm.cli._bench._contest import Contest, Entrant, dtype_on, passes_of, worst_error
 from sparge_rocm.cli._bench._exact import exact_head
 from sparge_rocm.cli._bench._peers import compiled_flex, dense_entrant
 
@@ -38,7 +37,7 @@ def contests(device: torch.device) -> Iterator[Contest]:
         _, *exact = exact_head(functools.partial(_seen, last_table), last_head)
         operations = pattern.density * dense.operations
         entrants = [
-            Entrant(name, run, operations, max(map(relative_l1, (x[-1, -1] for x in run()), exact)))
+            Entrant(name, run, operations, worst_error((x[-1, -1] for x in run()), exact))
             for name, run in methods.items()
         ]
         case = f"b={batch} h={heads} s={tokens} d={dim}, {kept:.0%} of blocks"

@@ -1,11 +1,14 @@
 """Benchmarks whose methods are given as plain functions: check them, then time them together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from sparge_rocm._core.util import relative_l1
+from sparge_rocm.cli import _outputs
 from sparge_rocm.cli._bench._machine import describe_machine
 from sparge_rocm.cli._timing import alternate, host_times
 
@@ -49,6 +52,28 @@ class Result:
     triton: str
 
 
+class Referee:
+    """Keeps wrong results from being timed, and remembers their names."""
+
+    def __init__(self) -> None:
+        self.wrong: list[str] = []
+
+    def admits(self, name: str, error: float, limit: float = ERROR_LIMIT) -> bool:
+        if error <= limit:
+            return True
+        self.wrong.append(name)
+        _outputs.warn(
+            f"{name} is wrong, so it was not timed: "
+            f"relative L1 {error:.3g} against float64, where {limit} is allowed"
+        )
+        return False
+
+
+def worst_error(results: Iterable[torch.Tensor], exact: Iterable[torch.Tensor]) -> float:
+    """NaN if any is, which `max` would pass over."""
+    return float(np.max(list(map(relative_l1, results, exact))))
+
+
 def dtype_on(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
@@ -66,11 +91,13 @@ def passes_of(
     return lambda: torch.autograd.grad(out, leaves, d_out, retain_graph=True)
 
 
-def hold(suite: str, contest: Contest, device: torch.device, rounds: int) -> list[Result]:
-    for entrant in contest.entrants:
-        require_correct(f"{entrant.method} on {contest.case}", entrant.error)
+def hold(
+    suite: str, contest: Contest, device: torch.device, rounds: int, referee: Referee
+) -> list[Result]:
+    case = f"{contest.case}, {contest.passes}"
+    entrants = [x for x in contest.entrants if referee.admits(f"{x.method} on {case}", x.error)]
     on_host = contest.passes == "host"
-    methods = {x.method: x.run for x in contest.entrants}
+    methods = {x.method: x.run for x in entrants}
     times = (host_times if on_host else alternate)(methods, device, rounds)
     return [
         Result(
@@ -84,16 +111,8 @@ def hold(suite: str, contest: Contest, device: torch.device, rounds: int) -> lis
             error=entrant.error,
             **describe_machine(device),
         )
-        for entrant, ms in zip(contest.entrants, times.values(), strict=True)
+        for entrant, ms in zip(entrants, times.values(), strict=True)
     ]
-
-
-def require_correct(name: str, error: float, limit: float = ERROR_LIMIT) -> None:
-    if not error <= limit:
-        raise RuntimeError(
-            f"{name} is wrong, so it was not timed: "
-            f"relative L1 {error:.3g} against float64, where {limit} is allowed"
-        )
 
 
 def table(results: Sequence[Result]) -> str:

@@ -1,6 +1,7 @@
 """Check every method's output on one case, then time them all in alternating rounds."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from sparge_rocm import BlockPattern, SpargeConfig, reference
 from sparge_rocm._core.util import relative_l1
 from sparge_rocm.cli._bench import _peers
 from sparge_rocm.cli._bench._cases import BARE, Case, Inputs, given_pattern, make_inputs
-from sparge_rocm.cli._bench._contest import ERROR_LIMIT, require_correct
+from sparge_rocm.cli._bench._contest import ERROR_LIMIT, Referee
 from sparge_rocm.cli._bench._machine import describe_machine
 from sparge_rocm.cli._bench._peers import Method
 from sparge_rocm.cli._timing import alternate
@@ -69,22 +70,41 @@ class Row:
     error: float = 0.0
     kernel_error: float = 0.0
 
+    @property
+    def name(self) -> str:
+        plain = (None, "mean", False, "none", "vsa", 128)
+        modes = [f"{n}={getattr(self, n)}" for n in SETTINGS if getattr(self, n) not in plain]
+        return " ".join([self.method, self.backend, *modes])
 
-def measure(case: Case, device: torch.device, backend: str, rounds: int) -> list[Row]:
+    @property
+    def case(self) -> str:
+        shape = f"b={self.batch} h={self.heads} s={self.tokens} d={self.head_dim} {self.dtype}"
+        return f"{self.data}, {shape}{' causal' * self.causal}"
+
+
+def measure(
+    case: Case, device: torch.device, backend: str, rounds: int, referee: Referee
+) -> list[Row]:
+    """The rows of the right methods. If no dense one is, their `error` and `speedup` are NaN."""
     inputs = make_inputs(case, device)
     rows, methods = [], []
     dense_out = None
     for row, method, pattern in _methods(case, inputs, backend):
         out = method()
-        dense_out = out if dense_out is None else dense_out
-        row.error = relative_l1(out, dense_out)
-        row.kernel_error = _check(row, out, inputs, pattern)
+        row.kernel_error = _kernel_error(row, out, inputs, pattern)
+        limit = ERROR_LIMIT if row.quant in (None, "none") else _APPROXIMATE_LIMIT
+        if not referee.admits(f"{row.name} on {row.case}", row.kernel_error, limit):
+            continue
+        if dense_out is None and row.method == "dense":
+            dense_out = out
+        row.error = math.nan if dense_out is None else relative_l1(out, dense_out)
         rows.append(row)
         methods.append(method)
 
     times = alternate(dict(enumerate(methods)), device, rounds)
     operations = _peers.dense_operations(inputs.q, inputs.k, inputs.causal)
-    dense_ms = min(times[i] for i, row in enumerate(rows) if row.method == "dense")
+    dense_times = (times[i] for i, row in enumerate(rows) if row.method == "dense")
+    dense_ms = min(dense_times, default=math.nan)
     for row, method, ms in zip(rows, methods, times.values(), strict=True):
         row.ms, row.speedup = ms, dense_ms / ms
         row.tflops = operations * row.density / ms / 1e9
@@ -159,11 +179,15 @@ def _describe(case: Case, inputs: Inputs) -> Row:
     )
 
 
-def _check(row: Row, out: torch.Tensor, inputs: Inputs, pattern: BlockPattern | None) -> float:
+def _kernel_error(
+    row: Row, out: torch.Tensor, inputs: Inputs, pattern: BlockPattern | None
+) -> float:
     """The error against float64 over the same blocks, on the last KV head's queries.
 
     Without fill, which depends on all of them, their last block is enough.
     """
+    if not out.isfinite().all():
+        return math.nan
     group = inputs.q.shape[1] // inputs.k.shape[1]
     q, out, k, v = inputs.q[-1:, -group:], out[-1:, -group:], inputs.k[-1:, -1:], inputs.v[-1:, -1:]
     block_size = (128, 128) if pattern is None else pattern.block_size
@@ -175,10 +199,7 @@ def _check(row: Row, out: torch.Tensor, inputs: Inputs, pattern: BlockPattern | 
         rows = pattern.to_mask()[-1:, -group:, block:]
         options["chosen"] = BlockPattern.from_mask(rows, block_size)
     expected, _ = reference.attn(q[:, :, first:], k, v, scale=inputs.scale, **options)
-    error = relative_l1(out[:, :, first:], expected)
-    limit = ERROR_LIMIT if row.quant in (None, "none") else _APPROXIMATE_LIMIT
-    require_correct(f"{row.method} on {row.backend}", error, limit)
-    return error
+    return relative_l1(out[:, :, first:], expected)
 
 
 def _stage_times(method: Method) -> dict[str, float]:

@@ -6,8 +6,15 @@ from collections.abc import Iterator
 import torch
 
 from sparge_rocm import qsa_attn
-from sparge_rocm._core.util import relative_l1
-from sparge_rocm.cli._bench._contest import PASSES, Attend, Contest, Entrant, dtype_on, passes_of
+from sparge_rocm.cli._bench._contest import (
+    PASSES,
+    Attend,
+    Contest,
+    Entrant,
+    dtype_on,
+    passes_of,
+    worst_error,
+)
 from sparge_rocm.cli._bench._peers import dense_entrant
 
 HEADS, KV_HEADS, DIM, BLOCK = 24, 2, 256, 4
@@ -86,4 +93,4 @@ def _error(
     sampled[rows] = d_out[rows]
     ours, *of_keys = passes_of(attend, inputs, sampled, passes)()
     expected = passes_of(exact, wide, d_out[rows].double(), passes)()
-    return max(map(relative_l1, (ours[rows], *of_keys), expected))
+    return worst_error((ours[rows], *of_keys), expected)

@@ -11,8 +11,15 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from sparge_rocm import RangePlan, range_attn
 from sparge_rocm._core.block_mask import true_first
-from sparge_rocm._core.util import relative_l1
-from sparge_rocm.cli._bench._contest import PASSES, Attend, Contest, Entrant, dtype_on, passes_of
+from sparge_rocm.cli._bench._contest import (
+    PASSES,
+    Attend,
+    Contest,
+    Entrant,
+    dtype_on,
+    passes_of,
+    worst_error,
+)
 from sparge_rocm.cli._bench._exact import Seen, exact_head
 from sparge_rocm.cli._bench._peers import compiled_flex, dense_entrant
 
@@ -116,6 +123,6 @@ def _entrant(
     """Tensors are [T, H, D] or [1, H, T, D]. The last head is checked."""
     run = passes_of(attend, tensors[:3], tensors[3], passes)
     last_head = (x[:, -1].squeeze(0) for x in run())
-    error = max(map(relative_l1, last_head, exact[:1] if passes == "forward" else exact[1:]))
+    error = worst_error(last_head, exact[:1] if passes == "forward" else exact[1:])
     heads, dim = tensors[0].shape[1], tensors[0].shape[-1]
     return Entrant(name, run, 4.0 * cells * heads * dim * PASSES[passes], error)
