@@ -7,6 +7,7 @@ from typing import Literal
 
 from sparge_rocm._core import checks
 from sparge_rocm._core.checks import Threshold
+from sparge_rocm._core.util import warn_once
 
 BLOCK_SIZES = (64, 128)
 
@@ -116,7 +117,19 @@ def _spans(value: object) -> tuple[Span, ...]:
     pairs = [value] if _is_span(value) else value
     if not all(_is_span(pair) for pair in pairs):
         raise ValueError(f"dense_tokens={value!r} {problem}")
-    return tuple((_bound(start), _bound(stop)) for start, stop in pairs)
+    spans = tuple((_bound(start), _bound(stop)) for start, stop in pairs)
+    for start, stop in spans:
+        if _is_always_empty(start or 0, stop):
+            warn_once(
+                f"dense_tokens has the span ({start}, {stop}), which is empty at any length, so it "
+                "keeps nothing dense. Spans are slices: the last 256 tokens are (-256, None)"
+            )
+    return spans
+
+
+def _is_always_empty(start: int, stop: int | None) -> bool:
+    """Bounds that count from different ends meet only at some lengths."""
+    return stop is not None and (stop == 0 or ((start < 0) == (stop < 0) and start >= stop))
 
 
 def _is_span(value: object) -> bool:

@@ -1,9 +1,12 @@
-"""Typed views of the caller's workspace."""
+"""The caller's workspace: typed views of it, and what else lies in its memory."""
 
 import math
+import operator
 from collections.abc import Mapping
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from sparge_rocm._core.util import cdiv
@@ -42,3 +45,42 @@ def carve(workspace: torch.Tensor, buffers: Mapping[str, Buffer]) -> dict[str, t
         name: workspace[span].view(buffers[name].dtype).view(buffers[name].shape)
         for name, span in spans_of(buffers).items()
     }
+
+
+def used_part(workspace: torch.Tensor, size: int) -> torch.Tensor:
+    """The bytes that a call writes, if its `workspace_size` is `size`."""
+    start = -workspace.data_ptr() % ALIGNMENT
+    return workspace[start : start + size - ALIGNMENT]
+
+
+def within_reach(
+    workspace: torch.Tensor, tensors: Mapping[str, torch.Tensor | None]
+) -> dict[str, torch.Tensor]:
+    """The tensors whose first and last bytes do not both lie on one side of the workspace."""
+    found, first = {}, workspace.data_ptr()
+    stop = first + workspace.numel()
+    for name, x in tensors.items():
+        if x is not None and (address := x.data_ptr()) < stop:
+            strides = x.stride()
+            extent = sum(map(operator.mul, x.shape, strides)) - sum(strides) + 1
+            if first < address + extent * x.element_size():
+                found[name] = x
+    return found
+
+
+def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Exactly: one may lie in the gaps of the other."""
+    return bool(np.shares_memory(_addresses(a), _addresses(b)))
+
+
+def _addresses(x: torch.Tensor) -> Any:
+    """An array at the addresses of `x`, which may be a GPU's. It must never be read."""
+    size = x.element_size()
+    interface = {
+        "data": (x.data_ptr(), True),
+        "shape": tuple(x.shape),
+        "strides": tuple(size * stride for stride in x.stride()),
+        "typestr": f"|V{size}",
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

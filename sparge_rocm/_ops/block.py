@@ -8,6 +8,7 @@ import torch
 from sparge_rocm._core.block_mask import count_visible, hide_unseen_keys
 from sparge_rocm._core.options import Options
 from sparge_rocm._core.problem import BlockProblem, Grads
+from sparge_rocm._core.workspace import share_memory, used_part, within_reach
 from sparge_rocm._ops.library import (
     as_kernels_read,
     define_backward_op,
@@ -86,6 +87,20 @@ def attend_plainly(problem: BlockProblem, repeat: Repeat) -> Tensors:
     return repeat.run("block_fwd", problem, _empty_results(problem))
 
 
+def _attend_in_workspace(given: WithWorkspace) -> Tensors:
+    workspace, problem = given
+    inputs = dict(zip(("q", "k", "v", "attn_mask", "pattern"), problem[:5], strict=True))
+    if (near := within_reach(workspace, inputs)) and not problem.is_empty:
+        used = used_part(workspace, dispatch.workspace_size("block_fwd", forward_problem(problem)))
+        for name, x in near.items():
+            if used.numel() and share_memory(used, x):
+                raise ValueError(
+                    f"workspace shares memory with {name}, which this call would overwrite; "
+                    "give it bytes of its own"
+                )
+    return _attend(problem, workspace)
+
+
 def _saved(problem: BlockProblem) -> BlockProblem:
     """Without LUTs the call approximates, and its backward pass only raises."""
     if problem.kv_to_q is None:
@@ -149,7 +164,7 @@ attn_with_workspace = define_op(
     "attn_with_workspace",
     WithWorkspace,
     "(Tensor, Tensor)",
-    lambda given: _attend(given.problem, given.workspace),
+    _attend_in_workspace,
     lambda given: _empty_results(given.problem),
     mutates="workspace",
 )

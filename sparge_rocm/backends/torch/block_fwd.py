@@ -87,7 +87,7 @@ def _attend(
                 part.masked_fill(empty[..., None], 0),
                 part_lse.where(~empty, -math.inf),
             )
-        row_out[rows], row_lse[rows] = part.to(row_out.dtype), part_lse
+        row_out[rows], row_lse[rows] = part.to(row_out.dtype), part_lse.to(row_lse.dtype)
 
     if options.fill and block_mask is not None:
         q, results, sums = (x.unflatten(0, problem.map_shape[:3]) for x in (q, row_out, row_lse))
