@@ -48,7 +48,7 @@ CALLS = {
     "ranges": lambda: sparge_rocm.range_attn(*PACKED, plan=RangePlan.from_cu_seqlens([0, 9, 600])),
     "indices": lambda: sparge_rocm.index_attn(*PACKED, INDICES[0]),
     "merge": lambda: sparge_rocm.merge_attn([Q, V], [K[..., 0], K[..., 1]]),
-    "order": lambda: TokenOrder((6, 10, 10), method="tiles", tile=(2, 5, 5)).apply(Q, 2),
+    "order": lambda: TokenOrder((6, 10, 10), method="tiles", tile=(2, 5, 5)).apply(Q, dim=2),
     "mla": lambda: sparge_rocm.sparse_mla(Q, K, V, INDICES, Q, K[:, :1]),
     "qsa": selected,
     "backward": differentiated,
