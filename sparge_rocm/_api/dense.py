@@ -128,9 +128,9 @@ def _unmasked(
 ) -> torch.Tensor:
     if is_causal and k.shape[2] > q.shape[2]:  # no query sees the rest
         k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
-    out = _sdpa(q, k, v, None, dropout_p, is_causal, scale)
     # On a GPU, the further launches would take longer than a short call.
-    return _show_lost_rows(out, q, k) if q.is_cpu else out
+    function = _guarded_sdpa if q.is_cpu else _sdpa
+    return function(q, k, v, None, dropout_p, is_causal, scale)
 
 
 def _masked(request: Request) -> torch.Tensor:
@@ -139,7 +139,7 @@ def _masked(request: Request) -> torch.Tensor:
     assert v is not None
     mask = _mask(request)
     additive = mask.dtype != torch.bool
-    cells = mask != -math.inf if additive else mask
+    cells = _cells(mask)
     readable = _is_readable(q, k, v, mask)
     seen = None if key_mask is None else key_mask[:, None]
     if request.general_mask is not None:
@@ -157,22 +157,60 @@ def _masked(request: Request) -> torch.Tensor:
     if additive and q.dtype != mask.dtype and (q.is_cuda or q.dtype == torch.float64):
         wide = torch.promote_types(q.dtype, mask.dtype)
         q, k, v, mask = (x.to(wide) for x in (q, k, v, mask))
-    out = _sdpa(q, k, v, mask, request.dropout_p, False, options.scale)
-    out = _show_lost_rows(out, q, k, mask if additive else None).to(request.problem.q.dtype)
+    out = _guarded_sdpa(q, k, v, mask, request.dropout_p, False, options.scale)
+    out = out.to(request.problem.q.dtype)
     return out.masked_fill(empty, 0) if may_be_empty else out
 
 
+def _guarded_sdpa(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> torch.Tensor:
+    """A bad score shows in its row. Where values are readable, a bad key shows in no other row."""
+    arguments = mask, dropout_p, is_causal, scale
+    out = _show_lost_rows(_sdpa(q, k, v, *arguments), q, k, mask)
+    rows = out.detach()
+    if not (is_causal or mask is not None) or not _is_readable(rows) or not math.isnan(rows.sum()):
+        return out
+    bad = ~(k.isfinite().all(3) & v.isfinite().all(3))
+    if not bad.any():
+        return out
+    k, v = (x.masked_fill(bad[..., None], 0) for x in (k, v))
+    clean = _show_lost_rows(_sdpa(q, k, v, *arguments), q, k, mask)
+    return out.where(_rows_that_see(bad, q, mask), clean)
+
+
+def _rows_that_see(keys: torch.Tensor, q: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    """bool [B, Hq, Sq, 1], for bool [B, Hk, Sk] `keys`. Without a mask, the call is causal."""
+    keys = keys.repeat_interleave(q.shape[1] // keys.shape[1], 1)
+    if mask is None:
+        last_seen = torch.arange(q.shape[2], device=q.device).clamp(max=keys.shape[2] - 1)
+        return keys.cumsum(2)[:, :, last_seen, None] > 0
+    # Unlike `&`, this does not repeat a shared mask for every head.
+    return torch.einsum("bhqk,bhk->bhq", _cells(mask).float(), keys.float())[..., None] > 0
+
+
+def _cells(mask: torch.Tensor) -> torch.Tensor:
+    return mask if mask.dtype == torch.bool else mask != -math.inf
+
+
 def _show_lost_rows(
-    out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, bias: torch.Tensor | None = None
+    out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, mask: torch.Tensor | None
 ) -> torch.Tensor:
     """NaN for the zeros of a row that SDPA took for empty because of a NaN or infinite score."""
     rows = out.detach()
     if k.numel() == 0 or (_is_readable(rows) and rows.select(3, 0).all()):
         return out
-    finite_keys = k.isfinite().flatten(2).all(2).repeat_interleave(q.shape[1] // k.shape[1], 1)
-    finite = q.isfinite().all(3) & finite_keys[..., None]
-    if bias is not None:
-        finite = finite & (bias.amax(3) < math.inf)
+    largest_k = k.detach().abs().amax((2, 3)).repeat_interleave(q.shape[1] // k.shape[1], 1)
+    size_q = q.detach().abs().sum(3, dtype=torch.promote_types(q.dtype, torch.float32))
+    finite = (size_q * largest_k[..., None]).isfinite()  # a bound: finite operands can overflow
+    if mask is not None and mask.dtype != torch.bool:
+        finite = finite & (mask.amax(3) < math.inf)
     # A sum saves nothing for the backward pass, so a checkpoint may rerun either branch.
     return out + rows.new_zeros(()).where(finite | rows.any(3), math.nan)[..., None]
 

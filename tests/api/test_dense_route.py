@@ -118,6 +118,46 @@ def test_a_row_with_a_bad_score_is_not_taken_for_an_empty_one(dtype, tokens, mas
             assert out[1].isfinite().all() and out[:, 2:].isfinite().all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("mask", [None, torch.ones(64, 64).bool().tril()])
+def test_neither_is_one_whose_scores_overflow(dtype, sign, mask):
+    q, k, v = (x.abs() for x in operands(64, 64, dtype))
+    assert sparge_rocm.attn(sign * 1e30 * q, 1e30 * k, v, mask).isnan().all()
+
+
+@pytest.mark.parametrize("junk", [math.nan, math.inf])
+@pytest.mark.parametrize("operand", [1, 2])
+@pytest.mark.parametrize("name", CALLS)
+def test_a_bad_key_spoils_just_the_rows_that_see_it(name, operand, junk):
+    arguments, cells = CALLS[name]
+    cells = cells.expand(2, 4, SEQ_Q, SEQ_K)
+    tensors = [x.abs() for x in operands()]
+    expected = exact(*tensors, bias_of(cells)).float()
+    key = cells[1, 2].any(0).nonzero().max()
+    tensors[operand][1, 1, key] = junk
+    sees = torch.zeros(2, 4, SEQ_Q, dtype=torch.bool)
+    sees[1, 2:] = cells[1, 2:, :, key]
+    out = sparge_rocm.attn(*tensors, **arguments)
+    assert not out[sees].isfinite().any()
+    torch.testing.assert_close(out[~sees], expected[~sees])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_gpu_shows_a_nan_score_without_waiting(dtype, masked):
+    q, k, v = operands(64, 64, dtype, "cuda")
+    q[0, 0, 9, 0] = k[1, 0, 0, 0] = math.nan
+    mask = q.new_ones(64, 64).bool().tril() if masked else None
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        out = sparge_rocm.attn(q, k, v, mask, is_causal=not masked)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert out[0, 0, 9].isnan().all() and out[1, :2].isnan().all() and out[:, 2:].isfinite().all()
+
+
 @pytest.mark.parametrize("junk", [math.nan, math.inf])
 def test_a_bad_bias_spoils_its_row_alone_and_true_zeros_stay(junk):
     q, k, v = operands(64, 64, torch.bfloat16)
