@@ -125,8 +125,11 @@ def _without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def _layers(document: object) -> dict[str, object]:
-    if not isinstance(document, dict) or document.get("format") != _FORMAT:
+    if not isinstance(document, dict) or "format" not in document:
         raise ValueError(f'it lacks "format": "{_FORMAT}", which save_configs writes at the top')
+    if document["format"] != _FORMAT:
+        found = json.dumps(document["format"])[:80]  # which spells out what cannot be seen
+        raise ValueError(f'its "format" is {found}; it must be "{_FORMAT}"')
     version = document.get("version")
     if not checks.is_integer(version) or document["version"] < 1:
         raise ValueError(
