@@ -16,8 +16,21 @@ from sparge_rocm.cli import _outputs
 from sparge_rocm.cli._capture import Activations
 
 _NAMES = ("q", "k", "v")
-_SPELLINGS = {"causal": ("causal", "is_causal"), "scale": ("scale", "scaling")}
+_SPELLINGS = {
+    "causal": ("causal", "is_causal"),
+    "scale": ("scale", "sm_scale", "softmax_scale", "scaling"),
+}
 _KEYS = (*_NAMES, *_SPELLINGS["causal"], *_SPELLINGS["scale"])
+# What attention functions call their other arguments, with the values that change nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("attn_mask", "attention_mask", "key_padding_mask", "mask"), ()),
+    **dict.fromkeys(("attn_bias", "bias", "alibi_slopes", "sink", "sinks", "pattern"), ()),
+    **dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"), ()),
+    **dict.fromkeys(("window", "window_size", "sliding_window"), (-1, (-1, -1), [-1, -1])),
+    **dict.fromkeys(("dropout", "dropout_p", "softcap"), (0,)),
+    **dict.fromkeys(("layout", "tensor_layout"), ("bhsd", "BHSD", "HND")),
+    "align": ("top_left",),
+}
 _EXPECTED = 'save them with torch.save({"q": q, "k": k, "v": v}, FILE), each [B, H, S, D]'
 
 
@@ -33,6 +46,11 @@ def load(path: Path) -> Activations:
     q, k, v = (_tensor(path, saved, name) for name in _NAMES)
     # Under that name, a file may also describe something else, such as RoPE's scaling.
     known = _KEYS if _is_scalar(saved.get("scaling")) else _KEYS[:-1]
+    if refused := [key for key, value in saved.items() if _changes_attention(key, value)]:
+        raise ValueError(
+            f"{path} has {', '.join(map(repr, refused))}, which this command cannot apply, so it "
+            "would measure another attention; a file may set only causal and scale"
+        )
     if unknown := [key for key in saved if key not in known]:
         _outputs.warn(
             f"ignoring {', '.join(map(repr, unknown))} in {path}; the results take account only "
@@ -109,8 +127,18 @@ def _tensor(path: Path, saved: Mapping[str, object], name: str) -> torch.Tensor:
     return x.detach()
 
 
-def _setting(path: Path, saved: Mapping[str, Any], names: tuple[str, str]) -> float | None:
-    """The value under either spelling."""
+def _changes_attention(key: str, value: object) -> bool:
+    if key not in _UNSUPPORTED or value is None:
+        return False
+    if not isinstance(value, torch.Tensor):
+        return value not in _UNSUPPORTED[key]
+    if key in ("attn_mask", "attention_mask", "mask") and not value.is_floating_point():
+        return not value.all()
+    return bool(value.any())
+
+
+def _setting(path: Path, saved: Mapping[str, Any], names: tuple[str, ...]) -> float | None:
+    """The value under any of its spellings."""
     given = {}
     for name in names:
         value = saved.get(name)
@@ -120,7 +148,7 @@ def _setting(path: Path, saved: Mapping[str, Any], names: tuple[str, str]) -> fl
             )
         if value is not None:
             given[name] = value.item() if isinstance(value, torch.Tensor) else value
-    if len(given) == 2 and not math.isclose(*given.values(), rel_tol=1e-6):
+    if len(given) > 1 and not math.isclose(min(given.values()), max(given.values()), rel_tol=1e-6):
         both = " but ".join(f"{name}={value!r}" for name, value in given.items())
         raise ValueError(f"{path} has {both}, which are one setting; keep only one")
     return next(iter(given.values()), None)

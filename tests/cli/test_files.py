@@ -139,7 +139,8 @@ def test_saved_tensors_load_again_and_a_device_takes_the_picture(run, name):
     [
         ({"is_causal": True, "scaling": 0.5}, (True, 0.5), ""),
         ({"is_causal": torch.tensor(True), "causal": 1, "scale": None}, (True, None), ""),
-        ({"attn_mask": Q > 0, 7: "note"}, (False, None), "'attn_mask', 7"),
+        ({"softmax_scale": 0.5, "layer": 3, 7: "note"}, (False, 0.5), "'layer', 7"),
+        ({"mask": torch.ones(600).long(), "window": (-1, -1)}, (False, None), "'mask', 'window'"),
         ({"scaling": "linear", "scale": 0.5}, (False, 0.5), "'scaling'"),
     ],
 )
@@ -151,11 +152,23 @@ def test_every_key_is_honoured_or_named(entries, settings, named, tmp_path, caps
 
 
 def test_so_is_the_metadata_of_safetensors(tmp_path, capsys):
-    metadata = {"format": "pt", "is_causal": "True", "scale": "0.5", "layout": "bshd"}
+    metadata = {"format": "pt", "is_causal": "True", "scale": "0.5", "model": "wan"}
     safetensors.torch.save_file(TENSORS, tmp_path / "b.safetensors", metadata)
     saved = _qkv.load(tmp_path / "b.safetensors")
     assert (saved["causal"], saved["scale"]) == (True, 0.5)
-    assert "ignoring 'layout' in" in capsys.readouterr().err
+    assert "ignoring 'model' in" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", [f"{CALIBRATE} a.pt", "demo --qkv a.pt", BENCH])
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("attn_mask", Q > 0), ("attn_bias", Q), ("window", (128, 0)), ("layout", "bshd")],
+)
+def test_a_key_that_would_change_the_attention_is_refused(run, command, key, value):
+    torch.save(TENSORS | {key: value}, "a.pt")
+    before = files()
+    assert f"a.pt has {key!r}, which this command cannot apply" in run(command).error
+    assert files() == before
 
 
 def test_two_spellings_must_agree(run):
