@@ -55,7 +55,7 @@ def test_the_summary_gives_the_density_and_error_of_the_saved_config(cli):
 
 
 def test_a_models_layers_are_named_by_number(cli):
-    model = ["--model", _capture.DEFAULT_MODEL, "--layers", 1, 0, "--tokens", 330]
+    model = ["--model", _capture.DEFAULT_MODEL, "--layers", 1, 0, "--tokens", 460]
     outcome = cli("calibrate", "--max-l1", 0.1, *model, "--set", "block_m=64", "block_n=64")
     assert outcome.status == 0, outcome.err
     configs = load_configs("sparge_configs.json")
