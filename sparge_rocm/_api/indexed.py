@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
+from sparge_rocm._api.sinks import add_sinks, sink_logits
 from sparge_rocm._core import checks
 from sparge_rocm._core.key_index import KeyIndex
 from sparge_rocm._core.options import GatherOptions, TileConfig
@@ -21,6 +22,7 @@ def index_attn(
     indices: torch.Tensor,
     *,
     scale: float | None = None,
+    sink: torch.Tensor | None = None,
     deterministic: bool = False,
     backend: str = "auto",
     return_lse: bool = False,
@@ -34,13 +36,16 @@ def index_attn(
         indices: int32 or int64 [T, Hkv, n], or [T, 1, n] for all heads, in any order. Entries
             outside range(Tk) are skipped. A key that is listed twice counts twice.
         scale: The factor on the scores; by default D ** -0.5.
+        sink: Logits that only add to the softmax's denominator, and so to lse: [Hq], [n, Hq] or
+            [T, n, Hq]. They are not scaled, and may be infinite.
         deterministic: Make the gradients of k and v the same in every run, at some cost in time.
             `torch.use_deterministic_algorithms(True)` does so too.
         backend: "triton", "torch", or "auto" for the first that supports the call.
         return_lse: Also return the natural log-sum-exp of each row, as fp32 [T, Hq].
 
     Returns:
-        A contiguous [T, Hq, Dv] tensor. A row that sees no key is 0, with lse = -inf.
+        A contiguous [T, Hq, Dv] tensor. A row that sees no key is 0; without a sink, its lse is
+        -inf.
     """
     q, k, v = checks.autocast(q, k, v)
     repeat = look_up((q, k, v, indices), "index_attn", scale, deterministic, backend, return_lse)
@@ -51,7 +56,10 @@ def index_attn(
         if sign != 1:
             q, repeat = q * sign, None
         options = GatherOptions(backend, scale, deterministic=deterministic)
+    sinks = None if sink is None else sink_logits(sink, q)
     out, lse = gather.attend_packed(q, k, v, KeyIndex(indices), options, repeat)
+    if sinks is not None:
+        out, lse = add_sinks(out, lse, sinks)
     return (out, lse.float()) if return_lse else out
 
 

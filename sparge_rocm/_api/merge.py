@@ -16,7 +16,9 @@ def merge_attn(
     """The (out, lse) of one call over all keys, from those of calls over parts of them.
 
     It is differentiable. A row whose lse is infinite saw no key in that part, and its output there
-    is never read: kernels mark such rows with -inf, as ours do, or with +inf.
+    is never read: kernels mark such rows with -inf, as ours do, or with +inf, and some leave
+    the output unwritten. An lse of NaN, which ours give for a score that is not finite, makes the
+    merged row NaN. A sink of +inf gives an lse of +inf too, so such a part counts as empty.
 
     Args:
         outs: The parts' outputs, in a sequence or stacked: each in `layout`, or packed [T, H, D].
@@ -50,7 +52,9 @@ def softmax_and_lse(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The softmax and the log-sum-exp along dimension 0. Where all is -inf: zeros and -inf."""
     seen = (scores != -math.inf).any(0)
     scores = scores.where(seen, 0)  # or the gradient there would be 0 * NaN
-    return scores.softmax(0) * seen, scores.logsumexp(0).where(seen, -math.inf)
+    top = scores.detach().amax(0)  # the gradient of a huge log-sum-exp would lose the sum
+    lse = top + (scores - top).logsumexp(0)
+    return scores.softmax(0) * seen, lse.where(seen, -math.inf)
 
 
 def _parts(name: str, parts: Parts) -> list[torch.Tensor]:

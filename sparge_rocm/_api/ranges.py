@@ -2,7 +2,7 @@
 
 import torch
 
-from sparge_rocm._api.merge import softmax_and_lse
+from sparge_rocm._api.sinks import add_sinks, sink_logits
 from sparge_rocm._core import checks
 from sparge_rocm._core.options import GatherOptions
 from sparge_rocm._core.util import Result, attention
@@ -43,7 +43,7 @@ def range_attn(
         scale: The factor on the scores; by default D ** -0.5.
         softcap: Unless it is 0, a scaled score s becomes `softcap * tanh(s / softcap)`.
         sink: Logits that only add to the softmax's denominator, and so to lse: [Hq], [n, Hq] or
-            [Tq, n, Hq]. They are neither scaled nor capped.
+            [Tq, n, Hq]. They are neither scaled nor capped, and may be infinite.
         deterministic: Make the gradients the same in every run, at some cost in time.
             `torch.use_deterministic_algorithms(True)` does so too.
         backend: "triton", "torch", or "auto" for the first that supports the call.
@@ -59,7 +59,7 @@ def range_attn(
     q = q if sign == 1 else q * sign
     softcap = checks.number("softcap", softcap, 0, checks.LARGEST)
     options = GatherOptions(backend, scale, softcap, deterministic)
-    sinks = None if sink is None else _sink_logits(sink, q)
+    sinks = None if sink is None else sink_logits(sink, q)
     if plan is not None:
         _check_plan(plan, q_ranges=q_ranges, k_ranges=k_ranges, mask_types=mask_types)
         out, lse = attend_plan(q, k, v, plan, options)
@@ -72,8 +72,7 @@ def range_attn(
         tables = range_arguments.tables(q_ranges, k_ranges, mask_types)
         out, lse = attend_ranges(Unplanned(q, k, v, *tables, options))
     if sinks is not None:
-        weights, lse = softmax_and_lse(torch.cat([lse[None], sinks]))
-        out = (out * weights[0, ..., None]).to(out.dtype)
+        out, lse = add_sinks(out, lse, sinks)
     return (out, lse.float().contiguous()) if return_lse else out
 
 
@@ -83,19 +82,3 @@ def _check_plan(plan: object, **ranges: object) -> None:
     for name, value in ranges.items():
         if value is not None:
             raise ValueError(f"{name} has no effect with plan=, which fixes the slices; give one")
-
-
-def _sink_logits(sink: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
-    """An [n, Tq, Hq] view."""
-    checks.tensor("sink", sink)
-    if not sink.is_floating_point():
-        raise TypeError(f"sink has dtype {sink.dtype}; use float32 or another floating type")
-    checks.beside_q("sink", sink, q)
-    (tokens, heads, _), shape = q.shape, sink.shape
-    if not 1 <= len(shape) <= 3 or shape[-1] != heads or (len(shape) == 3 and shape[0] != tokens):
-        raise ValueError(
-            f"sink has shape {tuple(shape)}; it must be [Hq], [n, Hq] or [Tq, n, Hq], "
-            f"with q's Tq = {tokens} and Hq = {heads}"
-        )
-    sink = sink[(None,) * (3 - len(shape))].to(torch.promote_types(q.dtype, torch.float32))
-    return sink.transpose(0, 1).expand(-1, tokens, -1)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sparge_rocm._api.attn import attn
+from sparge_rocm._api.sinks import add_sinks
 from sparge_rocm._calibration.budget import ROW_QUANTILE, Budget
 from sparge_rocm._calibration.config_file import FilePath, load_configs
 from sparge_rocm._core import checks
@@ -70,8 +71,8 @@ class Layer(NamedTuple):
             out = attn(q, k, v, **options, **masks)
             return out.transpose(1, 2) if tokens_first else out
         out, lse = attn(q, k, v, return_lse=True, **options, **masks)
-        share = torch.sigmoid(lse - sinks[:, None])[..., None]
-        return ((out.transpose(1, 2) if tokens_first else out) * share).to(out.dtype)
+        out = out.transpose(1, 2) if tokens_first else out
+        return add_sinks(out, lse, sinks[None, None, :, None])[0]
 
 
 class Layers:
