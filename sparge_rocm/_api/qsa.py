@@ -34,6 +34,7 @@ def qsa_select(
     A row holds the tokens of the query's `budget // block_size` best complete blocks, best first,
     then -1 for blocks that its document does not have yet, then `block_size` slots for the tokens
     from its last complete block up to itself. Blocks start at each document of `cu_seqlens`.
+    A block whose score is not finite ranks first.
 
     Queries and the blocks' mean keys are RMS-normalised with the gains 1 + `q_weight` and
     1 + `k_weight`, then rotated. `rope` is None for no rotation; or the base of the frequencies,

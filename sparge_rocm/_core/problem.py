@@ -248,6 +248,13 @@ class GatherProblem(NamedTuple):
         return v.shape[3] <= k.shape[3] and strides_of(k)[:3] == strides_of(v)[:3]
 
 
+MAX_SCORES = 2**26
+"""The scores that a kernel of QSA's indexer holds at a time, unless a few rows have more."""
+
+NOT_FINITE = 0x7F800000
+"""The bits of +inf, which stand for a NaN score too. So such a block ranks first."""
+
+
 class IndexerProblem(NamedTuple):
     """Some queries of QSA's indexer, each with the range of pooled keys that it may choose from.
 

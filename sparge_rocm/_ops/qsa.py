@@ -1,18 +1,34 @@
 """QSA's ops: the indexer over packed documents, and the union of neighbouring queries' keys."""
 
+import bisect
+import itertools
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from sparge_rocm._core.options import GatherOptions
-from sparge_rocm._core.problem import IndexerProblem, UnionProblem, with_unit_stride
+from sparge_rocm._core.problem import (
+    MAX_SCORES,
+    NOT_FINITE,
+    IndexerProblem,
+    UnionProblem,
+    with_unit_stride,
+)
 from sparge_rocm._core.torch_internals import assert_async
-from sparge_rocm._core.util import SymInt
+from sparge_rocm._core.util import SymInt, warn_once
 from sparge_rocm._ops.library import define_op
 from sparge_rocm.backends import dispatch
 
-_CELLS = {"cpu": 2**21, "gpu": 2**26}
+_CELLS = {"cpu": 2**21, "gpu": MAX_SCORES}
 """The most scores, or entries of q or of the result, that are worked on at a time."""
+
+_MIXED = 512
+"""The most queries in a chunk of several documents on the CPU, which scores all their pairs."""
+
+_FEW = 8
+"""So few documents whose boundaries only the GPU knows are cut into chunks as if they were one."""
 
 
 class Indexer(NamedTuple):
@@ -79,7 +95,7 @@ def _select(given: Indexer) -> torch.Tensor:
     q, k, block_size, _, _, cu_seqlens, q_weight, k_weight, cos, sin, rope_theta = given[:11]
     tokens, device, options = len(q), q.device, GatherOptions(given.backend, 1.0)
     # A back end that cannot serve is refused even where there is nothing to rank.
-    dispatch.backend_for("qsa_select", IndexerProblem(q, k, k, k, options))
+    backend = dispatch.backend_for("qsa_select", IndexerProblem(q, k, k, k, options))
     if cu_seqlens is not None:
         _check_boundaries(cu_seqlens, tokens)
     rows = _empty_rows(given).fill_(-1)
@@ -107,21 +123,53 @@ def _select(given: Indexer) -> torch.Tensor:
         starts = torch.searchsorted(grid.stops, numbers).clamp_max(tokens - 1) - (block_size - 1)
         means = k[starts[:, None] + within].mean(1, dtype=torch.float32)
         keys = embed(means, k_weight, starts)[:, 0]
-        widest = max(len(keys), q[0].numel(), rows.shape[1])
-        step = max(1, _CELLS["cpu" if q.is_cpu else "gpu"] // widest)
-        for first in range(0, tokens, step):
-            chunk = slice(first, first + step)
-            visible = keys[: max(kept, chunk.stop // block_size)]
+        for chunk, visible in _chunks(given, backend, max(q[0].numel(), rows.shape[1])):
             queries = embed(q[chunk], q_weight, chunk)
-            problem = IndexerProblem(
-                queries, visible, grid.firsts[chunk], grid.stops[chunk], options
-            )
+            firsts, stops = (x[chunk] - visible.start for x in (grid.firsts, grid.stops))
+            problem = IndexerProblem(queries, keys[visible], firsts, stops, options)
             ranks = q.new_empty(len(queries), kept, dtype=torch.int64)
             dispatch.run("qsa_select", problem, (ranks,))
             ranks = ranks.sort(descending=True).values
-            blocks = ~ranks & 0x7FFFFFFF
-            slots[chunk, :kept] = (starts[blocks, None] + within).where(ranks[..., None] >= 0, -1)
+            if q.is_cpu and ranks[:, 0].max() >> 32 == NOT_FINITE:
+                warn_once(
+                    "qsa_select met scores that are not finite, and ranked their blocks first"
+                )
+            picks = starts[visible][~ranks & 0x7FFFFFFF, None] + within
+            slots[chunk, :kept] = picks.where(ranks[..., None] >= 0, -1)
     return rows
+
+
+def _chunks(given: Indexer, backend: str, width: int) -> Iterator[tuple[slice, slice]]:
+    """Queries to rank together, each of `width` entries, and the blocks that they choose from.
+
+    Reading boundaries on a GPU makes the host wait, and a graph may replay with others. So the
+    Triton kernel is left to follow them. PyTorch cannot, and waits where that saves much work.
+    """
+    q, size, cu_seqlens = given.q, given.block_size, given.cu_seqlens
+    tokens, cells = len(q), _CELLS["cpu" if q.is_cpu else "gpu"]
+    bounds, followed = [0, tokens], False
+    if cu_seqlens is not None:
+        captured = q.is_cuda and torch.cuda.is_current_stream_capturing()
+        many = len(cu_seqlens) - 1 > _FEW and tokens**2 > cells * size
+        if not captured and (cu_seqlens.is_cpu or (many and backend == "torch")):
+            bounds = cu_seqlens.tolist()
+        else:
+            followed = many and backend != "torch"
+    before = [0, *itertools.accumulate((b - a) // size for a, b in itertools.pairwise(bounds))]
+    first = 0
+    while first < tokens:
+        document = bisect.bisect_right(bounds, first) - 1
+        # n queries have n * (behind + n) / size scores.
+        behind = first - bounds[document]
+        fitting = tokens if followed else (math.isqrt(behind**2 + 4 * cells * size) - behind) // 2
+        if q.is_cpu:
+            fitting = min(fitting, max(bounds[document + 1] - first, _MIXED))
+        stop = min(first + max(1, min(fitting, cells // width)), tokens)
+        last = bisect.bisect_left(bounds, stop) - 1
+        end = before[last] + (stop - bounds[last]) // size
+        if end > before[document]:
+            yield slice(first, stop), slice(before[document], end)
+        first = stop
 
 
 def _tails(grid: _Grid, within: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import torch
 
-from sparge_rocm._core.problem import IndexerProblem
+from sparge_rocm._core.problem import NOT_FINITE, IndexerProblem
 from sparge_rocm.backends.kernel import Plan
 from sparge_rocm.backends.torch import common
 from sparge_rocm.backends.torch.common import unsupported as unsupported
@@ -19,7 +19,9 @@ def _run(problem: IndexerProblem, best: torch.Tensor) -> None:
     for head in range(1, q.shape[1]):
         scores += (q[:, head].float() @ pooled).relu_()
     block = torch.arange(len(keys), device=q.device)
-    ranks = (scores.view(torch.int32) & 0x7FFFFFFF).long().bitwise_left_shift_(32)
+    bits = (scores.view(torch.int32) & 0x7FFFFFFF).clamp_(max=NOT_FINITE)
+    ranks = bits.long().bitwise_left_shift_(32)
     ranks += 0x7FFFFFFF - block
     ranks.masked_fill_((block < firsts[:, None]) | (block >= stops[:, None]), -1)
-    best.copy_(ranks.topk(best.shape[1], sorted=False).values)
+    found = min(best.shape[1], len(keys))
+    best[:, :found], best[:, found:] = ranks.topk(found, sorted=False).values, -1

@@ -6,14 +6,16 @@ import torch
 import triton
 import triton.language as tl
 
-from sparge_rocm._core.problem import IndexerProblem
+from sparge_rocm._core.problem import MAX_SCORES, NOT_FINITE, IndexerProblem
 from sparge_rocm._core.util import cdiv
 from sparge_rocm._core.workspace import Buffer
 from sparge_rocm.backends.kernel import Plan
 from sparge_rocm.backends.triton.device import device_for, unsupported_device
 from sparge_rocm.backends.triton.launch import Launches, Recorder
 
-_INFINITY = tl.constexpr(0x7F800000)
+_INFINITY = tl.constexpr(NOT_FINITE)
+_STEP = 1024
+_PROGRAMS_PER_PROCESSOR = 4
 
 
 @triton.jit(do_not_specialize=["rows", "blocks"])
@@ -31,30 +33,45 @@ def score_blocks(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Scores are stored as their bits, which have the same order, since none is negative."""
     row_tiles = tl.cdiv(rows, BLOCK_M)
     top, left = tl.program_id(0) % row_tiles * BLOCK_M, tl.program_id(0) // row_tiles * BLOCK_N
     bottom = tl.minimum(top + BLOCK_M, rows) - 1
     if (left >= tl.load(stops + bottom)) | (left + BLOCK_N <= tl.load(firsts + top)):
         return
     row, block = top + tl.arange(0, BLOCK_M)[:, None], left + tl.arange(0, BLOCK_N)[None, :]
+    bits = _score(q, keys, row, block, rows, blocks, HEADS, CHANNELS, DIM)
+    pitch = tl.cdiv(blocks, BLOCK_N) * BLOCK_N
+    tl.store(scores + row * pitch + block, bits, row < rows)
+
+
+@triton.jit
+def _score(
+    q: tl.tensor,
+    keys: tl.tensor,
+    row: tl.tensor,
+    block: tl.tensor,
+    rows: tl.tensor,
+    blocks: tl.tensor,
+    HEADS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """A tile of scores as their bits, which have the same order, since none is negative."""
     channel = tl.arange(0, DIM)
     pooled = tl.load(
         keys + block.to(tl.int64) * CHANNELS + channel[:, None],
         (block < blocks) & (channel[:, None] < CHANNELS),
         0,
     )
-    total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    total = tl.zeros([row.shape[0], block.shape[1]], tl.float32)
     for head in range(HEADS):
         query = tl.load(
             q + (row * HEADS + head) * CHANNELS + channel[None, :],
             (row < rows) & (channel[None, :] < CHANNELS),
             0,
         )
-        total += tl.maximum(tl.dot(query, pooled), 0.0)
-    bits = tl.minimum(total.to(tl.int32, bitcast=True) & 0x7FFFFFFF, _INFINITY)
-    pitch = tl.cdiv(blocks, BLOCK_N) * BLOCK_N
-    tl.store(scores + row * pitch + block, bits, row < rows)
+        total += tl.maximum(tl.dot(query, pooled), 0.0, tl.PropagateNan.ALL)
+    return tl.minimum(total.to(tl.int32, bitcast=True) & 0x7FFFFFFF, _INFINITY)
 
 
 @triton.jit
@@ -75,8 +92,64 @@ def pick_blocks(
     STEP: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    scores += row * pitch
-    first, stop = tl.load(firsts + row).to(tl.int32), tl.load(stops + row).to(tl.int32)
+    _pick(scores + row * pitch, 0, firsts, stops, ranks, row, kept, STEP)
+
+
+@triton.jit(do_not_specialize=["rows", "room", "kept"])
+def rank_blocks(
+    q: tl.tensor,
+    keys: tl.tensor,
+    firsts: tl.tensor,
+    stops: tl.tensor,
+    scores: tl.tensor,
+    ranks: tl.tensor,
+    rows: tl.tensor,
+    room: tl.tensor,
+    kept: tl.tensor,
+    HEADS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Both steps, for ranges among many more blocks, which only the device knows.
+
+    A program has `room` for at least one row's scores, and takes as many rows at a time as fit.
+    """
+    scores += tl.program_id(0).to(tl.int64) * room
+    for start in range(tl.program_id(0) * BLOCK_M, rows, tl.num_programs(0) * BLOCK_M):
+        end = tl.minimum(start + BLOCK_M, rows)
+        first, stop = tl.load(firsts + start).to(tl.int32), tl.load(stops + end - 1).to(tl.int32)
+        pitch = tl.maximum(stop - first, 1)
+        for top in range(start, end, room // pitch):
+            bottom, row = tl.minimum(top + room // pitch, end), top + tl.arange(0, BLOCK_M)[:, None]
+            for left in tl.range(first, stop, BLOCK_N, num_stages=1):
+                block = left + tl.arange(0, BLOCK_N)[None, :]
+                bits = _score(q, keys, row, block, bottom, stop, HEADS, CHANNELS, DIM)
+                places = (row - top) * pitch + (block - first)
+                tl.store(scores + places, bits, (row < bottom) & (block < stop))
+            tl.debug_barrier()
+            for i in range(top, bottom):
+                own = scores + (i - top) * pitch
+                _pick(own, first, firsts, stops, ranks, i, kept, STEP)
+            tl.debug_barrier()
+
+
+@triton.jit
+def _pick(
+    scores: tl.tensor,
+    origin: tl.tensor,
+    firsts: tl.tensor,
+    stops: tl.tensor,
+    ranks: tl.tensor,
+    row: tl.tensor,
+    kept: tl.tensor,
+    STEP: tl.constexpr,
+) -> None:
+    """Write the ranks of a row, whose `scores` start at block `origin`."""
+    first = tl.load(firsts + row).to(tl.int32) - origin
+    stop = tl.load(stops + row).to(tl.int32) - origin
 
     # Raise a bar, two bits a pass, while at least `kept` scores still reach it.
     bar, reaching, above, shift = 0, stop - first, 0, 29
@@ -102,7 +175,7 @@ def pick_blocks(
         bits = _load_scores(scores, block, first, stop)
         tied = (bits == bar).to(tl.int32)
         take = ((bits > bar) | ((bits == bar) & (tl.cumsum(tied) <= ties_left))).to(tl.int32)
-        rank = (bits.to(tl.int64) << 32) + (0x7FFFFFFF - block)
+        rank = (bits.to(tl.int64) << 32) + (0x7FFFFFFF - origin - block)
         tl.store(ranks + row.to(tl.int64) * kept + taken + tl.cumsum(take) - 1, rank, take != 0)
         taken += tl.sum(take)
         ties_left -= tl.sum(tied)
@@ -119,7 +192,7 @@ def plan(problem: IndexerProblem) -> Plan:
     device, dim = device_for(problem.q), max(16, triton.next_power_of_2(problem.q.shape[2]))
     block_m, block_n = (64, 128) if dim <= 128 else (32, 64)
 
-    def describe(recorder: Recorder[IndexerProblem]) -> None:
+    def in_two_steps(recorder: Recorder[IndexerProblem]) -> None:
         (q, keys, firsts, stops, _), (ranks,) = recorder.problem, recorder.results
         scores = recorder.buffers["scores"]
         (rows, heads, channels), pitch = q.shape, scores.shape[1]
@@ -132,11 +205,29 @@ def plan(problem: IndexerProblem) -> Plan:
             num_stages=2,
         )
         recorder.launch(
-            pick_blocks, rows, scores, firsts, stops, ranks, pitch, ranks.shape[1], 1024
+            pick_blocks, rows, scores, firsts, stops, ranks, pitch, ranks.shape[1], _STEP
+        )
+
+    def in_one_step(recorder: Recorder[IndexerProblem]) -> None:
+        (q, keys, firsts, stops, _), (ranks,) = recorder.problem, recorder.results
+        scores = recorder.buffers["scores"]
+        recorder.launch(
+            rank_blocks,
+            len(scores),
+            *(q, keys, firsts, stops, scores, ranks, len(q), scores.shape[1], ranks.shape[1]),
+            *(*q.shape[1:], dim, block_m, block_n, _STEP),
+            num_warps=4,
+            num_stages=2,
         )
 
     def run(problem: IndexerProblem, results: Sequence[torch.Tensor], _: torch.Tensor) -> None:
-        scores = Buffer((len(problem.q), cdiv(len(problem.keys), block_n) * block_n), torch.int32)
+        rows, blocks = len(problem.q), len(problem.keys)
+        describe, shape = in_two_steps, (rows, cdiv(blocks, block_n) * block_n)
+        if rows * blocks > MAX_SCORES:
+            most = min(cdiv(rows, block_m), device.processors * _PROGRAMS_PER_PROCESSOR)
+            programs = min(most, max(device.processors, MAX_SCORES // blocks))
+            describe, shape = in_one_step, (programs, max(blocks, MAX_SCORES // programs))
+        scores = Buffer(shape, torch.int32)
         workspace = problem.q.new_empty(scores.nbytes, dtype=torch.uint8)
         results[0].fill_(-1)
         Launches(device, {"scores": scores}, describe, Recorder).run_once(
