@@ -100,6 +100,20 @@ def test_with_everything_kept_outputs_and_gradients_are_one_devices(ranks, metho
     ranks.run(check_masks, method, masks, split)
 
 
+def check_a_nan_score(method, junk):
+    q, k, v = inputs()
+    q[..., 0], k[:, 0, 300, 0] = 1, junk
+    out, lse = FUNCTIONS[method](*map(mine, (q, k, v)), topk=1, return_lse=True)
+    for x in (out, lse):  # two query heads share the key
+        assert x[:, :2].isnan().all() and x[:, 2:].isfinite().all()
+
+
+@pytest.mark.parametrize("junk", [torch.nan, torch.inf])
+@pytest.mark.parametrize("method", FUNCTIONS)
+def test_a_score_that_is_not_finite_on_one_rank_shows_on_all(ranks, method, junk):
+    ranks.run(check_a_nan_score, method, junk)
+
+
 def check_patterns(method):
     q, k, v = inputs()
     shared = BlockPattern.from_mask(torch.eye(4, dtype=torch.bool).flip(0)[None, None])

@@ -82,13 +82,13 @@ def _batch(
         live &= keys <= first + index.diagonal
     seen = real[:, :, None] & live[:, None]
     if (masks := index.box_ids if index.query_bits is None else index.query_bits) is not None:
-        masked = live & (places >= full)
-        words = (masks.expand(problem.index_shape)[where] * masked)[:, None]
+        cut = live & (places >= full)
+        words = (masks.expand(problem.index_shape)[where] * cut)[:, None]
         if index.boxes is None:
-            seen &= ~masked[:, None] | (words >> within[:, None] & 1).bool()
+            seen &= ~cut[:, None] | (words >> within[:, None] & 1).bool()
         elif len(index.boxes):
             allowed = within_boxes(index.boxes[words], queries[:, :, None], keys[:, None])
-            seen &= ~masked[:, None] | allowed
+            seen &= ~cut[:, None] | allowed
         live = seen.any(1)
     dead = (~live).flatten().nonzero()[:, 0]
     return Batch(items[:, None], heads[:, None], queries * real, real, keys * live, dead, seen)
@@ -151,7 +151,8 @@ def operands(
 
 
 def scores_of(problem: GatherProblem, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-    scores = (q @ k.mT).mul_(problem.options.scale)
+    """An infinite score becomes NaN, so that neither a cap nor an empty row can absorb it."""
+    scores = (q @ k.mT).nan_to_num_(math.nan, math.nan, math.nan).mul_(problem.options.scale)
     return (
         scores.div_(problem.options.softcap).tanh_().mul_(problem.options.softcap)
         if problem.options.softcap
@@ -159,10 +160,33 @@ def scores_of(problem: GatherProblem, q: torch.Tensor, k: torch.Tensor) -> torch
     )
 
 
+def masked(cells: torch.Tensor, batch: Batch, filler: float) -> torch.Tensor:
+    """[n, Q * G, L], with `filler` in the cells that do not count."""
+    by_query = cells.unflatten(1, (batch.seen.shape[1], -1))
+    return by_query.where(batch.seen[:, :, None], filler).flatten(1, 2)
+
+
+def product(
+    cells: torch.Tensor, tokens: torch.Tensor, batch: Batch, by_key: bool = False
+) -> torch.Tensor:
+    """cells @ tokens, or cells.mT @ tokens `by_key`, over only the cells that count.
+
+    The others weigh 0, which is enough unless something is not finite.
+    """
+    result = (cells.mT if by_key else cells) @ tokens
+    if result.sum().isfinite():
+        return result
+    cells, seen = masked(cells, batch, 0), masked(torch.ones_like(cells), batch, 0)
+    if by_key:
+        cells, seen = cells.mT, seen.mT
+    finite = tokens.isfinite()
+    spoiled = seen @ (~finite).to(seen.dtype) > 0
+    return (cells @ tokens.where(finite, 0)).masked_fill_(spoiled, math.nan)
+
+
 def softmax_of(scores: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
     """The weights, and lse as [n, Q * G, 1]."""
-    by_query = scores.unflatten(1, (batch.seen.shape[1], -1))
-    scores = by_query.where(batch.seen[:, :, None], -math.inf).flatten(1, 2)
+    scores = masked(scores, batch, -math.inf)
     row_max = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
     weights = scores.sub_(row_max).exp_()
     row_sum = weights.sum(-1, keepdim=True)

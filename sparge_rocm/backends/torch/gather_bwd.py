@@ -14,8 +14,10 @@ from sparge_rocm.backends.torch.gather_batches import (
     as_matrix,
     batches,
     load_rows,
+    masked,
     operands,
     precise,
+    product,
     scores_of,
     softmax_of,
     store_rows,
@@ -42,17 +44,17 @@ def _run(problem: GatherProblem, *results: torch.Tensor) -> None:
             load_rows(problem, batch, d_out),
         )
         weights, row_lse = softmax_of(scores, batch)
-        d_scores = d_rows @ v.mT
+        d_scores = masked(d_rows @ v.mT, batch, 0)
         d_scores -= (weights * d_scores).sum(-1, keepdim=True)
         d_scores += load_rows(problem, batch, d_lse[..., None]).where(row_lse > -math.inf, 0)
         d_scores *= weights * problem.options.scale
         if problem.options.softcap:
             d_scores *= 1 - (scores / problem.options.softcap).square()
-        parts = (d_scores @ k).tensor_split([dim], 2)
+        parts = product(d_scores, k, batch).tensor_split([dim], 2)
         for target, part in zip(gradients[::3], parts, strict=False):
             store_rows(problem, batch, target, part)
-        _scatter_add(k_sums, batch, d_scores.mT @ q)
-        _scatter_add(v_sums, batch, weights.mT @ d_rows)
+        _scatter_add(k_sums, batch, product(d_scores, q, batch, by_key=True))
+        _scatter_add(v_sums, batch, product(weights, d_rows, batch, by_key=True))
     d_k.copy_(k_sums[..., :dim])
     d_v.copy_(v_sums)
     if d_pe:

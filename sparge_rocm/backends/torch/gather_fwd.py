@@ -9,6 +9,7 @@ from sparge_rocm.backends.torch.common import unsupported as unsupported
 from sparge_rocm.backends.torch.gather_batches import (
     batches,
     operands,
+    product,
     scores_of,
     softmax_of,
     store_rows,
@@ -26,5 +27,5 @@ def _run(problem: GatherProblem, out: torch.Tensor, lse: torch.Tensor) -> None:
     for batch in batches(problem):
         q, k, v = operands(problem, batch)
         weights, row_lse = softmax_of(scores_of(problem, q, k), batch)
-        store_rows(problem, batch, out, weights @ v)
+        store_rows(problem, batch, out, product(weights, v, batch))
         store_rows(problem, batch, lse[..., None], row_lse)

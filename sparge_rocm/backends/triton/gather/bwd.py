@@ -159,7 +159,8 @@ def gather_bwd(
         scores, d_weights = common.products(q_parts, k_parts), common.products(d_out_parts, v_parts)
         if softcap is not None:
             scores, slopes = softmax.cap(scores, log2_scale, softcap)
-        weights = softmax.exp_scores(scores, log2_scale, shift)
+        # `exp_scores` absorbs a NaN, which dV must show. Such a row's `delta` is NaN too.
+        weights = softmax.exp_scores(scores, log2_scale, shift) + (delta * 0.0)[:, None]
         d_scores = softmax.score_gradients(weights, d_weights, delta[:, None])
         if softcap is not None:
             d_scores *= slopes
@@ -183,7 +184,7 @@ def gather_bwd(
     if MODE != _AMAX:
         results: tl.tuple = ()
         for i in tl.static_range(len(acc)):
-            results += (acc[i] * scale,)
+            results += (tl.where(active[:, None], acc[i] * scale, 0.0),)
         common.store_parts(d_queries[0], batch, rows, results, 0, S.k_parts)
         if q_pe is not None:
             common.store_parts(d_queries[1], batch, rows, results, len(S.k_parts), S.pe_parts)

@@ -15,6 +15,7 @@ from triton.runtime.errors import OutOfResources
 from sparge_rocm._core.options import TileConfig
 from sparge_rocm._core.problem import GatherProblem, strides_of
 from sparge_rocm._core.util import cdiv
+from sparge_rocm.backends.triton import softmax
 from sparge_rocm.backends.triton.common import Operand, split_index, token_pointer
 from sparge_rocm.backends.triton.device import (
     MAX_POSITION,
@@ -42,6 +43,7 @@ GEOMETRY = (
 """Kernel arguments that are never specialised, so that a new length compiles nothing."""
 
 _MAX_CHANNELS = 576
+_INFINITY = tl.constexpr(float("inf"))
 
 GatherRecorder = Recorder[GatherProblem]
 
@@ -384,6 +386,25 @@ def load_scored(
     if x_pe is not None:
         parts += load_parts(x_pe, batch, heads, tokens, real, S.pe_parts)
     return parts
+
+
+@triton.jit
+def nan_if_infinite(scores: tl.tensor) -> tl.tensor:
+    """So that neither a cap nor an empty row can absorb an infinite score. It is one FMA."""
+    return scores * 0.0 + scores
+
+
+@triton.jit
+def checked_sum(row_sum: tl.tensor, sees: tl.tensor) -> tl.tensor:
+    """0 for a row that `sees` no key, and NaN for one that does and whose scores were all -inf."""
+    return tl.where(sees, tl.where(row_sum == 0, float("nan"), row_sum), 0.0)
+
+
+@triton.jit
+def finish(acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`softmax.finish`, where an empty row's `acc` may hold anything."""
+    result, lse = softmax.finish(acc, row_max, row_sum, 0)
+    return tl.where((lse == -_INFINITY)[:, None], 0.0, result), lse
 
 
 @triton.jit

@@ -21,6 +21,7 @@ from sparge_rocm.backends.triton.common import Operand
 from sparge_rocm.backends.triton.device import Device, device_for
 from sparge_rocm.backends.triton.gather import common, fwd, split_kv
 from sparge_rocm.backends.triton.gather.common import GEOMETRY, GatherRecorder, Job, Params, Shape
+from sparge_rocm.backends.triton.softmax import State
 
 _ROWS = 128
 _MAX_CHANNELS = 192
@@ -143,7 +144,7 @@ def dense_scan(
     room = tl.cdiv(seq_k, num_splits * S.tile_n) * S.tile_n
     tally = tallies + index.to(tl.int64) * (QUERIES + 1) * room
     first = split * span
-    _tally(tally, first, span, job, p, indices_group, scale, QUERIES)
+    sees = _tally(tally, first, span, job, p, indices_group, scale, QUERIES)
 
     state, columns = fwd.empty_state(S), tl.arange(0, S.tile_n)
     biases = tally + tl.arange(0, QUERIES)[:, None] * span + columns
@@ -153,6 +154,9 @@ def dense_scan(
         scores = common.products(q_parts, k_parts).reshape(QUERIES, S.tile_m // QUERIES, S.tile_n)
         scores = (scores + tl.load(biases + at)[:, None, :]).reshape(S.tile_m, S.tile_n)
         state = fwd.add_tile(state, scores, scale, k_parts, v, batch, job.kv_head, keys, live, S)
+    # A bias of -inf hides only a finite score, and is no different from a score of -inf.
+    sees = sees[:, None].broadcast_to(QUERIES, S.tile_m // QUERIES).reshape(S.tile_m)
+    state = State(state.acc, state.row_max, common.checked_sum(state.row_sum, sees))
     lses = Operand(lse, lse_batch, lse_head, lse_token)
     fwd.store_state(state, out, lses, batch * num_splits + split, rows, S)
 
@@ -167,8 +171,11 @@ def _tally(
     list_stride: tl.tensor,
     scale: tl.tensor,
     QUERIES: tl.constexpr,
-) -> None:
-    """For `span` keys from `first` on: each query's raw bias, then whether any lists the key."""
+) -> tl.tensor:
+    """For `span` keys from `first` on: each query's raw bias, then whether any lists the key.
+
+    Returns whether each query lists any of them.
+    """
     STEP: tl.constexpr = _CELLS // QUERIES
     rows, columns = tally + tl.arange(0, QUERIES)[:, None] * span, tl.arange(0, STEP)
     for at in range(0, span, STEP):
@@ -183,12 +190,15 @@ def _tally(
         mine = (keys >= first) & (keys < stop)
         tl.atomic_add(tally + (owners * span + keys.to(tl.int32) - first), 1.0, mine, sem="relaxed")
     tl.debug_barrier()
+    listed = tl.zeros([QUERIES], tl.float32)
     for at in range(0, span, STEP):
         inside = at + columns < span
         counts = tl.load(rows + at + columns, inside[None, :], 0.0, volatile=True)
+        listed += tl.sum(counts, 1)
         most, biases = tl.max(counts, 0), tl.where(counts == 0, float("-inf"), 0.0)
         if tl.max(most) > 1:  # duplicates are rare, and logarithms slow
             biases = tl.log2(counts) * (1 / scale)
         tl.store(tally + QUERIES * span + at + columns, most, inside)
         tl.store(rows + at + columns, biases, inside[None, :])
     tl.debug_barrier()
+    return listed > 0

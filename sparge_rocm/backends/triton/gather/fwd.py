@@ -119,7 +119,7 @@ def gather_fwd(
     for slot in range(split * span, tl.minimum((split + 1) * span, job.slots), S.tile_n):
         keys, live = common.keys_at(slot, tl.arange(0, S.tile_n), job, p, S.run_length)
         k_parts = common.load_scored(k, k_pe, batch, job.kv_head, keys, live, S)
-        scores = common.products(q_parts, k_parts)
+        scores = common.nan_if_infinite(common.products(q_parts, k_parts))
         if softcap is not None:
             scores, _ = softmax.cap(scores, scale, softcap)
         (scores,) = common.apply_mask(
@@ -172,7 +172,7 @@ def store_state(
 ) -> None:
     results: tl.tuple = ()
     for i in tl.static_range(len(state.acc)):
-        result, row_lse = softmax.finish(state.acc[i], state.row_max, state.row_sum, 0)
+        result, row_lse = common.finish(state.acc[i], state.row_max, state.row_sum)
         results += (result,)
     common.store_parts(out, item, rows, results, 0, S.v_parts)
     tl.store(token_pointer(lse, item, rows.heads, rows.queries), row_lse, rows.real)

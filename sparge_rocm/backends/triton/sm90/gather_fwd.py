@@ -256,8 +256,8 @@ def _mask(
     p: Params, row: Row, i: gl.tensor, slot: gl.tensor, scores: gl.tensor
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     if row.softcap is not None:
-        scores = softmax.cap(scores, row.scale, row.softcap)[0]
-    tile_max, job = softmax.max_of(scores), row.gathered
+        scores = softmax.cap(gather.nan_if_infinite(scores), row.scale, row.softcap)[0]
+    tile_max, job = softmax.max_of(scores, True), row.gathered
     if slot + BLOCK > job.full:
         COLUMNS: gl.constexpr = gl.SliceLayout(0, scores.type.layout)
         if p.boxes is None:
@@ -267,7 +267,7 @@ def _mask(
             rows = row.first + gl.arange(0, HALF, tile_max.type.layout)
             past_first = rows[:, None] - (words & 0xFFFF)[None, :]
             seen = past_first.to(gl.uint32) < (words >> 16).to(gl.uint32)[None, :]
-        scores = gl.where(seen, scores, _HIDDEN)
+        scores = gl.where(seen, gather.nan_if_infinite(scores), _HIDDEN)
         tile_max = softmax.max_of(scores)
     return scores, row.scale, tile_max
 
@@ -300,7 +300,7 @@ def _attend(
             rings.v,
             Mode(WHICH, 0, 0, _look_up, _mask),
         )
-        result, row_lse = softmax.finish(acc, row_max, row_sum, 0)
+        result, row_lse = gather.finish(acc, row_max, row_sum)
         q.store(result.to(q.dtype))  # Q's tile turns the result into whole rows
         rows = gather.rows_at(WHICH * HALF + gl.arange(0, HALF, row_lse.type.layout), job, p)
         gl.store(token_pointer(lse, job.batch, rows.heads, rows.queries), row_lse, rows.real)

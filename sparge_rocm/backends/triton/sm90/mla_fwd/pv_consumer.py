@@ -8,7 +8,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from sparge_rocm.backends.triton import softmax
 from sparge_rocm.backends.triton.common import Operand, token_pointer
 from sparge_rocm.backends.triton.gather import common as gather
 from sparge_rocm.backends.triton.sm90 import ring_buffer
@@ -97,7 +96,7 @@ def accumulate(work: Work, weighed: Ring, sums: Ring, out: Operand) -> None:
         ring_buffer.release(sums, done)
         for i in gl.static_range(STRIPS):
             store_strip(
-                work, index, weighed, n, softmax.finish(accs[i], row_max, row_sum, 0)[0], out, i
+                work, index, weighed, n, gather.finish(accs[i], row_max, row_sum)[0], out, i
             )
         ring_buffer.release(weighed, n)
         n, done = after(weighed, n), done + 1

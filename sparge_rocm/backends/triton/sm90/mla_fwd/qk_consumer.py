@@ -29,6 +29,7 @@ from sparge_rocm.backends.triton.sm90.ring_buffer import Ring
 from sparge_rocm.backends.triton.sm90.warpgroup import accumulator, by_row, sum_by_thread
 
 _SCORES = gl.constexpr(accumulator(TILE, gl.float16))
+_IN_EVERY_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
 
 
 class Queries(NamedTuple):
@@ -46,6 +47,7 @@ class State(NamedTuple):
     rescale: Any
     row_max: Any
     row_sum: Any
+    viewers: Any  # for each column of a tile, the query bits of all its keys so far
 
 
 @gluon.jit
@@ -59,7 +61,7 @@ def _publish(ring: Ring, n: gl.tensor) -> None:
 def _start_scores(
     queries: Queries, loaded: Ring, n: gl.tensor, HAS_PE: gl.constexpr
 ) -> warpgroup_mma_accumulator:
-    """A skipped key is all zeros, so its score stays at the -inf from which it starts."""
+    """A skipped key is all zeros, so a finite query's score stays at the -inf where it starts."""
     slots, slot = loaded.data, ring_buffer.slot_of(loaded, n)
     BIASED: gl.constexpr = slots.masks.dtype.is_floating()
     ring_buffer.wait_for_item(loaded, n)
@@ -90,7 +92,7 @@ def _step(
     The last weights are handed over only once the scores are under way. Any earlier, their
     product would hold up the scores, and leave the tensor cores idle during the exponentials.
     """
-    last, acc, rescale, row_max, row_sum = state
+    last, acc, rescale, row_max, row_sum, viewers = state
     slots, n = loaded.data, after(loaded, last)
     slot = ring_buffer.slot_of(loaded, n)
     WIDE: gl.constexpr = is_wide(slots.v.shape[2])
@@ -101,6 +103,8 @@ def _step(
         values_token = pv_consumer.start_strip(loaded, last, acc, MAX_STRIPS)
     elif WIDE:
         ring_buffer.release(loaded, last)
+    masks = slots.masks.index(slot).load(_IN_EVERY_WARP)
+    viewers |= masks if masks.dtype.is_int() else gl.where(masks == 0, -1, 0)
     scores = warpgroup_mma_wait(1 if WIDE and OWES else 0, deps=[scores_token])
     if slots.masks.dtype.is_int():
         query_bits = slots.masks.index(slot).load(gl.SliceLayout(0, _SCORES))
@@ -119,7 +123,7 @@ def _step(
         )  # a loop, above which the assembler cannot move the wait
         acc = warpgroup_mma_wait(0, deps=[values_token])
         ring_buffer.release(loaded, last)
-    return State(n, acc, rescale, row_max, row_sum)
+    return State(n, acc, rescale, row_max, row_sum, viewers)
 
 
 @gluon.jit
@@ -149,20 +153,23 @@ def score(
         queries = Queries(q, q_pe, bits, scale * softmax.LOG2_E)
         row_max = gl.full([TILE], softmax.LOWEST, gl.float32, within.type.layout)
         row_sum = sum_by_thread(gl.zeros([TILE, TILE], gl.float32, _SCORES))
-        state = State(n, pv_consumer.empty_strip(), row_max, row_max, row_sum)
+        nobody = gl.zeros([TILE], gl.int32, _IN_EVERY_WARP)
+        state = State(n, pv_consumer.empty_strip(), row_max, row_max, row_sum, nobody)
         state = _step(queries, loaded, weighed, state, HAS_PE, False)
         for _ in range(TILE, job.slots, TILE):
             state = _step(queries, loaded, weighed, state, HAS_PE, True)
         n, acc = state.n, state.acc * by_row(state.rescale, state.acc)[:, None]
         _publish(weighed, n)
         row_max, row_sum = by_row(state.row_max, acc), by_row(gl.sum(state.row_sum, 1), acc)
+        sees = by_row(gl.reduce_or(state.viewers, 0) & bits, acc) != 0
+        row_sum = gather.checked_sum(row_sum, sees)
         ring_buffer.wait_for_room(sums, done)
         sums.data.index(0).store(row_max)
         sums.data.index(1).store(row_sum)
         _publish(sums, done)
         if is_wide(slots.v.shape[2]):
             acc = warpgroup_mma_wait(0, deps=[pv_consumer.start_strip(loaded, n, acc, MAX_STRIPS)])
-        result, row_lse = softmax.finish(acc, row_max, row_sum, 0)
+        result, row_lse = gather.finish(acc, row_max, row_sum)
         if is_wide(slots.v.shape[2]):
             pv_consumer.store_strip(work, index, loaded, n, result, out, MAX_STRIPS)
             ring_buffer.release(loaded, n)
