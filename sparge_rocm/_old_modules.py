@@ -9,12 +9,15 @@ from types import ModuleType
 
 _MOVED = {
     "_call": {"Band": "_core.options:Window"},
-    "_cells": {"Cells": "_patterns.flex:ElementMasks", "Listing": "_patterns.flex:FlexBlocks"},
+    "_cells": {
+        "Cells": "_patterns.migrations:OldElementMasks",
+        "Listing": "_patterns.flex:FlexBlocks",
+    },
     "_config": {"SpargeConfig": "_core.config:SpargeConfig"},
     "_pattern": {"BlockPattern": "_patterns.migrations:OldBlockPattern"},
     "_ranges": {},
     "_ranges._plan": {
-        "RangePlan": "_patterns.range_plan:RangePlan",
+        "RangePlan": "_patterns.migrations:OldRangePlan",
         "Tables": "_patterns.range_plan:Tables",
     },
     "_streams": {"Streams": "_patterns.migrations:OldKeyIndex"},

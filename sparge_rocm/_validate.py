@@ -12,7 +12,7 @@ from sparge_rocm._core.config import SpargeConfig, check_threshold, default_cdf,
 from sparge_rocm._core.options import UNBOUNDED, Options
 from sparge_rocm._core.problem import BlockProblem
 from sparge_rocm._patterns.block_pattern import BlockPattern
-from sparge_rocm._patterns.flex import ElementMasks
+from sparge_rocm._patterns.element_masks import ElementMasks
 
 WindowSize = tuple[int | None, int | None]
 

@@ -176,7 +176,9 @@ def _settle_config(
     """The config that the call runs with, and whether nearly full rows are rounded up."""
     config = options.get("config") or SpargeConfig()
     if (pattern := options.get("pattern")) is not None:
-        block_m, block_n = (math.gcd(size, 128) for size in pattern.block_size)
+        block_m, block_n = (
+            128 if size % 64 else math.gcd(size, 128) for size in pattern.block_size
+        )
         return replace(config, fill=False, block_m=block_m, block_n=block_n), False
     topk, cdf = options.get("topk"), options.get("cdf")
     if topk is not None or cdf is not None:
@@ -384,10 +386,13 @@ def _keys_and_values(call: _Call) -> list[torch.Tensor]:
 
 
 def _given_blocks(call: _Call, pattern: BlockPattern) -> torch.Tensor:
-    """The pattern in tiles, each of which lies in the block of its first token."""
-    rows = torch.arange(0, call.seq_q, call.config.block_m) // pattern.block_size[0]
-    columns = torch.arange(0, call.seq_k, call.config.block_n) // pattern.block_size[1]
-    return pattern.to_mask()[:, :, rows][..., columns]
+    """The pattern in tiles: those that hold a cell of a kept block."""
+    kept, (block_m, block_n) = pattern.to_mask(), pattern.block_size
+    rows = [
+        kept[:, :, r.start // block_m : (r.stop - 1) // block_m + 1] for r in _query_blocks(call)
+    ]
+    by_key = (x.any(2)[..., torch.arange(call.seq_k) // block_n] for x in rows)
+    return torch.stack([_in_blocks(x, call.config.block_n).any(-1) for x in by_key], 2)
 
 
 def _times_counted(call: _Call, pattern: BlockPattern | None, rows: slice) -> torch.Tensor:
@@ -406,8 +411,9 @@ def _times_counted(call: _Call, pattern: BlockPattern | None, rows: slice) -> to
         full.device,
     )
     block_m, block_n = pattern.block_size
-    row, columns = rows.start // block_m, torch.arange(call.seq_k) // block_n
-    times = full[:, :, row, None, columns] + partial[:, :, row, None, columns] * cells
+    row = torch.arange(rows.start, rows.stop)[:, None] // block_m
+    columns = torch.arange(call.seq_k) // block_n
+    times = full[:, :, row, columns] + partial[:, :, row, columns] * cells
     return times.to(call.q.device, torch.float64)
 
 

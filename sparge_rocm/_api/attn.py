@@ -155,7 +155,9 @@ def predict(
     problem, options = request.problem, request.problem.options
     block_mask, visible = block.predict(problem)
     lengths = problem.seq_q, problem.seq_k
-    return BlockPattern(block_mask, (options.block_m, options.block_n), lengths, visible)
+    predicted_under = problem.window if options.has_window else None
+    block_size = options.block_m, options.block_n
+    return BlockPattern(block_mask, block_size, lengths, visible, predicted_under)
 
 
 def workspace_size(*arguments: Any, **options: Any) -> int:
@@ -188,7 +190,10 @@ def prepare(
     if v is None:  # to `parse`, that is a call that only predicts
         checks.tensor("v", v)
     q, k, v, attn_mask = checks.autocast(q, k, v, attn_mask)
-    return dense.route(parse(q, k, v, attn_mask, *arguments, **options))
+    request = parse(q, k, v, attn_mask, *arguments, **options)
+    if request.pattern is not None and request.pattern._window is not None:
+        request.pattern._check_window(request.problem.window)
+    return dense.route(request)
 
 
 def execute(
@@ -216,8 +221,9 @@ def with_luts(request: Request) -> BlockProblem:
         request = request.with_problem(block_mask=block_mask)
     q_to_kv, kv_to_q = luts_of(request)
     if request.element_masks is not None:
-        block_mask = None
-    elif block_mask is None:  # every back end takes a block mask, but not every one takes a LUT
+        problem = BlockProblem(q, k, v, key_mask, None, options, bshd, q_to_kv, kv_to_q)
+        return request.element_masks.hide_unseen(problem)
+    if block_mask is None:  # every back end takes a block mask, but not every one takes a LUT
         ones = q.new_ones(q_to_kv.counts.shape[2], kv_to_q.counts.shape[2], dtype=torch.bool)
         block_mask, options = ones.expand(*q.shape[:2], -1, -1), options._replace(fill=False)
     return BlockProblem(q, k, v, key_mask, block_mask, options, bshd, q_to_kv, kv_to_q)

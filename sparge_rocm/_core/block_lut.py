@@ -25,7 +25,8 @@ class BlockLut(NamedTuple):
       `min_offset <= other - own <= max_offset`, in that order, as positions in the sequences.
     - `bitmasks`, [M, own, other / 32]: bit `other % 32` of word `other // 32`, within the tile.
 
-    All tensors are contiguous int32.
+    Lists are padded to one width W, or else *ragged*: `indices` is then a vector, in which each
+    list begins at its entry of `starts`. All tensors are contiguous int32.
     """
 
     indices: torch.Tensor  # [B|1, Hq|1, owners, W >= 1]; what follows a list's end is not read
@@ -33,11 +34,13 @@ class BlockLut(NamedTuple):
     mask_ids: torch.Tensor | None = None  # like `indices`: the element mask of each masked entry
     boxes: torch.Tensor | None = None
     bitmasks: torch.Tensor | None = None
+    starts: torch.Tensor | None = None  # [B|1, Hq|1, owners]
 
     @property
     def strides(self) -> tuple[int, int, int]:
-        """Lists from one batch item to the next and from one head to the next; and W."""
-        batch, heads, owners, width = self.indices.shape
+        """Lists from one batch item, and from one head, to the next; and W, or 1 if ragged."""
+        batch, heads, owners, _ = self.counts.shape
+        width = self.indices.shape[3] if self.starts is None else 1
         return heads * owners * (batch > 1), owners * (heads > 1), width
 
 
@@ -48,22 +51,23 @@ def lut_from_pairs(
     count: int,
     boxes: torch.Tensor,
 ) -> BlockLut:
-    """`count` lists that all heads share, from pairs of tiles. A negative id is a full entry.
+    """`count` ragged lists that all heads share, from pairs of tiles.
 
-    This waits for the device.
+    A negative id is a full entry. This waits for the device.
     """
-    order = (2 * owners.long() + (mask_ids >= 0)).argsort(stable=True)
-    owners, others, mask_ids = owners[order].long(), others[order], mask_ids[order]
-    full, listed = (x.bincount(minlength=count) for x in (owners[mask_ids < 0], owners))
-    position = torch.arange(len(owners), device=owners.device) - (listed.cumsum(0) - listed)[owners]
-    width = int(position.max()) + 1 if len(owners) else 1
+    sections = 2 * owners.int() + (mask_ids >= 0)
+    full, masked = sections.bincount(minlength=2 * count).view(count, 2).unbind(1)
+    order, listed = sections.argsort(stable=True), full + masked
 
-    def table(values: torch.Tensor) -> torch.Tensor:
-        blank = values.new_zeros(count, width, dtype=torch.int32)
-        return blank.index_put_((owners, position), values.int())[None, None]
+    def vector(values: torch.Tensor) -> torch.Tensor:
+        """Never empty, since kernels need an address."""
+        return values.int()[order] if len(order) else values.new_zeros(1, dtype=torch.int32)
 
     counts = torch.stack([full, listed, listed], -1).int()[None, None]
-    return BlockLut(table(others), counts, table(mask_ids), boxes.int().contiguous())
+    starts = (listed.cumsum(0) - listed).int()[None, None]
+    return BlockLut(
+        vector(others), counts, vector(mask_ids), boxes.int().contiguous(), None, starts
+    )
 
 
 def lut_from_table(

@@ -60,6 +60,7 @@ class Options(NamedTuple):
     quant: str
     softcap: float  # 0 is off; only with a given LUT
     deterministic: bool  # of the backward pass
+    empty_rows: bool = False  # a LUT's element masks may leave a query without a key
 
     @property
     def has_window(self) -> bool:

@@ -125,6 +125,7 @@ def _without_empty_rows(problem: BlockProblem) -> BlockProblem:
     grads, (min_offset, max_offset, _) = problem.grads, problem.window
     assert grads is not None
     sees_keys = max_offset >= 0 and problem.seq_q - 1 + min_offset < problem.seq_k
+    sees_keys = sees_keys and not problem.options.empty_rows
     if sees_keys and (problem.key_mask is None or not problem.options.has_window):
         return problem
     empty = (grads.lse == -math.inf)[..., None]

@@ -10,7 +10,7 @@ from sparge_rocm._core.block_mask import classify_all
 from sparge_rocm._core.problem import BlockProblem
 from sparge_rocm._core.torch_internals import current_stream
 from sparge_rocm._ops.library import define_op
-from sparge_rocm._patterns.flex import ABSENT, WHOLE
+from sparge_rocm._patterns.element_masks import ABSENT, WHOLE
 from sparge_rocm._validate import Request
 
 _CACHED = 4  # one for each set of masks and HIP stream that a pattern is used with

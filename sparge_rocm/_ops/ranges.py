@@ -38,10 +38,10 @@ def attend_plan(
 ) -> Tensors:
     """(out, lse) of checked [T, H, D] operands."""
     plan._check_lengths(q.shape[0], k.shape[0])
-    q_to_kv, kv_to_q, index = plan._on(q.device)
+    q_to_kv, kv_to_q, index, coverage = plan._on(q.device)
     if index is not None and plan._gathers(q.shape[1] // k.shape[1] if q.shape[1] else 1):
         return gather.attend_packed(q, k, v, index, options)
-    assert q_to_kv is not None and kv_to_q is not None
+    assert q_to_kv is not None and kv_to_q is not None and coverage is not None
     size = plan._block
     luts = fitted(q_to_kv, cdiv(q.shape[0], size)), fitted(kv_to_q, cdiv(k.shape[0], size))
     exact = EXACT._replace(
@@ -52,8 +52,11 @@ def attend_plan(
         softcap=options.softcap,
         deterministic=options.deterministic,
     )
+    if q.shape[0] > coverage.clean_queries:
+        exact = exact._replace(empty_rows=True)
+    key_mask = coverage.key_mask(k.shape[0])
     q, k, v = gather.unpacked(q, k, v)
-    out, lse = block.attn(BlockProblem(q, k, v, None, None, exact, True, *luts))
+    out, lse = block.attn(BlockProblem(q, k, v, key_mask, None, exact, True, *luts))
     return out.squeeze(0), lse.squeeze(0).T  # indexing would copy the gradient
 
 

@@ -9,9 +9,11 @@ import torch
 from sparge_rocm._core import checks
 from sparge_rocm._core.block_lut import BlockLut
 from sparge_rocm._core.block_mask import count_listed, true_first
-from sparge_rocm._core.util import cdiv
+from sparge_rocm._core.options import Window
+from sparge_rocm._core.util import cdiv, warn_once
 from sparge_rocm._patterns import flex
-from sparge_rocm._patterns.flex import ElementMasks, FlexBlocks, Pair
+from sparge_rocm._patterns.element_masks import ElementMasks
+from sparge_rocm._patterns.flex import FlexBlocks, Pair
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -30,13 +32,15 @@ class BlockPattern:
         _block_size: tuple[int, int],
         _seq_lengths: tuple[int, int] | None,
         _visible: torch.Tensor | None = None,
+        _window: Window | None = None,
     ) -> None:
         self._mask = _mask
         self._block_size = _block_size
         self._seq_lengths = _seq_lengths
         self._visible = _visible  # the number of visible blocks; None means all
+        self._window = _window  # under which the blocks were predicted, if there was one
         self._tile_size = flex.tile_size(_block_size)
-        self._tiles = flex.in_tiles(_mask, _block_size)
+        self._tiles = flex.in_tiles(_mask, _block_size, _seq_lengths)
         self._flex_blocks: FlexBlocks | None = None  # where blocks may be cut, or listed twice
         self._open_axes = (False, False)  # see `flex.open_axes`
         self._element_masks: dict[
@@ -113,12 +117,15 @@ class BlockPattern:
     def from_flex(cls, block_mask: "BlockMask") -> "BlockPattern":
         """From a FlexAttention `BlockMask` and its `mask_mod`, which decides in partial blocks.
 
-        `mask_mod` is evaluated here, once. If it reads a batch or head index that the block mask
-        broadcasts over, that waits for the first call with each batch size or head count.
+        Its blocks may have any size. `mask_mod` is evaluated here, once. If it reads a batch or
+        head index that the block mask broadcasts over, that waits for the first call with each
+        batch size or head count.
         """
         blocks = flex.blocks_of(block_mask)
         mask = blocks.full + blocks.partial != 0
-        pattern = cls.from_mask(mask, block_mask.BLOCK_SIZE, seq_lengths=block_mask.seq_lengths)
+        sizes = _pair("BLOCK_SIZE", block_mask.BLOCK_SIZE)
+        pattern = cls(mask.contiguous(), sizes, _pair("seq_lengths", block_mask.seq_lengths))
+        pattern._check_lengths(*block_mask.seq_lengths)
         pattern._flex_blocks, pattern._open_axes = blocks, flex.open_axes(blocks)
         if not any(pattern._open_axes) and pattern._masks_for(mask) is None:
             pattern._flex_blocks = None
@@ -139,7 +146,7 @@ class BlockPattern:
         """The same pattern on another device."""
         moved = copy.copy(self)
         moved._mask, moved._luts = self._mask.to(device=device), {}
-        moved._tiles = flex.in_tiles(moved._mask, self._block_size)
+        moved._tiles = flex.in_tiles(moved._mask, self._block_size, self._seq_lengths)
         moved._element_masks = {
             key: x and x.to(moved._mask.device) for key, x in self._element_masks.items()
         }
@@ -182,6 +189,17 @@ class BlockPattern:
             raise ValueError(
                 f"pattern has {tuple(self._mask.shape[2:])} blocks, but seq_lengths "
                 f"{(seq_q, seq_k)} at block_size={self._block_size} need {needed}"
+            )
+
+    def _check_window(self, window: Window) -> None:
+        """Warn if a call sees cells that the prediction's causal mask or window hid."""
+        assert self._window is not None and self._seq_lengths is not None
+        (low, high, _), (seq_q, seq_k) = self._window, self._seq_lengths
+        if high < min(window.max_offset, seq_k - 1) or low > max(window.min_offset, 1 - seq_q):
+            warn_once(
+                "pattern was predicted with a causal mask or window that this call lacks, so "
+                "queries see the hidden keys of its blocks; give attn the same is_causal, window "
+                "and align as predict"
             )
 
     def _table_for(self, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
@@ -244,6 +262,6 @@ def _block_sizes(value: object) -> tuple[int, int]:
     if not all(size > 0 and size % 64 == 0 for size in sizes):
         raise ValueError(
             f"block_size={value!r} is not supported; each side must be a multiple of 64, "
-            "and range_attn takes finer blocks"
+            "and from_flex and range_attn take finer blocks"
         )
     return sizes

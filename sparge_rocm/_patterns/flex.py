@@ -1,6 +1,6 @@
 """FlexAttention's `BlockMask`: its lists, and its `mask_mod` evaluated once into bitmasks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -10,15 +10,13 @@ from torch.overrides import TorchFunctionMode
 from sparge_rocm._core.block_lut import pack_bits, unpack_bits
 from sparge_rocm._core.block_mask import count_listed, true_first
 from sparge_rocm._core.util import cdiv
+from sparge_rocm._patterns.element_masks import ABSENT, WHOLE, ElementMasks
 
 if TYPE_CHECKING:  # importing it takes a second
     from torch.nn.attention.flex_attention import BlockMask
 
 MaskMod = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 Pair = tuple[int, int]
-
-ABSENT, WHOLE = -1, 0
-"""Mask ids of a tile that keeps no cell, and of one that keeps all. Bitmask 0 is all ones."""
 
 _TILES_AT_ONCE = 256
 
@@ -31,25 +29,25 @@ class FlexBlocks(NamedTuple):
     mask_mod: MaskMod
 
 
-class ElementMasks(NamedTuple):
-    mask_ids: torch.Tensor  # int32 [B|1, H|1, Nq, layers, Nk]; a layer for each time listed
-    by_query: torch.Tensor  # bitmasks for `q_to_kv`
-    by_key: torch.Tensor  # and for `kv_to_q`
-
-    def to(self, device: torch.device) -> "ElementMasks":
-        return ElementMasks(*(x.to(device) for x in self))
-
-
 def tile_size(block_size: Pair) -> Pair:
-    """The compute tile that subdivides a block."""
-    return 64 if block_size[0] % 128 else 128, 64 if block_size[1] % 128 else 128
+    """The compute tile. It subdivides a multiple of 64, and element masks cut it to other sizes."""
+    return 64 if block_size[0] % 128 == 64 else 128, 64 if block_size[1] % 128 == 64 else 128
 
 
-def in_tiles(table: torch.Tensor, block_size: Pair) -> torch.Tensor:
-    """A table of blocks as one of tiles. Those of a ragged last block may lie past the end."""
-    for dim, block, tile in zip((2, 3), block_size, tile_size(block_size), strict=True):
+def in_tiles(table: torch.Tensor, block_size: Pair, lengths: Pair | None) -> torch.Tensor:
+    """A table of blocks as one of tiles, each with the greatest entry that it overlaps.
+
+    Without `lengths`, tiles of a ragged last block may lie past the end.
+    """
+    for side, (block, tile) in enumerate(zip(block_size, tile_size(block_size), strict=True)):
         if block != tile:
-            table = table.repeat_interleave(block // tile, dim)
+            dim = 2 + side
+            tokens = table.shape[dim] * block if lengths is None else lengths[side]
+            first = torch.arange(0, tokens, tile, device=table.device)[:, None]
+            last = (first + tile - 1).clamp(max=tokens - 1)
+            steps = torch.arange(0, tile + block - 1, block, device=table.device)
+            overlapped = (first + steps).minimum(last) // block
+            table = table[(slice(None),) * dim + (overlapped,)].amax(dim + 1)
     return table
 
 
@@ -80,41 +78,63 @@ class _Reads(TorchFunctionMode):
 def evaluate(
     blocks: FlexBlocks, block_size: Pair, lengths: Pair, shape: Pair
 ) -> ElementMasks | None:
-    """The cells of `shape` batch items and heads, or None if each block counts once and whole."""
+    """The cells of `shape` batch items and heads, or None if each tile counts once and whole."""
     tile = tile_size(block_size)
-    rows, columns = map(cdiv, lengths, tile)
-    full, partial = (
-        in_tiles(x, block_size)[..., :rows, :columns].expand(*shape, -1, -1) for x in blocks[:2]
+    most, least = (
+        (sign * in_tiles(sign * x, block_size, lengths)).expand(*shape, -1, -1)
+        for sign, x in ((1, blocks.full + blocks.partial), (-1, blocks.full))
     )
-    whole = partial.new_ones(1, *tile, dtype=torch.bool)
+    layers = int(most.max()) if most.numel() else 0
+    listed = torch.arange(layers, device=most.device)[:, None] < most[..., None, :]
+    mask_ids = torch.where(listed, WHOLE, ABSENT).int()
+    whole = most.new_ones(1, *tile, dtype=torch.bool)
     by_query, by_key = [pack_bits(whole)], [pack_bits(whole.mT)]
-    mask_ids = torch.full_like(partial, WHOLE, dtype=torch.int32)
-    for where in partial.nonzero().split(_TILES_AT_ONCE) if partial.any() else ():
-        cells = _cells_of(blocks.mask_mod, where, tile, lengths)
-        # Tiles repeat along a diagonal, so equal ones share a bitmask.
-        words, index = pack_bits(cells).unique(dim=0, return_inverse=True)
-        index = (index + sum(map(len, by_query))).masked_fill(cells.flatten(1).all(1), WHOLE)
-        mask_ids[where.unbind(1)] = index.masked_fill(~cells.flatten(1).any(1), ABSENT).int()
-        by_query.append(words)
-        by_key.append(pack_bits(unpack_bits(words).mT))
-    layers = int((full + partial).max()) if mask_ids.numel() else 0
-    if layers <= 1 and (mask_ids == WHOLE).all():
+    uneven = (most > least).nonzero()
+    for where in uneven.split(_TILES_AT_ONCE) if len(uneven) else ():
+        batch, head, row, column = where.unbind(1)
+        for layer, cells in enumerate(_layers_of(blocks, where, block_size, lengths, layers)):
+            # Tiles repeat along a diagonal, so equal ones share a bitmask.
+            words, index = pack_bits(cells).unique(dim=0, return_inverse=True)
+            index = (index + sum(map(len, by_query))).masked_fill(cells.flatten(1).all(1), WHOLE)
+            index = index.masked_fill(~cells.flatten(1).any(1), ABSENT)
+            mask_ids[batch, head, row, layer, column] = index.int()
+            by_query.append(words)
+            by_key.append(pack_bits(unpack_bits(words).mT))
+    if layers <= 1 and torch.equal(mask_ids == WHOLE, listed):
         return None
-    layer = torch.arange(layers, device=mask_ids.device)[:, None]
-    full, partial, mask_ids = (x[..., None, :] for x in (full, partial, mask_ids))
-    mask_ids = mask_ids.where(layer < full + partial, ABSENT).masked_fill(layer < full, WHOLE)
-    return ElementMasks(mask_ids, torch.cat(by_query), torch.cat(by_key))
+    return ElementMasks.of(mask_ids, torch.cat(by_query), torch.cat(by_key), lengths)
 
 
-def _cells_of(mask_mod: MaskMod, where: torch.Tensor, tile: Pair, lengths: Pair) -> torch.Tensor:
-    """bool [n, *tile] for n (batch, head, row, column). Cells past the end repeat the last."""
+def _layers_of(
+    blocks: FlexBlocks, where: torch.Tensor, block_size: Pair, lengths: Pair, layers: int
+) -> Iterator[torch.Tensor]:
+    """bool [n, *tile] for n (batch, head, row, column): the cells that count once, twice, ...
+
+    Cells past the end repeat the last.
+    """
     batch, head, *corner = where.unbind(1)
-    queries, keys = (
-        (index[:, None] * size + torch.arange(size, device=where.device)).clamp(max=length - 1)
-        for index, size, length in zip(corner, tile, lengths, strict=True)
+    tokens, indices = [], []
+    for index, tile, block, length in zip(
+        corner, tile_size(block_size), block_size, lengths, strict=True
+    ):
+        first = index[:, None] * tile
+        tokens.append((first + torch.arange(tile, device=where.device)).clamp(max=length - 1))
+        indices.append((tokens[-1] if block % tile else first) // block)
+    items, heads = (
+        x[:, None, None] % n for x, n in zip((batch, head), blocks.full.shape, strict=False)
     )
+    full, partial = (
+        x[items, heads, indices[0][..., None], indices[1][:, None]] for x in blocks[:2]
+    )
+    cells = _cells_of(blocks.mask_mod, batch, head, *tokens)
+    for layer in range(layers):
+        yield (full > layer) | (cells & (full + partial > layer))
+
+
+def _cells_of(mask_mod: MaskMod, *indices: torch.Tensor) -> torch.Tensor:
+    """For [n] batch items and heads, [n, rows] queries and [n, columns] keys."""
     over_keys = torch.vmap(mask_mod, in_dims=(None, None, None, 0))
-    cells = torch.vmap(torch.vmap(over_keys, (None, None, 0, None)))(batch, head, queries, keys)
+    cells = torch.vmap(torch.vmap(over_keys, (None, None, 0, None)))(*indices)
     if cells.dtype != torch.bool or cells.dim() != 3:
         raise TypeError(
             f"block_mask's mask_mod returns {cells.dtype} of shape {tuple(cells.shape[3:])}; "

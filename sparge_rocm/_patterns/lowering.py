@@ -1,5 +1,6 @@
 """Slices as a `BlockLut` (loop Q), or as a `KeyIndex` (loop K, or sparse load)."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,7 +9,18 @@ import torch
 from sparge_rocm._core.block_lut import BlockLut, lut_from_pairs
 from sparge_rocm._core.key_index import KeyIndex
 from sparge_rocm._core.util import cdiv
-from sparge_rocm._patterns.slices import Slices, cut, expand, grid, join, order, reach
+from sparge_rocm._patterns.fusing import join
+from sparge_rocm._patterns.slices import (
+    MAX_CUTS,
+    MAX_ENTRIES,
+    Slices,
+    TooLargeError,
+    cut,
+    expand,
+    grid,
+    order,
+    reach,
+)
 
 TILE_COSTS = {128: 1.0, 64: 0.4}
 """The time of a full square tile of each size, forward and backward, as measured on an H200."""
@@ -25,10 +37,17 @@ class Tiling(NamedTuple):
     firsts: torch.Tensor  # its first key tile
     counts: torch.Tensor
     pieces: Slices  # each lies within one tile
+    transposed: bool = False  # all of the above, since tall slices make fewer runs that way
 
     @classmethod
     def best(cls, slices: Slices, lengths: tuple[int, int]) -> "Tiling":
-        return min((cls.of(slices, lengths, x) for x in TILE_COSTS), key=lambda option: option.cost)
+        if transposed := bool(slices.heights.sum() > 4 * slices.widths.sum()):
+            slices, lengths = slices.transposed, lengths[::-1]
+        large, small = TILE_COSTS
+        options = [cls.of(slices, lengths, large)]
+        with contextlib.suppress(TooLargeError):
+            options.append(cls.of(slices, lengths, small))
+        return min(options, key=lambda option: option.cost)._replace(transposed=transposed)
 
     @classmethod
     def of(cls, slices: Slices, lengths: tuple[int, int], block: int) -> "Tiling":
@@ -39,6 +58,7 @@ class Tiling(NamedTuple):
         counts = (stop // block - firsts).clamp(min=0) * (strips.heights == block)
         rest = strips.without_keys(firsts * block, (firsts + counts) * block)
         pieces = join(cut(rest.transposed, k_edges)[0].transposed, (block, block))
+        TooLargeError.check(int(counts.sum()) + pieces.size, MAX_ENTRIES, "entries")
         return cls(block, lengths, owners, firsts, counts, pieces)
 
     @property
@@ -48,33 +68,34 @@ class Tiling(NamedTuple):
     def lower(self) -> tuple[BlockLut, BlockLut]:
         """q_to_kv and kv_to_q."""
         block, pieces = self.block, self.pieces
-        runs, full_keys = expand(self.firsts, self.counts)
-        queries = torch.cat([self.owners[runs], pieces.q_start // block])
-        keys = torch.cat([full_keys, pieces.k_start // block])
+        runs, keys = expand(self.firsts.int(), self.counts)
+        queries = torch.cat([self.owners.int()[runs], pieces.q_start.int() // block])
+        keys = torch.cat([keys, pieces.k_start.int() // block])
         start, stop = pieces.shared_keys
         masked = (pieces.heights < block) | (stop - start < block)  # joining may have filled one
-        mask_ids = torch.cat([torch.full_like(runs, -1), (masked.cumsum(0) - 1).where(masked, -1)])
+        mask_ids = (masked.cumsum(0).int() - 1).where(masked, -1)
+        mask_ids = torch.nn.functional.pad(mask_ids, (len(runs), 0), value=-1)
         pieces = pieces.pick(masked)
         blank = runs.new_zeros(0 if pieces.size else 1, 6)  # kernels need one box to point at
         rows, columns = (cdiv(tokens, block) for tokens in self.lengths)
-        return (
+        luts = (
             lut_from_pairs(queries, keys, mask_ids, rows, torch.cat([pieces.boxes, blank])),
             lut_from_pairs(
                 keys, queries, mask_ids, columns, torch.cat([pieces.transposed.boxes, blank])
             ),
         )
+        return luts[::-1] if self.transposed else luts
 
 
 def fitted(lut: BlockLut, owners: int) -> BlockLut:
     """The LUT, with an empty list for each owner past the last range."""
-    missing = owners - lut.indices.shape[2]
+    missing = owners - lut.counts.shape[2]
     if not torch.compiler.is_compiling() and missing == 0:  # the test would cost a recompilation
         return lut
-    indices, counts = (torch.nn.functional.pad(x, (0, 0, 0, missing)) for x in lut[:2])
-    ids = (
-        None if lut.mask_ids is None else torch.nn.functional.pad(lut.mask_ids, (0, 0, 0, missing))
-    )
-    return BlockLut(indices, counts, ids, lut.boxes)
+    assert lut.starts is not None
+    pad = torch.nn.functional.pad
+    counts, starts = pad(lut.counts, (0, 0, 0, missing)), pad(lut.starts, (0, missing))
+    return BlockLut(lut.indices, counts, lut.mask_ids, lut.boxes, None, starts)
 
 
 _SIZES = (128, 64, 32, 16, 4, 1)  # queries in a group
@@ -86,18 +107,22 @@ _PADDING = 1 / 16  # of a list, that a longer run may add
 
 
 class Grouping(NamedTuple):
-    """A division of the queries into groups of at most `queries`."""
+    """A division of the queries: each span between `bounds`, into groups of at most `queries`."""
 
     slices: Slices
-    edges: torch.Tensor
+    bounds: torch.Tensor
     queries: int
     steps: int
+    strips: int  # of the slices, once they are cut between the groups
 
     @classmethod
-    def best(cls, slices: Slices) -> "Grouping":
-        """The heads are not known yet, so it has to do well both with and without packing."""
-        options = (cls(slices, *x, _steps(slices, x[0])) for x in _divisions(slices))
-        return min(options, key=lambda option: option.cost(1) * option.cost(16))
+    def best(cls, *forms: Slices) -> "Grouping":
+        """For any of several forms of the same cells.
+
+        The heads are not known yet, so it has to do well both with and without packing.
+        """
+        options = (cls(form, *x, *_work(form, *x)) for form in forms for x in _divisions(form))
+        return min(options, key=lambda option: (option.cost(1) * option.cost(16), option.strips))
 
     def cost(self, packed: int) -> float:
         """For one query head, when `packed` of them share each gather."""
@@ -106,7 +131,10 @@ class Grouping(NamedTuple):
         return self.steps * step / packed
 
     def lower(self) -> KeyIndex:
-        edges = self.edges
+        bounds, counts = self.bounds, -(-self.bounds.diff() // self.queries)
+        TooLargeError.check(max(int(counts.sum()), self.strips) - self.slices.size, MAX_CUTS, "cuts")
+        spans, within = expand(torch.zeros_like(counts), counts)
+        edges = torch.cat([bounds[spans] + within * self.queries, bounds[-1:]])
         strips, groups = cut(self.slices, edges)
         widths = strips.widths
         run = next(x for x in _RUNS if (-widths % x).sum() <= _PADDING * widths.sum())
@@ -119,17 +147,17 @@ class Grouping(NamedTuple):
         firsts = torch.cat([start, rest.k_start])
         counts = torch.cat([counts, -(-rest.widths // run)])
         parts = order(sections, firsts)
-        sources, within = expand(torch.zeros_like(counts), counts[parts])
-        sources = parts[sources]
+        sources, within = expand(torch.zeros_like(counts, dtype=torch.int32), counts[parts])
+        sources = parts.int()[sources]
         sizes = edges.new_zeros(2 * len(edges) - 1).index_add_(0, sections + 1, counts)
         ends = sizes.cumsum(0)
         table = torch.stack([edges[:-1], edges[1:], ends[:-1:2], ends[1::2], ends[2::2]], 1)
         # The longest lists start first, so that none of them is left to run alone.
         table = table[(table[:, 2] - table[:, 4]).argsort(stable=True)]
         return KeyIndex(
-            (firsts[sources] + within * run).int(),
+            firsts.int()[sources] + within * run,
             table.int(),
-            box_ids=(sources - strips.size).clamp(min=0).int() if rest.size else None,
+            box_ids=(sources - strips.size).clamp(min=0) if rest.size else None,
             boxes=rest.boxes if rest.size else None,
             group_size=self.queries,
             run_length=run,
@@ -144,16 +172,18 @@ def _divisions(slices: Slices) -> Iterator[tuple[torch.Tensor, int]]:
     """
     bounds = torch.cat([slices.q_start.new_zeros(1), slices.q_start, slices.q_stop]).unique()
     for size in _SIZES:
-        counts = -(-bounds.diff() // size)
-        spans, within = expand(torch.zeros_like(counts), counts)
-        yield torch.cat([bounds[spans] + within * size, bounds[-1:]]), size
+        yield bounds, size
         if (bounds[:-1] % size).any():
-            yield grid(int(bounds[-1]), size, bounds.device).minimum(bounds[-1]), size
+            rounded = torch.cat([bounds - bounds % size, bounds + -bounds % size])
+            yield rounded.minimum(bounds[-1]).unique(), size
 
 
-def _steps(slices: Slices, edges: torch.Tensor) -> int:
-    """Starting a group counts as a step. Slices count at their whole width, even triangles."""
-    first, stop = reach(slices, edges)
-    widths, changes = slices.widths, torch.zeros_like(edges)
-    keys = changes.index_add_(0, first, widths).index_add_(0, stop, -widths).cumsum(0)[:-1]
-    return len(keys) + int((-(-keys // _STEP_KEYS)).sum())
+def _work(slices: Slices, bounds: torch.Tensor, size: int) -> tuple[int, int]:
+    """Steps and strips. Starting a group counts as a step, and a triangle at its whole width."""
+    first, stop = reach(slices, bounds)
+    groups = -(-bounds.diff() // size)
+    widths = slices.widths.minimum(slices.max_offset - slices.min_offset + size)
+    changes = torch.zeros_like(bounds).index_add_(0, first, widths).index_add_(0, stop, -widths)
+    steps = 1 - (-changes.cumsum(0)[:-1] // _STEP_KEYS)
+    before = torch.nn.functional.pad(groups.cumsum(0), (1, 0))
+    return int((groups * steps).sum()), int((before[stop] - before[first]).sum())

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from sparge_rocm._core import checks
+from sparge_rocm._core.util import warn_once
 from sparge_rocm._patterns.slices import FAR, Slices
 
 Ranges = torch.Tensor | Sequence[Sequence[int]]
@@ -81,6 +82,11 @@ def documents(name: str, cu_seqlens: object) -> torch.Tensor:
         )
     steps = edges.diff(prepend=edges.new_zeros(1))
     checks.entries(name, edges, steps < 0, "must be at least 0, and at least the entry before it")
+    if edges[0]:
+        warn_once(
+            f"{name} does not start with 0, so the tokens before its first entry belong to no "
+            "sequence; N sequences need N + 1 edges, as in [0, 100, 300]"
+        )
     return torch.stack([edges[:-1], edges[1:]], 1)
 
 

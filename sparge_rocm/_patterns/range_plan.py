@@ -1,5 +1,6 @@
 """Ranges that are checked and lowered once, for any number of calls."""
 
+import contextlib
 import copy
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,14 +11,17 @@ from sparge_rocm._core.block_lut import BlockLut
 from sparge_rocm._core.device import require_no_capture
 from sparge_rocm._core.key_index import KeyIndex
 from sparge_rocm._patterns import range_arguments
-from sparge_rocm._patterns.lowering import Grouping, Tiling
+from sparge_rocm._patterns.coverage import Coverage
+from sparge_rocm._patterns.fusing import join, join_diagonals, stack
+from sparge_rocm._patterns.lowering import TILE_COSTS, Grouping, Tiling
+from sparge_rocm._patterns.overlap import require_no_overlap
 from sparge_rocm._patterns.range_arguments import MaskTypes, Ranges
-from sparge_rocm._patterns.slices import Slices, find_overlap, join
+from sparge_rocm._patterns.slices import MAX_ENTRIES, Slices, TooLargeError
 
 _FEW_SLICES = 4096  # up to here, launches and waits make a GPU slower at planning than the host
 _PACKINGS = (1, 2, 4, 8, 16, 32, 64, 128)  # query heads for each KV head, as they are priced
 
-_Table = TypeVar("_Table", BlockLut, KeyIndex)
+_Table = TypeVar("_Table", BlockLut, KeyIndex, Coverage)
 
 
 class Tables(NamedTuple):
@@ -26,10 +30,12 @@ class Tables(NamedTuple):
     q_to_kv: BlockLut | None
     kv_to_q: BlockLut | None
     key_index: KeyIndex | None
+    coverage: Coverage | None = None  # of the two LUTs
 
     def copy_to(self, device: torch.device) -> "Tables":
-        q_to_kv, kv_to_q, index = self
-        return Tables(_copy(q_to_kv, device), _copy(kv_to_q, device), _copy(index, device))
+        q_to_kv, kv_to_q, index, coverage = self
+        luts = _copy(q_to_kv, device), _copy(kv_to_q, device)
+        return Tables(*luts, _copy(index, device), _copy(coverage, device))
 
 
 class RangePlan:
@@ -127,26 +133,30 @@ class RangePlan:
         self._lengths = self._furthest[0][2], self._furthest[1][2]
         if tokens is not None:
             self._check_lengths(*tokens)
-        live = given.live.nonzero()[:, 0]
-        slices = given.pick(live).tight()
-        if check_overlap and (clash := find_overlap(slices)):
-            raise ValueError(
-                f"slices {int(live[clash[0]])} and {int(live[clash[1]])} overlap at query "
-                f"{clash[2]}, key {clash[3]}; with check_overlap=False that cell counts twice"
-            )
-        self._tables = {home: _kept_copy(self._lower(join(slices), loop), home)}
+        slices = join_diagonals(join(given.pick(given.live).tight()))
+        TooLargeError.check(slices.cells // max(TILE_COSTS) ** 2, MAX_ENTRIES, "entries")
+        if check_overlap:
+            require_no_overlap(given, slices)
+        self._tables = {home: _kept_copy(self._lower(slices, loop), home)}
 
     def _lower(self, slices: Slices, loop: str) -> Tables:
-        tiling = None if loop == "k" else Tiling.best(slices, self._lengths)
-        grouping = None if loop == "q" else Grouping.best(slices)
-        self._gathers_from = None if grouping is None else 1
-        if tiling is not None and grouping is not None:
-            cheaper = (packed for packed in _PACKINGS if grouping.cost(packed) < tiling.cost)
-            self._gathers_from = next(cheaper, None)
+        """Under "auto", a loop order whose tables would be too large gives way to the other."""
+        stacked, tiling, index = stack(slices), None, None
+        if loop != "k":
+            with contextlib.suppress(*[TooLargeError] * (loop == "auto")):
+                tiling = Tiling.best(stacked or slices, self._lengths)
         self._block = 0 if tiling is None else tiling.block
-        q_to_kv, kv_to_q = (None, None) if tiling is None or self._gathers(1) else tiling.lower()
-        index = None if grouping is None or self._gathers_from is None else grouping.lower()
-        return Tables(q_to_kv, kv_to_q, index)
+        self._gathers_from = None
+        if loop != "q":
+            grouping = Grouping.best(*filter(None, (slices, stacked)))
+            cheaper = (n for n in _PACKINGS if tiling is None or grouping.cost(n) < tiling.cost)
+            if packed := next(cheaper, None):
+                with contextlib.suppress(*[TooLargeError] * (tiling is not None)):
+                    index, self._gathers_from = grouping.lower(), packed
+        if tiling is None or self._gathers(1):
+            return Tables(None, None, index)
+        luts = tiling.lower()
+        return Tables(*luts, index, Coverage.of(*luts, tiling.block))
 
     def _gathers(self, packed: int) -> bool:
         return self._gathers_from is not None and packed >= self._gathers_from

@@ -1,12 +1,29 @@
 """The geometry of slices, on all of them at once."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 FAR = 2**30
 """No position is larger, so that the kernels' sums of two fit in int32."""
+
+MAX_ENTRIES = 150_000_000
+"""In the lists of a plan. Each takes about 50 bytes while it is planned."""
+
+MAX_CUTS = 20_000_000
+"""That one grid makes in the slices. Each takes about 400 bytes while it is planned."""
+
+
+class TooLargeError(ValueError):
+    """Raised before the memory is asked for."""
+
+    @classmethod
+    def check(cls, needed: int, limit: int, what: str) -> None:
+        if needed > limit:
+            raise cls(
+                f"q_ranges and k_ranges need a table of at least {needed:,} {what}, and the limit "
+                f"is {limit:,}; split the queries over several calls"
+            )
 
 
 class Slices(NamedTuple):
@@ -64,6 +81,19 @@ class Slices(NamedTuple):
         start = self.k_start.maximum(self.q_stop - 1 + self.min_offset)
         return start, self.k_stop.minimum(self.q_start + self.max_offset + 1)
 
+    @property
+    def cells(self) -> int:
+        """About how many the tight slices keep together: each box, less two corners."""
+        min_offset, max_offset = self.diagonals
+        below = (min_offset - self.k_start + self.q_stop - 1).double()
+        above = (self.k_stop - 1 - self.q_start - max_offset).double()
+        corners = (below * (below + 1) + above * (above + 1)) / 2
+        return int((self.heights * self.widths - corners).sum())
+
+    def keys_of(self, queries: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The range of keys that one query of each box sees."""
+        return self._replace(q_start=queries, q_stop=queries + 1).shared_keys
+
     def pick(self, which: torch.Tensor) -> "Slices":
         index = which.nonzero()[:, 0] if which.dtype == torch.bool else which
         return Slices(*(x.index_select(0, index) for x in self))
@@ -83,21 +113,23 @@ class Slices(NamedTuple):
         none = start >= stop
         before = self._replace(k_stop=self.k_stop.where(none, start))
         after = self._replace(k_start=self.k_stop.where(none, stop))
-        sides = (side.pick(side.widths > 0) for side in (before, after))
-        return Slices(*map(torch.cat, zip(*sides, strict=True))).tight()
+        return concat(*(side.pick(side.widths > 0) for side in (before, after))).tight()
+
+
+def concat(*parts: Slices) -> Slices:
+    return Slices(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def expand(first: torch.Tensor, counts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each i, the `counts[i]` numbers from `first[i]` on: each number's i, and the number."""
+    """For each i, the `counts[i]` numbers from `first[i]` on: each number's i, and the number.
+
+    They have the dtype of `first`.
+    """
     total = int(counts.sum())
-    if total > FAR:
-        raise ValueError(
-            f"q_ranges and k_ranges need a table of {total} entries, and a plan holds {FAR}; "
-            "split the queries over several calls"
-        )
-    sources = torch.repeat_interleave(counts, output_size=total)
-    shifts = (first - counts.cumsum(0) + counts).index_select(0, sources)
-    return sources, shifts + torch.arange(total, device=counts.device)
+    TooLargeError.check(total, MAX_ENTRIES, "entries")
+    sources = torch.repeat_interleave(counts.to(first.dtype), output_size=total)
+    shifts = (first - counts.cumsum(0) + counts).to(first.dtype).index_select(0, sources)
+    return sources, shifts.add_(torch.arange(total, dtype=first.dtype, device=first.device))
 
 
 def order(*columns: torch.Tensor) -> torch.Tensor:
@@ -123,6 +155,7 @@ def order(*columns: torch.Tensor) -> torch.Tensor:
 def cut(slices: Slices, edges: torch.Tensor) -> tuple[Slices, torch.Tensor]:
     """Cut tight slices at ascending query `edges`. Gives the strips, and the interval of each."""
     first, stop = reach(slices, edges)
+    TooLargeError.check(int((stop - first - 1).sum()), MAX_CUTS, "cuts")
     sources, intervals = expand(first, stop - first)
     strips = slices.pick(sources)
     q_start = strips.q_start.maximum(edges[intervals])
@@ -139,44 +172,3 @@ def reach(slices: Slices, edges: torch.Tensor) -> tuple[torch.Tensor, torch.Tens
 def grid(tokens: int, step: int, device: torch.device) -> torch.Tensor:
     """The edges of the whole blocks that hold `tokens`."""
     return torch.arange(0, tokens + step, step, device=device)
-
-
-def _join_keys(slices: Slices, block: int) -> Slices:
-    """Fuse slices that differ only in key ranges which abut, but not at a multiple of `block`."""
-    if slices.size < 2:
-        return slices
-    slices = slices.pick(order(*_sameness(slices), slices.k_start))
-    joins = (slices.k_start[1:] == slices.k_stop[:-1]) & (slices.k_start[1:] % block != 0)
-    for column in _sameness(slices):
-        joins &= column[1:] == column[:-1]
-    breaks = torch.nn.functional.pad(~joins, (1, 1), value=True)
-    return slices.pick(breaks[:-1])._replace(k_stop=slices.k_stop[breaks[1:]])
-
-
-def join(slices: Slices, block: tuple[int, int] = (FAR, FAR)) -> Slices:
-    """Fuse along the keys and then the queries, within blocks. Every cell keeps its count."""
-    return _join_keys(_join_keys(slices, block[1]).transposed, block[0]).transposed
-
-
-def _sameness(slices: Slices) -> Sequence[torch.Tensor]:
-    return slices.q_start, slices.heights, slices.min_offset, slices.max_offset
-
-
-def find_overlap(slices: Slices) -> tuple[int, int, int, int] | None:
-    """Two tight slices that share a cell, and that cell's query and key."""
-    if slices.size < 2:
-        return None
-    flip = bool(slices.widths.sum() < slices.heights.sum())
-    slices = slices.transposed if flip else slices
-    sources, lines = expand(slices.q_start, slices.heights)
-    starts, stops = slices.pick(sources)._replace(q_start=lines, q_stop=lines + 1).shared_keys
-    by_start = order(lines, starts)
-    sources, lines, starts, stops = (x[by_start] for x in (sources, lines, starts, stops))
-    # If any two ranges of a line overlap, then so do two neighbours in this order.
-    clashes = ((lines[1:] == lines[:-1]) & (starts[1:] < stops[:-1])).nonzero()
-    if not len(clashes):
-        return None
-    at = int(clashes[0])
-    one, other = sorted(sources[at : at + 2].tolist())
-    line, place = int(lines[at]), int(starts[at + 1])
-    return (one, other, place, line) if flip else (one, other, line, place)

@@ -74,7 +74,7 @@ def with_tables(request: Request, cut: Callable[[torch.Tensor], torch.Tensor]) -
     if (block_mask := request.problem.block_mask) is None:
         return request
     masks = request.element_masks
-    masks = masks and masks._replace(mask_ids=cut(masks.mask_ids))
+    masks = masks and masks.part(cut, request.problem)
     return request.with_problem(block_mask=cut(block_mask))._replace(
         element_masks=masks, pattern=None
     )

@@ -84,6 +84,40 @@ def test_a_mask_mod_meets_the_calls_own_masks(lister, block_size):
     lister.differentiates(q, k, v, seen, attn_mask=padding, pattern=pattern, is_causal=True)
 
 
+@pytest.mark.parametrize("block_size", [1, 16, 32, (128, 112), (64, 24), (200, 90)], ids=str)
+def test_blocks_of_any_size(lister, block_size):
+    """Exported, the pattern keeps the same cells, and the reference reads it alike."""
+    if lister.place == "emulator" and block_size != (128, 112):
+        pytest.skip("the emulator takes one case")
+    q, k, v = lister.qkv(210, 270, heads=(2, 1), dim=128, dtype=torch.bfloat16)
+    settings = (lambda b, h, q, k: (k <= q + 60) & (q - k < 40 + 50 * h), 1, 2, 210, 270, q.device)
+    flex, seen = create_block_mask(*settings, BLOCK_SIZE=block_size), create_mask(*settings)
+    pattern = BlockPattern.from_flex(flex)
+    assert_attends(
+        lister.differentiates(q, k, v, seen, pattern=pattern)[:2], q, k, v, pattern=pattern
+    )
+    assert pattern.block_size == flex.BLOCK_SIZE == pattern.to_flex().BLOCK_SIZE
+    assert torch.equal(pattern.to_mask(), flex.to_dense() != 0)
+    assert pattern.density == pytest.approx(flex.to_dense().float().mean().item())
+    assert torch.equal(pattern.to_lut()[1], flex.kv_num_blocks + flex.full_kv_num_blocks)
+    assert torch.equal(create_mask(pattern.to_flex().mask_mod, *settings[1:]), seen)
+
+
+def test_small_blocks_count_as_often_as_they_are_listed():
+    q, k, v = random_qkv(40, 100, dtype=torch.float32)
+    lists = torch.tensor([[[[1, 1, 4], [0, 6, 6], [2, 3, 5]]]], dtype=torch.int32)
+    lengths = torch.tensor([[[3, 2, 0]]], dtype=torch.int32)
+    pattern = BlockPattern.from_flex(
+        BlockMask.from_kv_blocks(
+            lengths, lists, BLOCK_SIZE=16, seq_lengths=(40, 100), compute_q_blocks=False
+        )
+    )
+    counts = torch.zeros(40, 100)
+    counts[:16, 16:32], counts[:16, 64:80], counts[16:32, :16], counts[16:32, 96:] = 2, 1, 1, 1
+    results = TORCH.differentiates(q, k, v, counts, pattern=pattern)
+    assert_attends(results[:2], q, k, v, pattern=pattern)
+
+
 def test_the_lists_decide_before_the_mask_mod():
     q, k, v = random_qkv(128, 300, dtype=torch.float32)
     odd = torch.arange(300) % 2 == 1
@@ -135,9 +169,13 @@ def test_ck_takes_a_flex_mask_of_whole_blocks_only():
         BlockPattern.from_flex(create_block_mask(mod, None, None, 300, 300, "cpu"))
         for mod in (lambda b, h, q, k: q // 128 >= k // 128, causal)
     )
+    small = BlockPattern.from_flex(
+        create_block_mask(whole.to_flex().mask_mod, 1, 1, 300, 300, "cpu", 32)
+    )
     assert torch.equal(whole.to_mask()[0, 0], torch.ones(3, 3, dtype=torch.bool).tril())
     with sparge_rocm.emulator.emulate("gfx942"):
         assert sparge_rocm.backend_for(q, k, v, pattern=whole, backend="ck") == "ck"
+        assert sparge_rocm.backend_for(q, k, v, pattern=small, backend="ck") == "ck"
         assert sparge_rocm.backend_for(q, k, v, pattern=cut) == "triton"
         with pytest.raises(NotImplementedError, match="mask_mod"):
             attn(q, k, v, pattern=cut, backend="ck")
@@ -177,7 +215,6 @@ def test_large_blocks_export():
         (lambda: listed([3]), "lists block 3"),
         (lambda: listed([0], [-1]), "full_kv_indices lists block -1"),
         (lambda: listed([0], None, lambda b, h, q, k: q - k), "must return one bool"),
-        (lambda: create_block_mask(causal, 1, 1, 64, 64, "cpu", 32), "multiple of 64"),
     ],
 )
 def test_malformed_block_masks(make, words):

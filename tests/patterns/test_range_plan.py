@@ -5,18 +5,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support.ranges import block_slices, counts_of, random_slices
+from support.ranges import attended, block_slices, counts_of, random_slices
 
-from sparge_rocm import RangePlan, range_attn
+from sparge_rocm import RangePlan
 
 loops = pytest.mark.parametrize("loop", ["q", "k"])
-
-
-def attended(seq_q, seq_k, *slices, heads=1, **options):
-    """How often a call counts each cell: scores are equal, and each key has its own channel."""
-    q, k = torch.zeros(seq_q, heads, 1), torch.zeros(seq_k, 1, 1)
-    out, lse = range_attn(q, k, torch.eye(seq_k)[:, None], *slices, return_lse=True, **options)
-    return (out * lse.exp()[..., None])[:, -1].round().int()
 
 
 def rows(counts):

@@ -50,10 +50,10 @@ def random_luts(kind, seq_q, seq_k, device):
     mask_ids = torch.arange(entries).masked_fill(full, -1)
     rows = lut_from_pairs(i, j, mask_ids, blocks_q, masks[0])
     columns = lut_from_pairs(j, i, mask_ids, blocks_k, masks[1])
-    gap = [None] * (kind == "bits")  # where the boxes would be
+    if kind == "bits":
+        rows, columns = (lut._replace(boxes=None, bitmasks=lut.boxes) for lut in (rows, columns))
     rows, columns = (
-        BlockLut(*(x.to(device) for x in lut[:3]), *gap, lut.boxes.to(device))
-        for lut in (rows, columns)
+        BlockLut(*(x if x is None else x.to(device) for x in lut)) for lut in (rows, columns)
     )
     return rows, columns, counts[:seq_q, :seq_k]
 

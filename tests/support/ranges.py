@@ -23,6 +23,13 @@ def counts_of(slices, seq_q, seq_k):
     return counts
 
 
+def attended(seq_q, seq_k, *slices, heads=1, **options):
+    """How often a call counts each cell: scores are equal, and each key has its own channel."""
+    q, k = torch.zeros(seq_q, heads, 1), torch.zeros(seq_k, 1, 1)
+    out, lse = range_attn(q, k, torch.eye(seq_k)[:, None], *slices, return_lse=True, **options)
+    return (out * lse.exp()[..., None])[:, -1].round().int()
+
+
 def random_slices(seq_q, seq_k, count, seed=0, step=1):
     """Of every type and scale, in no order, overlapping, and some empty. Ends lie on `step`."""
     rng = random.Random(seed)

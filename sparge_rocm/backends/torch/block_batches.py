@@ -29,17 +29,19 @@ def steps(problem: BlockProblem, lut: BlockLut) -> Iterator[Step]:
     index = torch.arange(lut.counts[..., 0].numel(), device=problem.q.device)
     list_of = index.view(lut.counts.shape[:3]).expand(problem.map_shape[:3]).flatten()
     full, listed, _ = lut.counts.flatten(0, 2)[list_of].long().unbind(1)
-    bound = lut.indices.shape[3] + 1
+    starts = (index * lut.strides[2] if lut.starts is None else lut.starts.flatten())[list_of]
+    bound = lut.indices.shape[-1] + 1
     kinds, order = (listed * bound + full).sort(stable=True)
     distinct, sizes = kinds.unique_consecutive(return_counts=True)
     at_once = common.cells_at_once(problem) // (options.block_m * options.block_n)
     for kind, alike in zip(distinct.tolist(), order.split(sizes.tolist()), strict=True):
         stop, start = divmod(kind, bound)
         for rows in alike.split(max(1, at_once // stop)) if stop else ():
-            tiles = lut.indices.flatten(0, 2)[list_of[rows], :stop].long()
+            entries = starts[rows, None] + torch.arange(stop, device=rows.device)
+            tiles = lut.indices.flatten()[entries].long()
             seen = _seen(problem, real_keys, rows, tiles[:, start:]) if stop > start else None
             if seen is not None and lut.mask_ids is not None:
-                mask_ids = lut.mask_ids.flatten(0, 2)[list_of[rows], start:stop]
+                mask_ids = lut.mask_ids.flatten()[entries[:, start:]]
                 seen &= _element_masks(problem, lut, rows, tiles[:, start:], mask_ids)
             kv_head = rows // (problem.blocks_q * (problem.heads_q // problem.heads_k))
             yield Step(rows, (kv_head[:, None] * problem.blocks_k + tiles).flatten(), seen)

@@ -86,8 +86,16 @@ def store_tokens(
 def lut_index(
     batch: tl.tensor, head: tl.tensor, owner: tl.tensor, lut_batch: tl.tensor, lut_head: tl.tensor
 ) -> tl.tensor:
-    """A list's indices and mask ids start at this times the width, and its counts at 3 times."""
+    """A list's counts start at 3 times this."""
     return (batch * lut_batch + head * lut_head + owner).to(tl.int64)
+
+
+@triton.jit
+def lut_row(index: tl.tensor, starts: tl.tensor) -> tl.tensor:
+    """A list's indices and mask ids start at this times the width. `starts` may be None."""
+    if starts is not None:
+        index = tl.load(starts + index).to(tl.int64)
+    return index
 
 
 @triton.jit

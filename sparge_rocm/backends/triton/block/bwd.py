@@ -27,6 +27,7 @@ from sparge_rocm.backends.triton.common import (
     Operand,
     load_tokens,
     lut_index,
+    lut_row,
     real_keys,
     split_index,
     store_tokens,
@@ -151,6 +152,7 @@ def block_bwd(
     mask_ids: tl.tensor,
     boxes: tl.tensor,
     bitmasks: tl.tensor,
+    starts: tl.tensor,
     lut_batch: tl.tensor,
     lut_head: tl.tensor,
     width: tl.tensor,
@@ -193,19 +195,20 @@ def block_bwd(
             mask_stride,
         )
         index = lut_index(batch, query_head, first // S.own_block, lut_batch, lut_head)
+        list_start = lut_row(index, starts) * width
         for masked in tl.static_range(2):
             dx, dy = common(
                 owner,
                 other_x,
                 other_y,
-                indices + index * width,
+                indices + list_start,
                 tl.load(counts + 3 * index) if masked else 0,
                 tl.load(counts + 3 * index + masked),
                 dx,
                 dy,
                 softcap,
                 None if S.by_key else key_mask,
-                None if mask_ids is None else mask_ids + index * width,
+                None if mask_ids is None else mask_ids + list_start,
                 boxes,
                 bitmasks,
                 masked,

@@ -23,6 +23,7 @@ from sparge_rocm.backends.triton.common import (
     Operand,
     load_tokens,
     lut_index,
+    lut_row,
     of_head,
     real_keys,
     split_index,
@@ -159,6 +160,7 @@ def block_fwd(
     mask_ids: tl.tensor,
     boxes: tl.tensor,
     bitmasks: tl.tensor,
+    starts: tl.tensor,
     lut_batch: tl.tensor,
     lut_head: tl.tensor,
     width: tl.tensor,
@@ -186,6 +188,7 @@ def block_fwd(
     queries = first + tl.arange(0, S.tile_m)
     flat_head, blocks_k = (batch * heads + head).to(tl.int64), tl.cdiv(seq_k, S.block_n)
     flat_row = lut_index(batch, head, first // S.block_m, lut_batch, lut_head)
+    list_start = lut_row(flat_row, starts) * width
     row_scale = scale * softmax.LOG2_E
     if q_scales is not None:
         row_scale *= tl.load(q_scales + flat_head * seq_q + queries, queries < seq_q, 1.0)
@@ -197,8 +200,8 @@ def block_fwd(
         batch,
         head // group,
         flat_head // group,
-        indices + flat_row * width,
-        flat_row * width,
+        indices + list_start,
+        list_start,
         seq_q,
         seq_k,
         min_offset,

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from sparge_rocm.backends.triton.common import lut_index, split_index
+from sparge_rocm.backends.triton.common import lut_index, lut_row, split_index
 from sparge_rocm.backends.triton.sm90 import ring_buffer
 from sparge_rocm.backends.triton.sm90.common import BLOCK
 
@@ -58,6 +58,7 @@ class Source(NamedTuple):
     indices: Any
     counts: Any
     mask_ids: Any
+    starts: Any
     lut_batch: Any
     lut_head: Any
     width: Any
@@ -159,9 +160,9 @@ def load(inbox: Inbox, s: Source, work_counter: gl.tensor, columns: gl.tensor) -
         column = Column(n, sent, stop, batch, split, block)
         for head in range(split * members, (split + 1) * members):
             index = lut_index(batch, head, block, s.lut_batch, s.lut_head)
-            full = gl.load(s.counts + 3 * index)
+            full, row = gl.load(s.counts + 3 * index), lut_row(index, s.starts)
             for i in range(SPLIT * gl.load(s.counts + 3 * index + 1)):
-                at = index * s.width + i // SPLIT
+                at = row * s.width + i // SPLIT
                 part = SPLIT * gl.load(s.indices + at) + i % SPLIT
                 mask_id = gl.where(i // SPLIT < full, -1, 0)
                 if s.mask_ids is not None:

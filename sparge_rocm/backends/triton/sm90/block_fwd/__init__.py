@@ -106,6 +106,7 @@ def block_fwd_sm90(
     mask_ids: gl.tensor,
     boxes: gl.tensor,
     bitmasks: gl.tensor,
+    starts: gl.tensor,
     lut_batch: gl.tensor,
     lut_head: gl.tensor,
     width: gl.tensor,
@@ -166,7 +167,7 @@ def block_fwd_sm90(
             (producer.load, (jobs, keys, values, k, v, pooled_k, pooled_v, indices, width, group)),
             (
                 producer.schedule,
-                (jobs, q, counts, work_counter, rows, seq_q, heads, lut_batch, lut_head),
+                (jobs, q, counts, starts, work_counter, rows, seq_q, heads, lut_batch, lut_head),
             ),
         ],
         [4, 1, 1],

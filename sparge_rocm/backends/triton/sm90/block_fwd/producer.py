@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from sparge_rocm.backends.triton.common import lut_index, split_index
+from sparge_rocm.backends.triton.common import lut_index, lut_row, split_index
 from sparge_rocm.backends.triton.sm90 import ring_buffer
 from sparge_rocm.backends.triton.sm90.common import BLOCK, HALF
 from sparge_rocm.backends.triton.sm90.ring_buffer import Ring
@@ -17,7 +17,7 @@ JOB_SLOTS = gl.constexpr(2)
 class Job(NamedTuple):
     """One row of blocks. A negative `row` means that none is left."""
 
-    row: Any  # the index of its list
+    row: Any  # the `lut_row` of its list
     batch: Any
     head: Any
     block: Any
@@ -73,6 +73,7 @@ def schedule(
     jobs: Jobs,
     q: tma.tensor_descriptor,
     counts: gl.tensor,
+    starts: gl.tensor,
     work_counter: gl.tensor,
     rows: gl.tensor,
     seq_q: gl.tensor,
@@ -88,8 +89,8 @@ def schedule(
     while claim < rows:
         batch, head, from_end = split_index(claim, heads, blocks_q)
         block = blocks_q - 1 - from_end
-        row = lut_index(batch, head, block, lut_batch, lut_head)
-        row_counts = counts + 3 * row
+        index = lut_index(batch, head, block, lut_batch, lut_head)
+        row, row_counts = lut_row(index, starts), counts + 3 * index
         unmasked, kept, listed = (
             gl.load(row_counts),
             gl.load(row_counts + 1),
