@@ -26,6 +26,7 @@ TILE_COSTS = {128: 1.0, 64: 0.4}
 """The time of a full square tile of each size, forward and backward, as measured on an H200."""
 
 _MASKED_COST = 1.15  # of a masked tile, against a full one
+_MOST_TO_HALVE = 2**21  # pieces; with more, it would take gigabytes just to price smaller tiles
 
 
 class Tiling(NamedTuple):
@@ -45,8 +46,9 @@ class Tiling(NamedTuple):
             slices, lengths = slices.transposed, lengths[::-1]
         large, small = TILE_COSTS
         options = [cls.of(slices, lengths, large)]
-        with contextlib.suppress(TooLargeError):
-            options.append(cls.of(slices, lengths, small))
+        if options[0].pieces.size <= _MOST_TO_HALVE:
+            with contextlib.suppress(TooLargeError):
+                options.append(cls.of(slices, lengths, small))
         return min(options, key=lambda option: option.cost)._replace(transposed=transposed)
 
     @classmethod

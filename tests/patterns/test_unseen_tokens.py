@@ -1,7 +1,11 @@
-"""Keys that a pattern shows to no query, and queries that it shows no key, may hold anything."""
+"""Keys that a pattern shows to no query, and queries that it shows no key, may hold anything.
+
+A score that is seen and is not finite must show.
+"""
 
 import functools
 import math
+import random
 
 import pytest
 import torch
@@ -72,12 +76,57 @@ def test_tokens_outside_all_ranges(lister, slices, loop):
         assert_junk_is_harmless(function, *qkv, counts_of(slices, 270, 300), packed=True)
 
 
+@pytest.mark.parametrize("loop", ["q", "k"])
 @pytest.mark.parametrize("seed", range(12))
-def test_tokens_outside_random_ranges(seed):
+def test_tokens_outside_random_ranges(seed, loop):
     slices = random_slices(330, 400, 2 + seed % 4, seed, (1, 64)[seed % 3 == 2])
-    function = functools.partial(range_attn, plan=RangePlan(*slices, loop="q"), return_lse=True)
+    function = functools.partial(range_attn, plan=RangePlan(*slices, loop=loop), return_lse=True)
     qkv = packed_qkv(TORCH, 330, 400, dtype=torch.float32, dim=16)
     assert_junk_is_harmless(function, *qkv, counts_of(slices, 330, 400), packed=True)
+
+
+def assert_bad_scores_show(function, q, k, v, seen, seed):
+    """For packed operands: one channel of a seen key, or of a query that sees, is not finite."""
+    rng, seen = random.Random(seed), seen.to(q.device) != 0
+    query, key = rng.choice(seen.nonzero().tolist())
+    q[..., 0], k[..., 0] = q[..., 0].abs() + 0.1, k[..., 0].abs() + 0.1
+    clean = function(q, k, v)
+    if seed % 2:
+        k[key, :, 0], hit = (math.nan, math.inf)[seed // 2 % 2], seen[:, key]
+    else:
+        q[query, :, 0] = (math.nan, math.inf, -math.inf)[seed // 2 % 3]
+        hit = torch.arange(len(q), device=q.device) == query
+    out, lse = function(q.requires_grad_(), k, v)
+    assert out[hit].isnan().all() and lse[hit].isnan().all()
+    torch.testing.assert_close([out[~hit], lse[~hit]], [x[~hit] for x in clean])
+    assert torch.autograd.grad(out, q, torch.ones_like(out))[0][hit].isnan().any(-1).all()
+
+
+@pytest.mark.parametrize("loop", ["q", "k"])
+@pytest.mark.parametrize("softcap", [0.0, 20.0])
+@pytest.mark.parametrize("seed", range(6))
+def test_a_bad_score_within_ranges_shows(lister, seed, softcap, loop):
+    if lister.place == "emulator" and (seed < 3 or loop == "k" or not softcap):
+        pytest.skip("the emulator takes three cases")
+    slices = random_slices(150, 200, 4, seed)
+    options = {"softcap": softcap, "backend": lister.backend, "return_lse": True}
+    function = functools.partial(range_attn, plan=RangePlan(*slices, loop=loop), **options)
+    with lister.active():
+        qkv = packed_qkv(lister, 150, 200, heads=(1, 1))
+        assert_bad_scores_show(function, *qkv, counts_of(slices, 150, 200), seed)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_bad_score_that_a_mask_mod_keeps_shows(seed):
+    settings = (MASK_MODS["holes"], 1, 1, 150, 200, "cpu")
+    pattern = BlockPattern.from_flex(create_block_mask(*settings, (128, 32)[seed % 2]))
+
+    def function(*packed):
+        results = attn(*(x.transpose(0, 1)[None] for x in packed), pattern=pattern, return_lse=True)
+        return [x[0].transpose(0, 1) for x in results]
+
+    qkv = packed_qkv(TORCH, 150, 200)
+    assert_bad_scores_show(function, *qkv, create_mask(*settings)[0, 0], seed)
 
 
 MASK_MODS = {
