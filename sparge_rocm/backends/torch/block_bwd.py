@@ -45,6 +45,8 @@ def _run(problem: BlockProblem, *gradients: torch.Tensor) -> None:
         else:
             weights = scores.softmax(-1).masked_fill_(scores.amax(-1, keepdim=True) == -math.inf, 0)
             delta = (weights * d_weights).sum(-1, keepdim=True)
+        if (spoilt := lse[step.rows].isnan()).any():  # a cap, or -inf, can hide the cause
+            weights.masked_fill_(spoilt, math.nan)
         delta -= d_lse[step.rows]
         d_scores = d_weights.sub_(delta).mul_(weights).mul_(options.scale)
         d_scores = block_batches.apply_mask(

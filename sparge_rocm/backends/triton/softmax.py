@@ -128,7 +128,7 @@ def apply_mask(
 def cap(scores: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Soft-capped scores, still raw, and their derivative. This comes before any mask."""
     ceiling = softcap * LOG2_E / scale
-    x = scores * (1 / ceiling)
+    x = scores * (1 / ceiling) + scores * 0.0  # or an infinite score would come out finite
     far = 1 - 2 / (tl.exp2(2 * LOG2_E * tl.minimum(x, 20.0, tl.PropagateNan.ALL)) + 1)
     squared = x * x  # near 0 that form of tanh cancels, and the series is exact to fp32
     near = 1 + squared * (squared * (2 / 15) - 1 / 3)
