@@ -48,7 +48,9 @@ class ElementMasks(NamedTuple):
         mask_ids, by_query, by_key, offsets = (x.to(device) for x in self[:4])
         return ElementMasks(mask_ids, by_query, by_key, offsets, self.all_seen, self.empty_rows)
 
-    def part(self, cut: Callable[[torch.Tensor], torch.Tensor], whole: BlockProblem) -> "ElementMasks":
+    def part(
+        self, cut: Callable[[torch.Tensor], torch.Tensor], whole: BlockProblem
+    ) -> "ElementMasks":
         """`cut` takes [B|1, H|1, Nq, ..., Nk]. Keys count as seen if the whole call sees them."""
         if (seen := self._seen(whole)) is None:
             return self._replace(mask_ids=cut(self.mask_ids), all_seen=(_NEVER, -_NEVER))

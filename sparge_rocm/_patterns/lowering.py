@@ -134,7 +134,9 @@ class Grouping(NamedTuple):
 
     def lower(self) -> KeyIndex:
         bounds, counts = self.bounds, -(-self.bounds.diff() // self.queries)
-        TooLargeError.check(max(int(counts.sum()), self.strips) - self.slices.size, MAX_CUTS, "cuts")
+        TooLargeError.check(
+            max(int(counts.sum()), self.strips) - self.slices.size, MAX_CUTS, "cuts"
+        )
         spans, within = expand(torch.zeros_like(counts), counts)
         edges = torch.cat([bounds[spans] + within * self.queries, bounds[-1:]])
         strips, groups = cut(self.slices, edges)

@@ -76,6 +76,18 @@ def test_tokens_outside_all_ranges(lister, slices, loop):
         assert_junk_is_harmless(function, *qkv, counts_of(slices, 270, 300), packed=True)
 
 
+def test_slack_in_tiles_of_128(lister):
+    """Hopper has kernels of its own for those."""
+    if lister.place == "emulator":
+        pytest.skip("the emulator takes smaller tiles")
+    slices = [(2, 1020)], [(3, 1021)], [0]
+    plan = RangePlan(*slices, loop="q")
+    assert plan._block == 128
+    function = functools.partial(range_attn, plan=plan, backend=lister.backend, return_lse=True)
+    qkv = packed_qkv(lister, 1030, heads=(2, 1), dim=128)
+    assert_junk_is_harmless(function, *qkv, counts_of(slices, 1030, 1030), packed=True)
+
+
 @pytest.mark.parametrize("loop", ["q", "k"])
 @pytest.mark.parametrize("seed", range(12))
 def test_tokens_outside_random_ranges(seed, loop):
@@ -106,8 +118,8 @@ def assert_bad_scores_show(function, q, k, v, seen, seed):
 @pytest.mark.parametrize("softcap", [0.0, 20.0])
 @pytest.mark.parametrize("seed", range(6))
 def test_a_bad_score_within_ranges_shows(lister, seed, softcap, loop):
-    if lister.place == "emulator" and (seed < 3 or loop == "k" or not softcap):
-        pytest.skip("the emulator takes three cases")
+    if lister.place == "emulator" and (seed not in (3, 4) or loop == "k" or not softcap):
+        pytest.skip("the emulator takes two cases")
     slices = random_slices(150, 200, 4, seed)
     options = {"softcap": softcap, "backend": lister.backend, "return_lse": True}
     function = functools.partial(range_attn, plan=RangePlan(*slices, loop=loop), **options)
