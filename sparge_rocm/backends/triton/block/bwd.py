@@ -197,7 +197,7 @@ def block_bwd(
         index = lut_index(batch, query_head, first // S.own_block, lut_batch, lut_head)
         list_start = lut_row(index, starts) * width
         for masked in tl.static_range(2):
-            dx, dy = common(
+            dx, dy = _walk(
                 owner,
                 other_x,
                 other_y,
@@ -222,7 +222,7 @@ def block_bwd(
 
 
 @triton.jit
-def common(
+def _walk(
     own: Owner,
     other_x: Operand,
     other_y: Operand,

@@ -217,8 +217,8 @@ def block_fwd(
     threshold = None if pv_thresholds is None else of_head(pv_thresholds, head)
     row_counts = counts + 3 * flat_row
     full, kept = tl.load(row_counts), tl.load(row_counts + 1)
-    state = common(row, k, v, k_scales, seq_k, 0, full, state, S, False, threshold, softcap)
-    state = common(
+    state = _walk(row, k, v, k_scales, seq_k, 0, full, state, S, False, threshold, softcap)
+    state = _walk(
         row,
         k,
         v,
@@ -240,7 +240,7 @@ def block_fwd(
         groups, words = blocks_k * (S.block_n // 32), tl.cdiv(blocks_k, 32)
         fill = Fill(filled + flat_row * words, pooled_biases + row.flat_kv_head * words * S.block_n)
         listed = tl.load(row_counts + 2)
-        state = common(
+        state = _walk(
             row,
             pooled_k,
             pooled_v,
@@ -267,7 +267,7 @@ def block_fwd(
 
 
 @triton.jit
-def common(
+def _walk(
     row: Row,
     k: Operand,
     v: Operand,
