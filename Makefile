@@ -8,7 +8,8 @@ ARGS ?=
 
 RUN := $(VENV)/bin/python
 INSTALL_INPUTS := pyproject.toml setup.py .ci/bootstrap.py \
-	$(wildcard hip_csrc/*.cpp hip_csrc/*.hpp hip_csrc/host/*.hpp)
+	$(wildcard hip_csrc/*.cpp hip_csrc/*.hpp hip_csrc/host/*.hpp) \
+	$(wildcard sparge_rocm/emulator/_timing/*.[ch]pp)
 CXX_FILES := $(shell find hip_csrc sparge_rocm tests -name '*.[ch]pp' -o -name '*.hip')
 CLANG_FORMAT := $(RUN) -c 'from clang_format import clang_format; clang_format()'
 
@@ -33,7 +34,8 @@ format: $(VENV)/.dev
 	@$(CLANG_FORMAT) -i $(CXX_FILES)
 
 clean:
-	rm -rf build dist *.egg-info sparge_rocm/_C.*.so $(VENV)/.demo $(VENV)/.dev
+	rm -rf build dist *.egg-info $(VENV)/.demo $(VENV)/.dev
+	find sparge_rocm -name '*.so' -delete
 
 $(VENV)/.demo: $(INSTALL_INPUTS)
 	$(PYTHON) .ci/bootstrap.py $(VENV) demo

@@ -1,4 +1,4 @@
-"""Build the host extension and, if asked, kernels to ship in the wheel.
+"""Build the two extensions and, if asked, kernels to ship in the wheel.
 
     SPARGE_ROCM_PREBUILD="dtype=bf16 head_dim=128" pip wheel --no-deps .
 
@@ -16,6 +16,7 @@ from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
 HIP_CSRC = Path("hip_csrc")
+TIMING = Path("sparge_rocm/emulator/_timing")
 PREBUILD = os.environ.get("SPARGE_ROCM_PREBUILD", "").split()
 PREBUILD_ARCH = os.environ.get("SPARGE_ROCM_PREBUILD_ARCH", "").replace(",", " ").split()
 PREBUILD_REQUIRES = ["msgpack", "pip", "py-rattler>=0.30", "pyelftools", "tqdm"]  # for codegen/
@@ -49,8 +50,8 @@ def prebuild(directory: Path) -> None:
         sys.exit(f"SPARGE_ROCM_PREBUILD: {error}")
 
 
-def files(*patterns: str) -> list[str]:
-    return sorted(str(path) for pattern in patterns for path in HIP_CSRC.glob(pattern))
+def files(directory: Path, *patterns: str) -> list[str]:
+    return sorted(str(path) for pattern in patterns for path in directory.glob(pattern))
 
 
 setup(
@@ -64,13 +65,20 @@ setup(
     ext_modules=[
         Pybind11Extension(
             "sparge_rocm._C",
-            sources=files("*.cpp"),
-            depends=files("*.hpp", "host/*.hpp"),
+            sources=files(HIP_CSRC, "*.cpp"),
+            depends=files(HIP_CSRC, "*.hpp", "host/*.hpp"),
             include_dirs=[str(HIP_CSRC)],
             libraries=["dl"],
             extra_compile_args=["-Wall", "-Wextra"],
             cxx_std=17,
-        )
+        ),
+        Pybind11Extension(
+            "sparge_rocm.emulator._timing._replay",
+            sources=files(TIMING, "*.cpp"),
+            depends=files(TIMING, "*.hpp"),
+            extra_compile_args=["-Wall", "-Wextra"],
+            cxx_std=17,
+        ),
     ],
     cmdclass={"build_py": BuildPackage},
     setup_requires=PREBUILD_REQUIRES if PREBUILD else [],

@@ -81,13 +81,18 @@ class Kernel:
 
     def occupancy(self, dynamic_lds_bytes: int = 0) -> float:
         """Resident waves per SIMD, as vector registers and LDS allow, at `max_threads`."""
+        waves_per_group = -(-self.max_threads // WAVE_SIZE)
+        groups = self.resident_workgroups(waves_per_group, dynamic_lds_bytes)
+        return groups * waves_per_group / _SIMDS_PER_CU
+
+    def resident_workgroups(self, waves_per_group: int, dynamic_lds_bytes: int = 0) -> int:
+        """How many a compute unit holds at a time."""
         registers = ((self.descriptor.rsrc1 & 0x3F) + 1) * _VECTOR_REGISTER_GRANULE
         waves_per_simd = min(_MAX_WAVES_PER_SIMD, _VECTOR_REGISTERS_PER_SIMD // registers)
-        waves_per_group = -(-self.max_threads // WAVE_SIZE)
         groups = waves_per_simd * _SIMDS_PER_CU // waves_per_group
         if lds_bytes := self.lds_bytes + dynamic_lds_bytes:
             groups = min(groups, _LDS_PER_CU[self.arch] // lds_bytes)
-        return groups * waves_per_group / _SIMDS_PER_CU
+        return groups
 
 
 @dataclass(frozen=True)

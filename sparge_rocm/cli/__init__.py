@@ -22,7 +22,7 @@ _CODEGEN_COMMANDS = {
     "list": "show the instances and which are built",
     "emit": "write the instances' source stubs",
     "build": "compile instances into the cache",
-    "report": "measure registers, LDS, scratch and instructions",
+    "report": "measure registers, LDS, scratch, instructions and modelled cycles",
     "toolchain": "fetch the pinned compiler and headers",
 }
 _TRACEBACK_VARIABLE = "SPARGE_ROCM_TRACEBACK"

@@ -1,14 +1,15 @@
 """Show each instance's registers, LDS, scratch and occupancy, beside CK's own dense kernel.
 
-For gfx942, also count in the emulator the instructions that attention executes for each tile.
+For gfx942, also count in the emulator the instructions that attention executes for each tile,
+and model the cycles of one row of blocks.
 """
 
 import argparse
-from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from sparge_rocm.cli import _selection, _tile_cost
+from sparge_rocm.cli import _cycle_report, _selection, _tile_cost
+from sparge_rocm.cli._table import table
 from sparge_rocm.cli._tile_cost import TileCost
 from sparge_rocm.codegen import _build
 from sparge_rocm.codegen._attention import AttentionSpec, StockDenseSpec
@@ -36,14 +37,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shapes", action="store_true", help="add stock CK at 64 rows, with both MFMA shapes"
     )
+    _cycle_report.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    specs = [_BASELINE, *(_SHAPES_OF_64_ROWS if args.shapes else ()), *_selection.selected(args)]
+    row_of_blocks, chosen = _cycle_report.row_of(args), _selection.selected(args)
+    if args.cycles or args.loop or args.backend != "ck":
+        if args.arch != EMULATED_ARCH or args.no_counts:
+            raise ValueError(
+                f"--cycles, --loop and --backend need --arch {EMULATED_ARCH}, without --no-counts"
+            )
+        print(_cycle_report.alone(chosen, row_of_blocks, args.backend, args.loop, args.jobs))
+        return 0
+
+    specs = [_BASELINE, *(_SHAPES_OF_64_ROWS if args.shapes else ()), *chosen]
     code_objects = _build.build_all(specs, args.arch, args.jobs)
     rows = [_resources(spec, code) for spec, code in zip(specs, code_objects, strict=True)]
     if args.no_counts or args.arch != EMULATED_ARCH:
-        print(_table([_RESOURCE_TITLES, *rows]))
+        print(table([_RESOURCE_TITLES, *rows]))
         return 0
 
     costs = {
@@ -53,8 +64,9 @@ def run(args: argparse.Namespace) -> int:
     }
     for spec, row in zip(specs, rows, strict=True):
         row += _counts(costs.get(spec.name), costs[_BASELINE.name])
-    print(_table([_RESOURCE_TITLES + _COST_TITLES, *rows]))
-    print(_LEGEND)
+    print(table([_RESOURCE_TITLES + _COST_TITLES, *rows]))
+    print(_LEGEND, end="\n\n")
+    print(_cycle_report.beside_others(specs, row_of_blocks))
     return 0
 
 
@@ -70,11 +82,3 @@ def _counts(cost: TileCost | None, baseline: TileCost) -> list[str]:
     counts = (*(cost.instructions[kind] for kind in Category), cost.total)
     ratio = f"{cost.total / baseline.total:.3f}"
     return [*(f"{count:.0f}" for count in counts), ratio, str(cost.least_overlap)]
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-        for name, *cells in rows
-    )

@@ -6,14 +6,12 @@ from typing import NamedTuple
 import torch
 
 from sparge_rocm import BlockPattern, SpargeConfig, attn
-from sparge_rocm.backends.ck.launch import DTYPE_NAMES
 from sparge_rocm.cli import _stock_dense
+from sparge_rocm.cli._row_timing import TILE, dtype_of, random_operands
 from sparge_rocm.codegen._attention import AttentionSpec, StockDenseSpec
 from sparge_rocm.emulator import _trace
 from sparge_rocm.emulator._assembly import Category
 from sparge_rocm.emulator._device import Controls, Emulator, Launch, emulate_with
-
-TILE = 128
 
 _KEPT = (True, False, False, True, False)  # 40%, repeated along the row
 _JENGA_REPEATS = 13  # enough to include one more 64-entry read of the map
@@ -59,25 +57,13 @@ def _least_overlap(launch: Launch) -> int:
     return min(mfmas for load, mfmas in overlaps if load.mnemonic.startswith("buffer_load_dword"))
 
 
-def _operands(
-    rows: int, blocks: int, head_dim: int, dtype: torch.dtype
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    q, k, v = (
-        torch.randn(1, 1, tokens, head_dim, generator=generator).to(dtype)
-        for tokens in (rows, blocks * TILE, blocks * TILE)
-    )
-    return q, k, v
-
-
 def _run_stock(gpu: Emulator, spec: StockDenseSpec, repeats: int) -> None:
-    operands = _operands(spec.block_m, repeats * sum(_KEPT), 128, torch.float16)
+    operands = random_operands(spec.block_m, repeats * sum(_KEPT), 128, torch.float16)
     _stock_dense.attend(gpu, spec, *operands)
 
 
 def _run_sparse(spec: AttentionSpec, repeats: int) -> None:
     kept = torch.tensor(_KEPT * repeats)
-    dtype = next(dtype for dtype, name in DTYPE_NAMES.items() if name == spec.dtype)
     names = ("block_m", "pipeline", "pv_skip", "quant", "fill")
     choices = {name: getattr(spec, name) for name in names}
     # A pattern is never filled in. Instead, padding drops the blocks, and leaves nothing to fill.
@@ -85,7 +71,7 @@ def _run_sparse(spec: AttentionSpec, repeats: int) -> None:
         choices |= {"topk": 0.0, "predictor": "mean", "dense_tokens": [(0, None)]}
     pattern = BlockPattern.from_mask(kept[None, None, None], (spec.block_m, TILE))
     attn(
-        *_operands(spec.block_m, len(kept), spec.head_dim, dtype),
+        *random_operands(spec.block_m, len(kept), spec.head_dim, dtype_of(spec)),
         pattern=None if spec.fill else pattern,
         config=SpargeConfig(pv_threshold=_NEVER_FIRES, **choices),
         # Key padding selects the masked instance, and leaves the kept tiles full.

@@ -13,6 +13,8 @@ class Controls:
     workgroups: Callable[[str, Shape], Iterable[int]] | None = None
     # Keep each wave's instructions, in order.
     trace: bool = False
+    # Given a kernel's name, whether to model its cycles.
+    timed: Callable[[str], bool] | None = None
     # Given an instruction, the text to execute in its place.
     edit: Edit | None = None
     # A wave that executes more is taken to be in an endless loop.

@@ -5,10 +5,11 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
+from .._core import checks
 from .._core.device import simulated_device
 from . import _hip
 from ._assembly import Instruction
@@ -18,6 +19,7 @@ from ._findings import Finding, Kind
 from ._memory import Region
 from ._program import ARCH, Function, load_module, program_of
 from ._scheduler import Scheduler
+from ._timing import LaunchTimer, Timing
 
 __all__ = ["Controls", "Emulator", "Launch", "emulate", "emulate_with"]
 
@@ -33,6 +35,7 @@ class Launch:
     grid: Shape
     instructions: Counter[str] = field(default_factory=Counter, repr=False)
     _traces: dict[tuple[int, int], list[Instruction]] = field(default_factory=dict, repr=False)
+    timing: Timing | None = field(default=None, repr=False)  # with `emulate(timing=True)`
 
 
 class Emulator:
@@ -90,6 +93,7 @@ class Emulator:
             program = program.edited(self._controls.edit)
         dispatch = Dispatch(program, geometry, arguments, self._tensors)
         launch = Launch(program.kernel.name, geometry.grid)
+        position = len(self.launches)
         self.launches.append(launch)
 
         def report(kind: Kind, at: Instruction, detail: str) -> None:
@@ -99,15 +103,24 @@ class Emulator:
                 self.findings.append(finding)
 
         per_group = geometry.waves_per_group
+        timer = None
+        if self._controls.timed and self._controls.timed(launch.kernel):
+            resident = program.kernel.resident_workgroups(per_group, geometry.shared_bytes)
+            timer = LaunchTimer(dispatch.regions, per_group, resident)
         for batch in self._batches(launch, per_group * program.registers.count):
-            scheduler = Scheduler(program, batch, per_group, report, self._controls)
+            recording = timer.start_batch() if timer else None
+            scheduler = Scheduler(program, batch, per_group, report, self._controls, recording)
             with dispatch.float_mode():
-                scheduler.run(dispatch.start(batch, report))
+                scheduler.run(dispatch.start(batch, report, recording))
+            if timer and recording:
+                timer.end_batch(recording)
             for block, waves in scheduler.executions.items():
                 for step in block.steps:
                     launch.instructions[step.instruction.mnemonic] += waves
             for slot, trace in enumerate(scheduler.traces):
                 launch._traces[batch[slot // per_group], slot % per_group] = trace
+        if timer:
+            self.launches[position] = replace(launch, timing=timer.finish(math.prod(launch.grid)))
 
     def _batches(self, launch: Launch, registers_per_group: int) -> Iterator[Sequence[int]]:
         everything = range(math.prod(launch.grid))
@@ -120,11 +133,15 @@ class Emulator:
         return (workgroups[first : first + size] for first in range(0, len(workgroups), size))
 
 
-def emulate(arch: str = ARCH) -> AbstractContextManager[Emulator]:
-    """Within this block, the `ck` and `triton` back ends run their GPU code on CPU tensors."""
+def emulate(arch: str = ARCH, *, timing: bool = False) -> AbstractContextManager[Emulator]:
+    """Within this block, the `ck` and `triton` back ends run their GPU code on CPU tensors.
+
+    With `timing`, each launch also gets its cycles on a model of an MI300X's compute unit.
+    """
     if arch != ARCH:
         raise ValueError(f"arch={arch!r} cannot be emulated; the emulator runs {ARCH!r}")
-    return emulate_with(Controls())
+    checks.flag("timing", timing)
+    return emulate_with(Controls(timed=(lambda kernel: True) if timing else None))
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from ._findings import EmulationError, Report
 from ._memory import POISON, Array, GlobalMemory, Region, poisoned
 from ._program import Program
 from ._races import wave_set
-from ._spaces import LANE, LANES, Spaces
+from ._spaces import LANE, LANES, Listener, Spaces
 from ._waves import Waves, pack_lanes
 
 Shape = tuple[int, int, int]
@@ -74,14 +74,16 @@ class Dispatch:
         self._kernarg = self._kernarg_segment(arguments)
         self._packet = self._dispatch_packet()
         own = [Region.of_array(self._kernarg), Region.of_array(self._packet), program.image]
-        self._memory = GlobalMemory([*tensors, *own])
+        self.regions = [*tensors, *own]
+        self._memory = GlobalMemory(self.regions)
 
-    def start(self, workgroups: Sequence[int], report: Report) -> Waves:
+    def start(self, workgroups: Sequence[int], report: Report, listener: Listener | None) -> Waves:
         """Workgroups are numbered with x fastest."""
         per_group = self._geometry.waves_per_group
         spaces = Spaces(
             self._memory,
             report,
+            listener,
             groups=len(workgroups),
             waves_per_group=per_group,
             lds_bytes=self._lds_bytes,

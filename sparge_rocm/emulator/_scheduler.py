@@ -10,6 +10,7 @@ from ._controls import Controls
 from ._findings import EmulationError, Report, describe
 from ._isa import Step
 from ._program import Block, Program
+from ._timing import Recording
 from ._waves import Waves
 
 
@@ -23,12 +24,14 @@ class Scheduler:
         waves_per_group: int,
         report: Report,
         controls: Controls,
+        recording: Recording | None,
     ) -> None:
         self._program = program
         self._workgroups = workgroups
         self._waves_per_group = waves_per_group
         self._report = report
         self._controls = controls
+        self._recording = recording
         self.executions: Counter[Block] = Counter()
         slots = range(len(workgroups) * waves_per_group if controls.trace else 0)
         self.traces: list[list[Instruction]] = [[] for _ in slots]
@@ -61,6 +64,8 @@ class Scheduler:
             accesses = step.execute(waves)
             for request in step.requests:
                 counters.issue(request, accesses or ())
+            if step.requests and self._recording:
+                self._recording.end_access()
         self._check_hazards(block, waves)
         self._record(block, waves)
         return block.steps[-1]
@@ -85,6 +90,8 @@ class Scheduler:
                 f"{self._controls.instruction_limit} instructions and is at "
                 f"{describe(block.steps[-1].instruction)}"
             )
+        if self._recording:
+            self._recording.end_block(block, waves.slots)
         if self.traces:
             instructions = [step.instruction for step in block.steps]
             for slot in waves.slots:

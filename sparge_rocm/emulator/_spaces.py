@@ -1,14 +1,28 @@
 """The three address spaces as a batch of workgroups sees them, with their bounds checks."""
 
+from typing import Protocol
+
 import numpy as np
 
-from ._assembly import Instruction
+from ._assembly import Category, Instruction
 from ._findings import Report
 from ._memory import Array, Cells, GlobalMemory, poisoned
 from ._races import IDLE, Access, AccessKind, RaceDetector
 
 LANES = 64
 LANE = np.arange(LANES)
+
+
+class Listener(Protocol):
+    """Is told the addresses of every access by a vector instruction."""
+
+    def touch_global(self, addresses: Array, size: int, valid: Array | None) -> None: ...
+
+    def touch_scratch(
+        self, slots: Array, offsets: Array, size: int, valid: Array | None
+    ) -> None: ...
+
+    def touch_lds(self, offsets: Array, size: int, kind: AccessKind) -> None: ...
 
 
 class Spaces:
@@ -22,6 +36,7 @@ class Spaces:
         self,
         memory: GlobalMemory,
         report: Report,
+        listener: Listener | None,
         *,
         groups: int,
         waves_per_group: int,
@@ -30,6 +45,7 @@ class Spaces:
     ) -> None:
         self.races = RaceDetector(waves_per_group, report)
         self._report = report
+        self._listener = listener
         self._memory = memory
         self._lds_bytes = lds_bytes
         self._scratch_bytes = scratch_bytes
@@ -42,22 +58,17 @@ class Spaces:
     def in_global(
         self, at: Instruction, addresses: Array, size: int, active: Array | None, writing: bool
     ) -> Cells:
-        wanted = addresses if active is None else addresses[active]
-        allowed = self._memory.allowed(wanted, size, writing)
-        if allowed is None:
-            return Cells(addresses, size, active)
-        detail = self._memory.explain(int(wanted[~allowed][0]), size, writing)
-        self._report("out of bounds", at, detail)
-        if active is None:
-            return Cells(addresses, size, allowed)
-        valid = active.copy()
-        valid[active] = allowed
+        valid = self._allowed(at, addresses, size, active, writing)
+        if self._listener and at.category is Category.MEMORY:
+            self._listener.touch_global(addresses, size, valid)
         return Cells(addresses, size, valid)
 
     def in_scratch(
         self, at: Instruction, slots: Array, offsets: Array, size: int, active: Array | None
     ) -> Cells:
         valid = self._within(at, "scratch", self._scratch_bytes, offsets, size, active)
+        if self._listener:
+            self._listener.touch_scratch(slots, offsets, size, valid)
         return Cells(self._scratch_bases[slots] + offsets, size, valid)
 
     def in_lds(
@@ -74,7 +85,24 @@ class Spaces:
         valid = self._within(at, "LDS", self._lds_bytes, offsets, size, active)
         used = (offsets if valid is None else np.where(valid, offsets, IDLE)).astype(np.int32)
         access = self.races.record(at, kind, slots, used, size, data)
+        if self._listener:
+            self._listener.touch_lds(used, size, kind)
         return Cells(self._lds_bases[slots] + offsets, size, valid), access
+
+    def _allowed(
+        self, at: Instruction, addresses: Array, size: int, active: Array | None, writing: bool
+    ) -> Array | None:
+        wanted = addresses if active is None else addresses[active]
+        allowed = self._memory.allowed(wanted, size, writing)
+        if allowed is None:
+            return active
+        detail = self._memory.explain(int(wanted[~allowed][0]), size, writing)
+        self._report("out of bounds", at, detail)
+        if active is None:
+            return allowed
+        valid = active.copy()
+        valid[active] = allowed
+        return valid
 
     def _within(
         self,

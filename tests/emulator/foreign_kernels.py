@@ -5,52 +5,41 @@ import struct
 
 import torch
 
-from sparge_rocm.codegen import _pins, _toolchain
-from sparge_rocm.codegen._code_object import CodeObject
+from sparge_rocm.cli._amd_assembly import HEAD_DIM, amd_assembly, amd_code_object
+from sparge_rocm.codegen import _build, _sources
+from sparge_rocm.codegen._attention import StockDenseSpec
 
-HEAD_DIM = 128
+__all__ = ["HEAD_DIM", "amd_assembly", "amd_code_object", "stock_ck_d64"]
 
-
-def amd_code_object(name):
-    """One of AMD's prebuilt attention kernels for the MI300X, which come with CK's headers."""
-    directory = _toolchain.ensure(_pins.CK) / "aiter_meta/hsa/gfx942/fmha_v3_fwd/MI300"
-    return (directory / f"{name}.co").read_bytes()
+_ROUNDING = "CK_TILE_FLOAT_TO_BFLOAT16_DEFAULT"
+_TRUNCATE = 2
 
 
-def amd_assembly(gpu, name, q, k, v):
-    """Run one of aiter's bf16 kernels on contiguous [1, H, S, 128] tensors; return (out, lse)."""
-    code = amd_code_object(name)
-    kernel = CodeObject.parse(code).kernel()
-    _, heads, length, _ = q.shape
-    causal = "causal" in name
-    out, lse = torch.full_like(q, math.nan), torch.full(q.shape[:3], math.nan)
-    row_bytes = 2 * HEAD_DIM
-    values = {
-        "R": out.data_ptr(),
-        "Q": q.data_ptr(),
-        "K": k.data_ptr(),
-        "V": v.data_ptr(),
-        "LSE": lse.data_ptr(),
-        "scalar": int.from_bytes(struct.pack("<f", HEAD_DIM**-0.5), "little"),
-        "seq_len": length,
-        "kv_seq_len": length,
-        "Ts": 256 * row_bytes,
-        "gqa": heads // k.shape[1],
-        "msk_opt": 3 if causal else 5,
-        "lse": 1,
-        "qk_head_dim": HEAD_DIM,
-        "v_head_dim": HEAD_DIM,
-        "q_head_num": heads,
-        "lse_Hs": 4 * length,
-    }
-    for prefix, tensor in (("", q), ("k_", k), ("v_", v), ("r_", out)):
-        for suffix, stride in zip(("Bs", "Hs", "Seqs"), tensor.stride(), strict=False):
-            values[prefix + suffix] = 2 * stride
-    arguments = [
-        values.get(argument[".name"], 0).to_bytes(argument[".size"], "little")
-        for argument in kernel.metadata[".args"]
-    ]
-    grid = (-(-length // (512 if causal else 256)), heads, 1)
-    with gpu.memory([q, k, v], [out, lse]):
-        gpu.launch(code, kernel.name, grid, 512, 0, arguments)
-    return out, lse
+def stock_ck_d64(gpu, q, k, v, causal=False):
+    """CK's dense kernel as aiter builds it for bf16 at d = 64, on [1, 1, S, 64] tensors.
+
+    A causal mask aligns bottom-right. It writes no lse, which CK would finish in fp64.
+    """
+    spec = StockDenseSpec()
+    header = (_sources.HIP_CSRC / spec.header).read_text()
+    for old, new in {
+        "ck::fp16_t": "ck::bf16_t",
+        "128, 32, 128, 32, 128": "64, 32, 64, 32, 64",
+        "Mask<false>": f"Mask<{str(causal).lower()}>",
+        "== 128": f"== {144 if causal else 128}",
+    }.items():
+        assert old in header
+        header = header.replace(old, new)
+    source = spec.source.replace(f'#include "{spec.header}"', header.replace("#pragma once", ""))
+    flags = [f"-U{_ROUNDING}", f"-D{_ROUNDING}={_TRUNCATE}"]
+    code = _build.compile_source("stock_ck_d64", source, flags=flags)
+    out = torch.empty_like(q)
+    arguments = struct.pack(
+        "<4Q 6i f 4i 16x",
+        *(tensor.data_ptr() for tensor in (q, k, v, out)),
+        *(q.shape[2], k.shape[2], 64, 64, 1, 1, math.log2(math.e) / 8, 64, 64, 64, 64),
+    )
+    arguments += struct.pack("<4x 3i 36x", -1, 0, 2) if causal else bytes(36)
+    with gpu.memory((q, k, v), (out,)):
+        gpu.launch(code, spec.name, (1, q.shape[2] // spec.block_m, 1), 256, 0, [arguments])
+    return out

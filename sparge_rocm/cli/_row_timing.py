@@ -1,0 +1,137 @@
+"""Run one row of blocks through an attention kernel, in the emulator's timing model."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from sparge_rocm import BlockPattern, SpargeConfig, attn
+from sparge_rocm.backends.ck.launch import DTYPE_NAMES
+from sparge_rocm.cli import _amd_assembly, _stock_dense
+from sparge_rocm.codegen._attention import AttentionSpec, StockDenseSpec
+from sparge_rocm.emulator._device import Controls, Emulator, Launch, emulate_with
+from sparge_rocm.emulator._findings import Finding
+from sparge_rocm.emulator._timing import Timing
+
+TILE = 128
+
+# One channel of Q and K sets each block's level of scores, and so which are kept and skipped.
+_QUERY_LEVEL = 8.0
+_WEAK_LEVEL = -40.0  # 40 in log2 units at d = 128
+_DROPPED_STEP = -2.0  # below the weakest kept block
+_PV_THRESHOLD = 20.0
+
+
+@dataclass(frozen=True)
+class Row:
+    """`tiles` blocks of 128 keys are kept. An instance ignores what it has no means to do."""
+
+    tiles: int = 64
+    kept: float = 1.0  # their share of all blocks; an instance with fill stands in for the others
+    masked: float = 0.0  # the share of them that have a padded key
+    skipped: float = 0.0  # the share of them that PV-skip finds negligible
+
+    def __post_init__(self) -> None:
+        if not 0.01 <= self.kept <= 1:
+            raise ValueError(f"kept={self.kept} must be a share from 0.01 to 1")
+        for name in ("masked", "skipped"):
+            if not 0 <= (share := getattr(self, name)) <= 1:
+                raise ValueError(f"{name}={share} must be a share from 0 to 1")
+
+
+class RowTiming(NamedTuple):
+    launch: Launch
+    timing: Timing
+    tile_cycles: float  # of a compute unit for each 128 x 128 kept cells, everything included
+    findings: list[Finding]
+
+
+def time_instance(spec: AttentionSpec | StockDenseSpec, row: Row, backend: str = "ck") -> RowTiming:
+    """With `backend="triton"`, the kernel that serves the call which `spec` would."""
+    if isinstance(spec, StockDenseSpec):
+        operands = random_operands(spec.block_m, row.tiles, 128, torch.float16)
+        return time_run(lambda gpu: _stock_dense.attend(gpu, spec, *operands), spec.block_m, row)
+    kernel = spec.name if backend == "ck" else "block_fwd"
+    return time_run(lambda _: _attend(spec, row, backend), spec.block_m, row, kernel)
+
+
+def time_assembly(row: Row, variant: str = "rtna") -> RowTiming:
+    """AMD's dense bf16 kernel at d = 128. `variant` is how it rounds: rtna, rtne or rtz."""
+    rows, name = _amd_assembly.BLOCK_M, f"fwd_hd128_bf16_{variant}"
+    operands = random_operands(rows, row.tiles, _amd_assembly.HEAD_DIM, torch.bfloat16)
+    run = lambda gpu: _amd_assembly.amd_assembly(gpu, name, *operands)  # noqa: E731
+    return time_run(run, rows, row, allow_amd_practice=True)
+
+
+def time_run(
+    run: Callable[[Emulator], object],
+    rows: int,
+    row: Row,
+    kernel: str | None = None,
+    allow_amd_practice: bool = False,
+) -> RowTiming:
+    """Time the one launch that `run` makes for `rows` queries, or the one of that name."""
+    controls = Controls(
+        timed=lambda name: kernel in (None, name), allow_amd_practice=allow_amd_practice
+    )
+    with emulate_with(controls) as gpu:
+        run(gpu)
+    ((launch, timing),) = ((each, each.timing) for each in gpu.launches if each.timing)
+    tiles = rows / TILE * row.tiles / math.prod(launch.grid)  # of one workgroup
+    return RowTiming(launch, timing, timing.cycles / tiles, gpu.findings)
+
+
+def random_operands(
+    rows: int, blocks: int, head_dim: int, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (
+        torch.randn(1, 1, tokens, head_dim, generator=generator).to(dtype)
+        for tokens in (rows, blocks * TILE, blocks * TILE)
+    )
+    return q, k, v
+
+
+def dtype_of(spec: AttentionSpec) -> torch.dtype:
+    return next(dtype for dtype, name in DTYPE_NAMES.items() if name == spec.dtype)
+
+
+def _spread(count: int, among: int) -> torch.Tensor:
+    """bool [among], with `count` evenly spaced and the last one true."""
+    return (torch.arange(among + 1) * count // among).diff() > 0
+
+
+def _attend(spec: AttentionSpec, row: Row, backend: str) -> None:
+    blocks = round(row.tiles / row.kept)
+    kept = _spread(row.tiles, blocks)
+    positions = kept.nonzero()[:, 0]
+    weak = positions[_spread(round(row.skipped * row.tiles), row.tiles)]
+    levels = torch.zeros(blocks)
+    levels[weak] = _WEAK_LEVEL
+    levels[~kept] = levels.min() + _DROPPED_STEP
+    q, k, v = random_operands(spec.block_m, blocks, spec.head_dim, dtype_of(spec))
+    q[..., 0], k[..., 0] = _QUERY_LEVEL, levels.repeat_interleave(TILE)
+
+    # Key padding selects the masked instance. Fill and 8 bits do so by themselves.
+    real = torch.ones(blocks, TILE, dtype=torch.bool)
+    real[positions[row.tiles - round(row.masked * row.tiles) :], -1] = False
+    pads = spec.masked and (row.masked > 0 or not (spec.fill or spec.quant != "none"))
+
+    names = ("block_m", "pipeline", "pv_skip", "quant", "fill")
+    choices = {name: getattr(spec, name) for name in names}
+    if spec.fill:  # A pattern is never filled in, and nor is a call with topk=1.
+        choices |= {"predictor": "mean", "attention_sink": False, "keep_diagonal": False}
+        choices |= {"topk": (row.tiles + 0.5) / blocks if blocks > row.tiles else 0.0}
+        choices |= {"dense_tokens": [] if blocks > row.tiles else [(0, None)]}
+    pattern = BlockPattern.from_mask(kept[None, None, None], (spec.block_m, TILE))
+    attn(
+        q,
+        k,
+        v,
+        pattern=None if spec.fill else pattern,
+        config=SpargeConfig(pv_threshold=_PV_THRESHOLD, **choices),
+        attn_mask=real.view(1, 1, 1, -1) if pads else None,
+        backend=backend,
+    )

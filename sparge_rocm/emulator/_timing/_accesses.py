@@ -1,0 +1,79 @@
+"""What an access costs, given its lanes' addresses. Arrays are [waves, lanes]."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from .._memory import Array
+from .._races import IDLE, AccessKind
+from .._spaces import LANE, LANES
+from . import _parameters as p
+
+_READ_128_PHASES = np.array(
+    [
+        [half + first + lane for first in quads for lane in range(4)]
+        for half in (0, LANES // 2)
+        for quads in p.LDS_READ_128_QUADS
+    ]
+)
+
+
+class Lookup(NamedTuple):
+    """Wave w needs the L1 for `cycles[w]`, and the lines `lines[starts[w] : starts[w + 1]]`."""
+
+    cycles: Array
+    starts: Array
+    lines: Array
+
+
+def bank_cycles(offsets: Array, size: int, kind: AccessKind) -> Array:
+    """For each wave, the cycles that LDS's banks take. `offsets` is int32."""
+    return _of_waves(offsets.tobytes(), size, kind)
+
+
+@lru_cache(maxsize=1024)
+def _of_waves(offsets: bytes, size: int, kind: AccessKind) -> Array:
+    rows = np.frombuffer(offsets, f"V{4 * LANES}").tolist()
+    return np.array([_of_wave(row, size, kind) for row in rows])
+
+
+@lru_cache(maxsize=8192)
+def _of_wave(offsets: bytes, size: int, kind: AccessKind) -> int:
+    """Lanes are served in phases, each as long as its busiest bank. Those that name the same
+    dword share a cycle, unless they are atomic."""
+    dwords = 1 << (max(size, 4) // 4 - 1).bit_length()
+    phases = LANE.reshape(-1, p.LDS_BANKS // dwords)
+    if kind == "read" and dwords == 4:
+        phases = _READ_128_PHASES
+    starts = np.frombuffer(offsets, np.int32)[phases, None]
+    words = np.where(starts == IDLE, IDLE, starts // 4 + np.arange(max(size // 4, 1)))
+    words = np.sort(words.reshape(len(phases), -1))
+    served = words != IDLE if kind == "atomic" else _firsts(words)
+    banks = words % p.LDS_BANKS + p.LDS_BANKS * np.arange(len(phases))[:, None]
+    loads = np.bincount(banks[served], minlength=len(phases) * p.LDS_BANKS)
+    return int(loads.reshape(len(phases), -1).max(axis=1, initial=1).sum())
+
+
+def look_up(addresses: Array, size: int) -> Lookup:
+    """`addresses` may hold several pieces of an access side by side, each of `size` bytes."""
+    active = addresses != IDLE
+    last_bytes = np.where(active, addresses + (size - 1), IDLE)
+    touched = np.sort(np.concatenate([addresses, last_bytes], axis=1))
+    cycles = np.full(len(addresses), p.L1_SCATTERED_CYCLES)
+    if size <= 4 and addresses.shape[1] == LANES:
+        quads = addresses.reshape(len(addresses), -1, 4)
+        highest = quads.max(axis=2, keepdims=True)
+        adjacent = ((highest - quads < 16) | (quads == IDLE)).all(axis=(1, 2))
+        cycles[adjacent] = p.L1_ADJACENT_CYCLES
+    cycles = np.maximum(cycles, _firsts(touched // p.L1_BYTES_PER_CYCLE).sum(axis=1))
+    lines = touched // p.LINE_BYTES
+    distinct = _firsts(lines)
+    return Lookup(cycles, np.concatenate([[0], distinct.sum(axis=1).cumsum()]), lines[distinct])
+
+
+def _firsts(rows: Array) -> Array:
+    """Marks the first of each value in sorted rows, other than IDLE."""
+    firsts: Array = rows != IDLE
+    firsts[:, 1:] &= rows[:, 1:] != rows[:, :-1]
+    return firsts
