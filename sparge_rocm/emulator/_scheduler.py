@@ -65,7 +65,7 @@ class Scheduler:
             for request in step.requests:
                 counters.issue(request, accesses or ())
             if step.requests and self._recording:
-                self._recording.end_access()
+                self._recording.end_access(step.instruction, len(waves))
         self._check_hazards(block, waves)
         self._record(block, waves)
         return block.steps[-1]

@@ -2,9 +2,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from emulator.foreign_kernels import amd_code_object
 from toy_kernel import ToySpec
 
-from sparge_rocm.cli._amd_assembly import amd_code_object
 from sparge_rocm.codegen._build import build
 from sparge_rocm.codegen._code_object import CodeObject
 

@@ -19,8 +19,10 @@ ROOT = Path(__file__).parents[2]
 
 USE = """
 import sys, torch, sparge_rocm, sparge_rocm._C
+from sparge_rocm.emulator._timing import _replay
 from sparge_rocm.cli import main
 assert sparge_rocm._C.__file__.startswith(sys.argv[1]), sparge_rocm._C.__file__
+assert _replay.__file__.startswith(sys.argv[1]), _replay.__file__
 q = torch.randn(1, 2, 300, 64)
 dense = torch.nn.functional.scaled_dot_product_attention(q, q, q)
 torch.testing.assert_close(sparge_rocm.attn(q, q, q, topk=1.0), dense)

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from foreign_kernels import HEAD_DIM, amd_assembly
 from support import assert_attends, random_qkv
 
 from sparge_rocm import reference
 from sparge_rocm.cli import _stock_dense
-from sparge_rocm.cli._amd_assembly import HEAD_DIM, amd_assembly
 from sparge_rocm.codegen._attention import StockDenseSpec
 from sparge_rocm.emulator import emulate
 from sparge_rocm.emulator._assembly import Category

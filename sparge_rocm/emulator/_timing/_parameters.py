@@ -28,6 +28,7 @@ MFMA_CYCLES = {  # [calculator]
 LDS_BANKS = 32  # of a dword each [guide]
 LDS_ADDRESS_CYCLES = 4  # 16 lanes a cycle, on a bus that two SIMDs share [tutorials]
 LDS_DWORD_CYCLES = 4  # for a dword of every lane, at 64 bytes a cycle each way: assumed
+LANE_EXCHANGE_CYCLES = 2  # in the banks, as a dword access without conflicts: assumed
 # The banks serve adjacent lanes together, except that a 16-byte read pairs these fours [guide].
 LDS_READ_128_QUADS = ((0, 20), (4, 16), (8, 28), (12, 24))
 

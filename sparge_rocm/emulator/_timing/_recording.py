@@ -7,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from .._assembly import Category, Instruction
 from .._memory import Array, Region
 from .._program import Block
 from .._races import IDLE, AccessKind
 from .._spaces import LANE, LANES
+from . import _parameters as p
 from ._accesses import Lookup, bank_cycles, look_up
 
 # Each allocation, and each wave's scratch, is given a range of addresses of this size.
@@ -83,8 +85,10 @@ class Recording:
         for start in range(0, size, 4):
             self._touch(lanes + (offsets + start) // 4 * 4 * LANES, min(size, 4), valid)
 
-    def end_access(self) -> None:
+    def end_access(self, at: Instruction, waves: int) -> None:
         pending, self._pending = self._pending, _Pending()
+        if at.category is Category.LDS and pending.banks is None:
+            pending.banks = np.full(waves, p.LANE_EXCHANGE_CYCLES)
         lookup = None if pending.addresses is None else look_up(pending.addresses, pending.size)
         if lookup:
             self._lines.update(lookup.lines.tolist())

@@ -62,7 +62,7 @@ class LaunchTimer:
         timings, total = [], 0.0
         for _, each in sorted(self._classes.items()):
             timings.append(each.longest.replay(self._resident, p.UnitParameters()))
-            total += timings[-1].cycles * each.total_length / each.length
+            total += timings[-1].cycles * (each.total_length / each.length)
         streaming = len(self._lines) * p.LINE_BYTES / p.FABRIC_BYTES_PER_CYCLE
-        total = max(total * grid_size / self._workgroups, streaming)
+        total = max(total * (grid_size / self._workgroups), streaming)
         return replace(max(timings, key=lambda timing: timing.cycles), total_cycles=total)

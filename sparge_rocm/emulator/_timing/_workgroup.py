@@ -13,7 +13,7 @@ from ._operations import Kind, Operation, classify
 from ._recording import Access, Visit
 from ._results import CAUSES, Profile, Timing
 
-_SIMDS = p.TURN  # They take turns, a cycle each.
+_SIMDS = p.TURN  # They take turns, a cycle each
 _OPERATION, _TAKEN, _BANKS, _LOOKUP, _FIRST_LINE, _LINES = range(6)  # Step in trace.hpp
 
 

@@ -46,7 +46,7 @@ public:
 
     Time serve(int simd, const Operation& operation, const Step& step, Time now) {
         Bus& bus = bus_of(simd);
-        const int in_banks = std::max(step.bank_cycles, kLaneExchangeCycles);
+        const int in_banks = step.bank_cycles;
         const Time served = banks_.take(bus.out.take(now, operation.first), in_banks);
         // The first lanes' data leaves while the banks still serve the others.
         const Time back =
@@ -59,8 +59,6 @@ public:
     void fill(const Step& step, Time now) { banks_.take(now, step.bank_cycles); }
 
 private:
-    static constexpr int kLaneExchangeCycles = 2; // as any dword access without conflicts
-
     struct Bus {
         Resource out, back;
         Outstanding queue;
