@@ -61,12 +61,12 @@ def test_the_published_kernels_keep_their_order_and_distance():
     """The card is limited by power, so rates follow the busy share to the power of 0.575."""
 
     def rate(timing):
-        return (timing.mfma_busy / assembly_row("rtna", tiles=32).timing.mfma_busy) ** 0.575
+        return (timing.mfma_busy / assembly_row("rtna").timing.mfma_busy) ** 0.575
 
-    rtz, rtne = (rate(assembly_row(variant, tiles=32).timing) for variant in ("rtz", "rtne"))
+    rtz, rtne = (rate(assembly_row(variant).timing) for variant in ("rtz", "rtne"))
     causal = 0.97 * rate(causal_assembly(8192))  # 3% of its products are masked out
-    stock = 654 / 708 * rate(stock_row(tiles=32).timing)  # AMD's GEMM rates, fp16 over bf16
+    stock = 654 / 708 * rate(stock_row().timing)  # AMD's GEMM rates, fp16 over bf16
     assert rtz > 1 > max(rtne, causal) >= min(rtne, causal) > stock
     published = [(rtz, 1.07, 1.09), (rtne, 0.94, 0.96), (causal, 0.91, 0.95), (stock, 0.80, 0.86)]
     for modelled, low, high in published:
-        assert low - 0.02 <= modelled <= high + 0.02
+        assert low - 0.015 <= modelled <= high + 0.015
