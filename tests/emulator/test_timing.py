@@ -173,8 +173,9 @@ def test_the_result_does_not_depend_on_where_the_host_put_a_tensor():
     body = POINTER + "v_lshlrev_b32 v1, 4, v0; global_load_dwordx4 v[4:7], v1, s[4:5]"
     memory = bytearray(8192)
     tensors = [torch.frombuffer(memory, dtype=torch.uint8, offset=n) for n in (0, 16, 64)]
+    tensors.append(tensors[0][192:])  # as a workspace is aligned within its allocation
     first, *others = (timing_of(body + "; s_waitcnt vmcnt(0)", tensor) for tensor in tensors)
-    assert others == [first, first]
+    assert others == [first] * 3
 
 
 @pytest.mark.parametrize("instruction", ["s_sleep 2", "buffer_wbl2 sc1", "s_icache_inv"])

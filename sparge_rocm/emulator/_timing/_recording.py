@@ -35,14 +35,15 @@ class Visit(NamedTuple):
 
 
 class AddressMap:
-    """Gives allocations the alignment that they have on a GPU, and the same place in every run."""
+    """Moves the first byte declared in each allocation to the start of a line, the same in every
+    run. The host's allocator aligns less than a GPU's does."""
 
     def __init__(self, regions: Sequence[Region]) -> None:
-        starts = dict.fromkeys(
-            owner.untyped_storage().data_ptr() if isinstance(owner, torch.Tensor) else start
-            for start, owner in ((region.start, region.owner) for region in regions)
-        )
-        places = sorted((start, (number + 1) * _RANGE) for number, start in enumerate(starts))
+        firsts: dict[int, int] = {}
+        for start, owner in ((each.start, each.owner) for each in regions if each.run):
+            key = owner.untyped_storage().data_ptr() if isinstance(owner, torch.Tensor) else start
+            firsts[key] = min(start, firsts.get(key, start))
+        places = sorted((start, (n + 1) * _RANGE) for n, start in enumerate(firsts.values()))
         self._starts = np.array([start for start, _ in places])
         self._shifts = np.array([place - start for start, place in places])
         self.scratch = (len(places) + 1) * _RANGE
