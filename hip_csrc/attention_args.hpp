@@ -32,7 +32,7 @@ struct AttentionOperand {
 struct PooledKeys {
     AttentionOperand k, v;
     const float* k_scale; // [B, Hk, tiles of groups]; 8-bit instances only
-    const float* biases;  // [B, Hk, Ng], in log2 units; -inf for a group with no real key
+    const float* biases;  // [B, Hk, Ng], in log2 units; -inf with no real key, NaN if not finite
     const uint8_t* map;   // [B, Hq, Nq, Nk] of TileKind
 };
 
@@ -54,8 +54,8 @@ struct AttentionArgs {
     const float* pv_thresholds; // [Hq]; null means pv_threshold for every head
     const int32_t* head_remap;  // [launch_heads] query heads; null means 0, 1, 2, ...
 
-    // 8-bit instances: q.k = q_scale * k_scale * (q8.k8) + row_bias. Scales are finite and may be
-    // 0.
+    // 8-bit instances: q.k = q_scale * k_scale * (q8.k8) + row_bias. A scale may be 0, and is
+    // not finite if its query, or a key of its block, is not.
     const float* q_scale;  // [B, Hq, Sq]
     const float* k_scale;  // [B, Hk, Nk]
     const float* v_scale;  // [B, Hk, D]; v = v_scale * v8

@@ -90,7 +90,8 @@ void bind_arguments(py::module_& module) {
         .def_readwrite("sim_threshold", &Arguments::sim_threshold)
         .def_readwrite("pv_threshold", &Arguments::pv_threshold)
         .def_readwrite("dense_tokens", &Arguments::dense_tokens)
-        .def_readwrite("dense_spans", &Arguments::dense_spans);
+        .def_readwrite("dense_spans", &Arguments::dense_spans)
+        .def_readwrite("exact_rows", &Arguments::exact_rows);
 }
 
 void bind_plan(py::module_& module) {

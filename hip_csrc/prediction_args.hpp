@@ -93,7 +93,7 @@ struct GroupsArgs {
     AttentionOperand k, v;
     const KeyBits* key_bits;
     const float* mean_query;
-    const float* centre; // [B, Hk, D], the key of an empty group; null means zero
+    const float* centre; // [B, Hk, D], the key of an empty or non-finite group; null means zero
     void* pooled_k;      // [B, Hk, Ng, D], in the dtype of k
     void* pooled_v;
     float* biases; // [B, Hk, Ng], in log2 units
@@ -105,7 +105,8 @@ constexpr int32_t kProbeRows = 4;     // evenly spaced queries of each Q block
 constexpr int32_t kProbedBlocks = 32; // Q blocks to a workgroup
 constexpr int32_t kProbeThreads = attention_threads(kProbeRows * kProbedBlocks);
 
-// For each probing query, the natural log-sum-exp of its scores in one tile.
+// For each probing query, the natural log-sum-exp of its scores in one tile. It is NaN if the
+// score of any real key is not finite, even one outside the window.
 struct alignas(16) ProbeLse {
     float of_row[kProbeRows];
 };
@@ -141,6 +142,7 @@ struct SelectionRule {
     int32_t diagonal;        // query r's diagonal key is r + diagonal
     int32_t before_diagonal; // how many blocks to the left of the diagonal it forces too
     int32_t round_up;        // a row that would keep nearly everything keeps everything
+    int32_t exact_rows;      // the rows of so many last queries keep everything
 };
 
 // One workgroup per batch item, query head and Q block.

@@ -60,6 +60,7 @@ class Arguments:
     pv_threshold: Threshold
     dense_tokens: int
     dense_spans: int
+    exact_rows: int
 
 class Plan:
     def __init__(

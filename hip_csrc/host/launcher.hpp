@@ -228,6 +228,7 @@ private:
         rule.diagonal = call_.diagonal;
         rule.before_diagonal = call_.causal ? 1 : 0;
         rule.round_up = call_.round_up;
+        rule.exact_rows = call_.exact_rows;
         return rule;
     }
 

@@ -83,6 +83,7 @@ struct Arguments {
     Threshold threshold, sim_threshold, pv_threshold;
     Address dense_tokens = 0;
     int32_t dense_spans = 0;
+    int32_t exact_rows = 0;
 };
 
 } // namespace sparge::host

@@ -30,19 +30,24 @@ public:
     }
 
     // Hidden scores are replaced rather than added to, since a hidden key may hold anything.
+    // Returns whether this lane sees any key.
     template <class Scores>
-    CK_TILE_DEVICE void apply_mask(Scores (&scores)[kKeyPanels], int block, RealKeys real) const {
+    CK_TILE_DEVICE bool apply_mask(Scores (&scores)[kKeyPanels], int block, RealKeys real,
+                                   float hidden = -INFINITY) const {
         const int own = lane_half() * kPerLane;
+        uint32_t any = 0;
 #pragma unroll
         for (int panel = 0; panel < kKeyPanels; ++panel) {
             const uint32_t seen =
                 real.of_panel(panel) >> own & in_window(block * kTileKeys + panel * kPanel + own);
+            any |= seen;
 #pragma unroll
             for (int i = 0; i < kPerLane; ++i) {
                 float& score = scores[panel].get_thread_buffer()[i];
-                score = select(__builtin_amdgcn_sbfe(seen, i, 1), score, -INFINITY);
+                score = select(__builtin_amdgcn_sbfe(seen, i, 1), score, hidden);
             }
         }
+        return any != 0;
     }
 
 private:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pipelines/rows.hpp"
+#include "pipelines/softmax.hpp"
 
 namespace sparge::attention {
 
@@ -14,9 +15,12 @@ public:
           voters_(__builtin_amdgcn_ballot_w64(row < args.seq_q)) {}
 
     // `rise` is tile_max - row_max: -inf if the row sees nothing in the tile.
-    CK_TILE_DEVICE void cast(float rise) {
+    template <class Panel>
+    CK_TILE_DEVICE void cast(float rise, const Panel (&scores)[kKeyPanels]) {
         if constexpr (C::kPvSkip != PvSkip::none) {
-            needed_ = (__builtin_amdgcn_ballot_w64(!(rise + threshold_ <= 0)) & voters_) != 0;
+            // The maximum passes over NaN. Only a wave that is about to skip pays to look for one.
+            needed_ = any_voter(!(rise + threshold_ <= 0)) ||
+                      any_voter(__builtin_isnan(lane_sum(scores)));
         }
         if constexpr (C::kPvSkip == PvSkip::block) {
             reinterpret_cast<uint8_t*>(&ballot_box())[ck::get_warp_id()] = needed_;
@@ -34,6 +38,10 @@ public:
 private:
     using BytePerWave = std::conditional_t<C::kWaves == 4, uint32_t, uint16_t>;
     static_assert(sizeof(BytePerWave) == C::kWaves);
+
+    CK_TILE_DEVICE bool any_voter(bool vote) const {
+        return (__builtin_amdgcn_ballot_w64(vote) & voters_) != 0;
+    }
 
     static CK_TILE_DEVICE BytePerWave& ballot_box() {
         __shared__ BytePerWave box;

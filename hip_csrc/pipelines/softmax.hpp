@@ -32,6 +32,24 @@ CK_TILE_DEVICE void multiply(Panel (&panels)[N], float factor) {
     }
 }
 
+// The sum of this lane's scores. Unlike their maximum, it shows a NaN among them.
+template <class Panel>
+CK_TILE_DEVICE float lane_sum(const Panel (&scores)[kKeyPanels]) {
+    Pair sums[2] = {pair_at(scores[0], 0), pair_at(scores[0], 1)};
+#pragma unroll
+    for (int i = 2; i < kKeyPanels * kPerLane / 2; ++i) {
+        sums[i % 2] += pair_at(scores[i / (kPerLane / 2)], i % (kPerLane / 2));
+    }
+    const Pair sum = sums[0] + sums[1];
+    return sum.x + sum.y;
+}
+
+// Whether either of the two lanes that share this lane's row says so.
+CK_TILE_DEVICE bool any_in_row(bool vote) {
+    const uint64_t votes = __builtin_amdgcn_ballot_w64(vote);
+    return uint32_t(votes | votes >> kPanel) >> threadIdx.x % kPanel & 1;
+}
+
 // Rounds four weights to nearest. They are never negative and never overflow the narrow type.
 template <class T>
 CK_TILE_DEVICE auto round_weights(Pair low, Pair high) {
@@ -86,15 +104,24 @@ public:
             Weights weights;
             softmax.exp_scores(panel, weights);
         }
-        return softmax.finish(output);
+        return softmax.lse_of(softmax.row_sum());
     }
 
     CK_TILE_DEVICE float row_max() const { return row_max_; }
+
+    // Records whether this lane has a key to see, since scores of -inf look like hidden ones. The
+    // mark is a maximum below every real score, and so takes no register.
+    CK_TILE_DEVICE void note_keys(bool any) {
+        row_max_ = __builtin_fmaxf(row_max_, any ? kNoFiniteScore : kNoKey);
+    }
 
     // Moves the row sum and the output to the scale of a tile whose largest score is `tile_max`.
     CK_TILE_DEVICE void rescale(float tile_max, Panel (&output)[C::kChannelPanels]) {
         const float before = origin();
         row_max_ = __builtin_fmaxf(row_max_, tile_max);
+        if constexpr (C::kFp8) {
+            reference_ = __builtin_fmaxf(tile_max, row_max_ - kDeepestReference);
+        }
         const float factor = __builtin_amdgcn_exp2f(before - origin());
         row_sum_[0] *= factor;
         row_sum_[1] *= factor;
@@ -124,17 +151,28 @@ public:
         }
     }
 
-    // Normalises the output and returns lse. An empty row gives zeros and -inf.
+    // Normalises the output and returns lse. A row that saw no key gives zeros and -inf. One that
+    // saw a score of NaN or +inf, or only scores of -inf, gives NaN for both.
     CK_TILE_DEVICE float finish(Panel (&output)[C::kChannelPanels]) const {
-        const Pair partial = row_sum_[0] + row_sum_[1];
-        PerRow reduced = per_row(partial.x + partial.y);
-        ck::block_tile_reduce_xor_sync(reduced, [](float a, float b) { return a + b; });
-        const float row_sum = reduced.get_thread_buffer()[0];
-        multiply(output, row_sum == 0 ? 0 : __builtin_amdgcn_rcpf(row_sum));
-        return (origin() + __builtin_amdgcn_logf(row_sum)) * float(M_LN2);
+        const bool empty = !any_in_row(row_max_ != kNoKey);
+        const float total = row_sum();
+        const float sum = total == 0 && !empty ? NAN : total;
+        multiply(output, __builtin_amdgcn_rcpf(sum));
+#pragma unroll
+        for (Panel& panel : output) {
+            // A select, not a product: the values that the row's neighbours see may be NaN.
+            ck::tile_elementwise_inout([&](float& x) { x = empty ? 0 : x; }, panel);
+        }
+        return lse_of(sum);
     }
 
 private:
+    // Both are finite, so that a row with no score yet forms no inf - inf.
+    static constexpr float kNoKey = -FLT_MAX;
+    static constexpr float kNoFiniteScore = -FLT_MAX * (1 - FLT_EPSILON);
+    // In log2 units below the row's maximum. It keeps the sums in range.
+    static constexpr float kDeepestReference = 32;
+
     using PerRow =
         decltype(ck::block_tile_reduce<float>(Panel{}, ck::sequence<1>{}, std::plus<float>{}, 0.f));
 
@@ -144,13 +182,29 @@ private:
         return result;
     }
 
-    // The score that gets weight 1. fp8 has so little range that the largest weight is made 2^7
-    // instead, unless the maximum is too large for that to be exact enough to stay below 240.
-    CK_TILE_DEVICE float origin() const {
-        return C::kFp8 && __builtin_fabsf(row_max_) < 0x1p22f ? row_max_ - 7 : row_max_;
+    CK_TILE_DEVICE float row_sum() const {
+        const Pair partial = row_sum_[0] + row_sum_[1];
+        PerRow reduced = per_row(partial.x + partial.y);
+        ck::block_tile_reduce_xor_sync(reduced, [](float a, float b) { return a + b; });
+        return reduced.get_thread_buffer()[0];
     }
 
-    float row_max_ = -FLT_MAX; // finite, so that a row that has seen no key yet forms no inf - inf
+    CK_TILE_DEVICE float lse_of(float sum) const {
+        return (origin() + __builtin_amdgcn_logf(sum)) * float(M_LN2);
+    }
+
+    // The score that gets weight 1. fp8 has so little range that a faint tile would round to zeros,
+    // so each tile's own largest weight is made 2^7, or 1 if its score is too large for that to be
+    // exact enough to stay below 240.
+    CK_TILE_DEVICE float origin() const {
+        if constexpr (C::kFp8) {
+            return __builtin_fabsf(reference_) < 0x1p22f ? reference_ - 7 : reference_;
+        }
+        return row_max_;
+    }
+
+    float row_max_ = kNoKey;
+    float reference_ = kNoKey; // fp8 only: the last tile's maximum
     Pair row_sum_[2] = {};     // this lane's part
 };
 

@@ -35,6 +35,7 @@ public:
         load_queries();
         // Were Q still in flight, the compiler would wait for it inside the loop, on every tile.
         kv_pipeline_.drain();
+        softmax_.note_keys(block_ >= 0 && !iterator_.masked()); // full tiles come first
         FillIterator fill(args_, key_head(), map_row(), blocks_k_);
         // A second copy of the loop, for the pooled tiles, would not fit in the registers.
 #pragma nounroll
@@ -57,7 +58,7 @@ public:
                     if (pooled) {
                         biases.add_fill_bias(scores);
                     }
-                    mask_.apply_mask(scores, block_, real_keys_);
+                    softmax_.note_keys(mask_.apply_mask(scores, block_, real_keys_));
                 }
                 online_softmax(scores, pooled);
                 kv_pipeline_.next_tile();
@@ -142,7 +143,7 @@ private:
     CK_TILE_DEVICE void online_softmax(Scores& scores, bool pooled) {
         const float tile_max = softmax_.tile_max(scores);
         // A pooled tile is never skipped.
-        vote_.cast(C::kFill && pooled ? INFINITY : tile_max - softmax_.row_max());
+        vote_.cast(C::kFill && pooled ? INFINITY : tile_max - softmax_.row_max(), scores);
 
         bool needed;
         typename PvGemm::A weights[kKeyPanels];
@@ -178,8 +179,9 @@ private:
             return;
         }
         const int64_t token = query_head() * args_.seq_q + row_;
-        if (C::kInt8 && args_.row_bias) {
+        if (C::kInt8 && args_.row_bias && lse != -INFINITY) {
             lse += args_.scale * args_.row_bias[token];
+            lse = __builtin_isfinite(lse) ? lse : NAN; // an infinity would pass for an empty row
         }
         if (lane_half() == 0) {
             args_.lse[token] = lse;

@@ -23,8 +23,10 @@ public:
                          RealKeys(args.key_bits, place.batch, args.seq_k)};
 
         const float sim_threshold = args.rule.sim_threshold.of(place.head);
-        bool selects = !args.block_mask.data && args.rule.threshold.of(place.head) < 1.0f &&
-                       !meets_dense_tokens(args.rule, args.seq_q, row.first_query, row.last_query);
+        bool selects =
+            !args.block_mask.data && args.rule.threshold.of(place.head) < 1.0f &&
+            !meets_dense_tokens(args.rule, args.seq_q, row.first_query, row.last_query) &&
+            !holds_last_queries(args.rule, row, args.seq_q);
         if ((selects && (!args.probe_lse || sim_threshold >= 0.0f)) || kQuantises) {
             const auto q = pool_queries(args, place, row, selects && sim_threshold >= 0.0f);
             selects = selects && q.similarity > sim_threshold;
@@ -55,6 +57,7 @@ public:
 
 private:
     using Slice = WaveTile<kHeadDim>;
+    using Block = TokenBlock<T, Slice>;
     using PerChannel = typename Slice::PerChannel;
     using PerRow = typename Slice::PerRow;
 
@@ -83,13 +86,13 @@ private:
     CK_TILE_DEVICE static auto pool_queries(const Args& args, const Place& place, const MapRow& row,
                                             bool with_similarity) {
         const index_t rows = row.last_query - row.first_query + 1;
-        const TokenBlock<T, Slice> queries(args.q, place.batch, place.head, row.first_query, rows,
-                                           TokenSet::first(rows));
+        const Block queries(args.q, place.batch, place.head, row.first_query, rows,
+                            TokenSet::first(rows));
         const auto k_centre =
             kQuantises && args.k_centre
                 ? Slice::load_channels(args.k_centre + place.k_sequence * kHeadDim)
                 : filled<PerChannel>(0.0f);
-        return pool(queries, with_similarity, [&](index_t start, const auto& values) {
+        const auto stats = pool(queries, with_similarity, [&](index_t start, const auto& values) {
             if constexpr (kQuantises) {
                 const int64_t token = place.q_sequence * args.seq_q + row.first_query + start;
                 quantise(args, token, rows - start, values);
@@ -100,13 +103,18 @@ private:
                 }
             }
         });
+        // Prediction reads NaN and infinity as 0. Only a block that has one pays for that.
+        return all_finite(stats.mean)
+                   ? stats
+                   : pool(FinitePart<Block>{queries}, with_similarity, [](index_t, const auto&) {});
     }
 
     template <typename Values>
     CK_TILE_DEVICE static void quantise(const Args& args, int64_t token, index_t rows,
                                         const Values& values) {
         const auto rotated = rotate<Slice>(values);
-        auto scales = filled<PerRow>(0.0f);
+        // The rotation spreads a NaN over its row, whose scale then carries it to the scores.
+        auto scales = filled<PerRow>(kNan);
         block_tile_reduce(scales, rotated, sequence<1>{}, AbsMax{});
         block_tile_reduce_xor_sync(scales, Max{});
         tile_elementwise_inout([](float& scale) { scale *= 1.0f / kInt8Max; }, scales);
@@ -139,19 +147,21 @@ private:
                    args.k_similarity[place.key_offset + block] > sim_threshold;
         };
         index_t visible = 0;
-        const Selector selector(args.scores + place.map_offset, row.visible_range(),
-                                [&](index_t block) {
-                                    const bool seen = row.kind(block) != kDropped;
-                                    visible += count_votes(ballot(seen));
-                                    return seen && is_similar(block);
-                                });
+        bool spoilt = false; // a key that is not finite must show, so the row drops nothing
+        float* const scores = args.scores + place.map_offset;
+        const Selector selector(scores, row.visible_range(), [&](index_t block) {
+            const bool seen = row.kind(block) != kDropped;
+            visible += count_votes(ballot(seen));
+            spoilt |= ballot(seen && !is_finite(scores[block])) != 0;
+            return seen && is_similar(block);
+        });
         const float threshold = rule.threshold.of(place.head);
         Cutoff cutoff = rule.use_cdf ? selector.cdf(threshold, args.probe_lse ? 1.0f : args.scale)
                                      : selector.top_k(floorf(threshold * visible));
         return write_map(row, args.map + place.map_offset, args.fills, [&](index_t block) {
             const bool selected = cutoff.admits(selector.score(block));
             return row.visible_range().contains(block) &&
-                   (selected || !is_similar(block) || is_forced(rule, row, block));
+                   (selected || spoilt || !is_similar(block) || is_forced(rule, row, block));
         });
     }
 };

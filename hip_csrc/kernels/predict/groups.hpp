@@ -34,14 +34,20 @@ public:
         const auto keys = load(args.k);
         PerRow weights = Slice::dot_rows(keys, Slice::load_channels(args.mean_query + head_offset));
         const float entropy = softmax(weights, real);
-        if (lane() == 0) {
-            args.biases[blockIdx.x] = entropy;
+        PerChannel key = weighted_sum(keys, weights);
+        PerChannel value = weighted_sum(load(args.v), weights);
+        // Only the rows that fill a group in may notice that it is not finite, so its bias alone
+        // says so. Far from the centre, such a group or an empty one would coarsen int8's scale.
+        const bool usable = real != 0 && is_finite(entropy) && all_finite(key) && all_finite(value);
+        if (!usable) {
+            value = filled<PerChannel>(0.0f);
+            key = args.centre ? Slice::load_channels(args.centre + head_offset) : value;
         }
-        // An empty group is never attended, but far from the centre it would coarsen int8's scale.
-        store(static_cast<T*>(args.pooled_k) + offset,
-              real == 0 && args.centre ? Slice::load_channels(args.centre + head_offset)
-                                       : weighted_sum(keys, weights));
-        store(static_cast<T*>(args.pooled_v) + offset, weighted_sum(load(args.v), weights));
+        if (lane() == 0) {
+            args.biases[blockIdx.x] = usable || real == 0 ? entropy : kNan;
+        }
+        store(static_cast<T*>(args.pooled_k) + offset, key);
+        store(static_cast<T*>(args.pooled_v) + offset, value);
     }
 
 private:

@@ -1,4 +1,4 @@
-// The mean of a head's real keys, from the means of its blocks.
+// The mean of a head's real keys, from the means of its blocks. One that is not finite counts as 0.
 #pragma once
 
 #include "kernels/predict/token_set.hpp"
@@ -39,7 +39,7 @@ struct KMeanKernel : WaveKernel<KMeanArgs> {
                 tokens += sizes[row];
             });
             Slice::sweep([&](auto element, auto row, auto channel) {
-                sum(channel) += sizes[row] * (means[element] - mean[channel]);
+                sum(channel) += sizes[row] * (finite_or_zero(means[element]) - mean[channel]);
             });
         }
         block_tile_reduce_xor_sync(sum, Sum{});

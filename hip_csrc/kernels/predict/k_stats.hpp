@@ -34,7 +34,9 @@ struct KStatsKernel : WaveKernel<KStatsArgs> {
             args.similarity[blockIdx.x] = stats.similarity;
         }
         if (quantises) {
-            quantise(args, place, keys, wave_reduce(amax, Max{}) * (1.0f / kInt8Max));
+            // int8 has no NaN, so the scale carries it to the block's scores.
+            const float scale = wave_reduce(amax, Max{}) * (1.0f / kInt8Max);
+            quantise(args, place, keys, all_finite(stats.mean) ? scale : kNan);
         }
     }
 

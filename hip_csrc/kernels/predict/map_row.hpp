@@ -79,6 +79,34 @@ CK_TILE_DEVICE bool meets_dense_tokens(const SelectionRule& rule, index_t length
     return meets;
 }
 
+// How many of queries begin .. end - 1 are real. A query is padding if its diagonal key is.
+CK_TILE_DEVICE float count_real_queries(const RealKeys& keys, index_t diagonal, index_t begin,
+                                        index_t end) {
+    const index_t first_key = clamp(begin + diagonal, 0, keys.seq_k);
+    const index_t end_key = clamp(end + diagonal, 0, keys.seq_k);
+    const BlockRange range{block_of_key(first_key), cdiv(end_key, kBlockN)};
+    index_t real = 0;
+    range.for_each([&](index_t block) {
+        if (range.contains(block)) {
+            real += (keys.of_block(block) & TokenSet::first(end_key - block * kBlockN) &
+                     ~TokenSet::first(first_key - block * kBlockN))
+                        .size();
+        }
+    });
+    const index_t without_key = end - begin - (end_key - first_key);
+    return wave_reduce(real, Sum{}) + without_key;
+}
+
+// Whether the row holds one of the last `exact_rows` queries, counted with or without padding.
+CK_TILE_DEVICE bool holds_last_queries(const SelectionRule& rule, const MapRow& row,
+                                       index_t seq_q) {
+    const index_t end = row.last_query + 1;
+    return seq_q - end < rule.exact_rows ||
+           (rule.exact_rows > 0 && row.keys.table &&
+            count_real_queries(row.keys, rule.diagonal, end, seq_q) < rule.exact_rows &&
+            count_real_queries(row.keys, rule.diagonal, row.first_query, end) > 0);
+}
+
 // Whether a block's position alone keeps it in this row.
 CK_TILE_DEVICE bool is_forced(const SelectionRule& rule, const MapRow& row, index_t block) {
     const BlockRange diagonal{block_of_key(row.first_query + rule.diagonal) - rule.before_diagonal,

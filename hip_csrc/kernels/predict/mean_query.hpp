@@ -18,13 +18,13 @@ struct MeanQueryKernel : WaveKernel<MeanQueryArgs> {
 #pragma unroll 8
                 for (index_t i = 0; i < kMeanQueryRows; ++i) {
                     const int64_t row = uint64_t(2 * i + 1) * args.seq_q / (2 * kMeanQueryRows);
-                    sum += type_convert<float>(token_of<T>(args.q, batch, head, row)[channel]);
+                    const T* query = token_of<T>(args.q, batch, head, row);
+                    sum += finite_or_zero(type_convert<float>(query[channel]));
                 }
             }
             const float mean_query =
                 sum / (kMeanQueryRows * args.group_heads) * (args.scale * log2e_v<float>);
-            args.mean_query[int64_t{blockIdx.x} * kHeadDim + channel] =
-                fabsf(mean_query) < kInfinity ? mean_query : 0.0f;
+            args.mean_query[int64_t{blockIdx.x} * kHeadDim + channel] = finite_or_zero(mean_query);
         }
     }
 };

@@ -46,6 +46,17 @@ struct TokenBlock {
     }
 };
 
+// The same block, with zeros for NaN and infinity.
+template <typename Block>
+struct FinitePart : Block {
+    template <typename Visit>
+    CK_TILE_DEVICE void for_each_slice(Visit visit) const {
+        Block::for_each_slice([&](index_t start, const auto& values) {
+            visit(start, tile_elementwise_in(finite_or_zero<float>, values));
+        });
+    }
+};
+
 // The block of K or V that this workgroup has, in a grid over [B, Hk, Nk].
 struct KeyBlockPlace {
     uint32_t sequence; // batch item and head

@@ -44,6 +44,8 @@ public:
         ProbeLse* const lse = args.lse + map_row * cdiv(call.seq_k, kBlockN);
         const bool stores = q_block < place.blocks_q && attention::lane_half() == 0;
         const attention::RowMask<C::kMasked> mask(call, place.batch, query);
+        auto padding = mask;
+        padding.lift_window();
 
         attention::KvPipeline<C, attention::NoLoader> kv_pipeline(
             call.k, call.v, call.seq_k, place.batch, place.kv_head, range.begin);
@@ -58,13 +60,18 @@ public:
                     scores, queries, kv_pipeline.template acquire<stage>(block, {}, next_block));
             });
             attention::multiply(scores, call.scale * log2e_v<float>);
-            if (const TokenSet real = rows.keys.of_block(block);
-                !(real.all() && rows.covers(block))) {
+            const TokenSet real = rows.keys.of_block(block);
+            if (!real.all()) {
+                padding.apply_mask(scores, block, {real.low, real.high}, 0.0f);
+            }
+            // Before the window hides any, since the block's other queries may see that key.
+            const bool finite = !attention::any_in_row(!is_finite(attention::lane_sum(scores)));
+            if (!(real.all() && rows.covers(block))) {
                 mask.apply_mask(scores, block, {real.low, real.high});
             }
             const float tile_lse = Softmax::log_sum_exp(scores);
             if (stores) {
-                lse[block].of_row[probe] = tile_lse;
+                lse[block].of_row[probe] = finite ? tile_lse : kNan;
             }
             kv_pipeline.next_tile();
         }
@@ -101,6 +108,8 @@ private:
             __builtin_memcpy(&queries[i].get_thread_buffer()[0],
                              __builtin_assume_aligned(own + i * attention::kPanel, 4),
                              attention::kPerLane * sizeof(T));
+            tile_elementwise_inout([](T& element) { element = finite_or_zero(element); },
+                                   queries[i]);
         }
     }
 };

@@ -1,4 +1,5 @@
-// The two predictors. Each writes scores[block] for the blocks of `range`.
+// The two predictors. Each writes scores[block] for the blocks of `range`. A key that is not finite
+// makes its own block's score so, and changes no other.
 #pragma once
 
 #include "kernels/predict/map_row.hpp"
@@ -41,17 +42,20 @@ CK_TILE_DEVICE void score_by_probe(const ProbeLse* lse, BlockRange range, float*
     });
     for_each_row([&](auto row) { row_max[row] = wave_reduce(row_max[row], Max{}); });
     for_each_tile([&](index_t, const ProbeLse& tile) {
-        for_each_row([&](auto row) { row_sum[row] += weight(tile, row); });
+        for_each_row([&](auto row) { row_sum[row] += fmaxf(weight(tile, row), 0.0f); }); // not NaN
     });
     for_each_row([&](auto row) { row_sum[row] = wave_reduce(row_sum[row], Sum{}); });
     for_each_tile([&](index_t block, const ProbeLse& tile) {
         float mass = 0.0f;
+        bool finite = true;
         for_each_row([&](auto row) {
-            // The sum is NaN for a query that sees no key, or a key that is NaN.
+            finite &= !__builtin_isnan(tile.of_row[row]);
+            // The sum is 0 for a query that sees no key.
             mass += row_sum[row] > 0.0f ? weight(tile, row) * __builtin_amdgcn_rcpf(row_sum[row])
                                         : 0.0f;
         });
-        scores[block] = __builtin_amdgcn_logf(fmaxf(mass, kMassFloor)) * float(M_LN2);
+        scores[block] =
+            finite ? __builtin_amdgcn_logf(fmaxf(mass, kMassFloor)) * float(M_LN2) : kNan;
     });
 }
 

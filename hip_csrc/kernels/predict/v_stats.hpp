@@ -15,14 +15,15 @@ struct VStatsKernel : WaveKernel<VStatsArgs> {
         const KeyBlockPlace place(args.seq_k);
         const auto block = place.block_of<Block>(args.v, args);
         if (args.amax) {
-            find_amax(block, args.amax + int64_t{blockIdx.x} * kHeadDim);
+            find_amax({block}, args.amax + int64_t{blockIdx.x} * kHeadDim);
         } else {
             quantise(block, args.v_scale + int64_t{place.sequence} * kHeadDim,
                      args.v8 + int64_t{blockIdx.x} * kHeadDim * kBlockN);
         }
     }
 
-    CK_TILE_DEVICE static void find_amax(const Block& block, float* target) {
+    // A value that is not finite becomes fp8's NaN at any scale, and must not spoil the others.
+    CK_TILE_DEVICE static void find_amax(const FinitePart<Block>& block, float* target) {
         auto amax = filled<typename Slice::PerChannel>(0.0f);
         block.for_each_slice([&](index_t, const auto& values) {
             Slice::sweep([&](auto element, auto, auto channel) {

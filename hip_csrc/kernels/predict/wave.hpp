@@ -20,6 +20,14 @@ struct WaveKernel {
 };
 
 constexpr float kInfinity = __builtin_inff();
+constexpr float kNan = __builtin_nanf("");
+
+CK_TILE_DEVICE bool is_finite(float x) { return __builtin_isfinite(x); }
+
+template <typename T>
+CK_TILE_DEVICE T finite_or_zero(T x) {
+    return is_finite(type_convert<float>(x)) ? x : T{};
+}
 
 // Not lambdas: in HIP, clang 20 gives lambdas of one signature the same symbol if they are declared
 // in different openings of a namespace, and silently runs the first for all of them.
@@ -50,6 +58,14 @@ CK_TILE_DEVICE float wave_reduce(float value, Combine combine) {
     static_for<0, integer_log2_floor(kWaveSize), 1>{}(
         [&](auto stage) { value = combine(value, warp_shuffle(value, lane() ^ (1 << stage))); });
     return bit_cast<float>(__builtin_amdgcn_readfirstlane(bit_cast<int32_t>(value)));
+}
+
+// Over the whole wave.
+template <typename Tensor>
+CK_TILE_DEVICE bool all_finite(const Tensor& tensor) {
+    float zero = 0.0f;
+    tile_elementwise_inout([&](float element) { zero = fmaf(element, 0.0f, zero); }, tensor);
+    return ballot(zero != 0.0f) == 0;
 }
 
 // Orders the wave's accesses to global memory, so that a lane can take over another lane's data.

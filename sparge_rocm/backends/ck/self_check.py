@@ -12,7 +12,7 @@ import torch
 from sparge_rocm import reference
 from sparge_rocm._core.config import SpargeConfig
 from sparge_rocm._core.device import require_no_capture
-from sparge_rocm._core.options import PV_SKIP_OFF, rounds_up
+from sparge_rocm._core.options import EXACT_ROWS, PV_SKIP_OFF, rounds_up
 from sparge_rocm._core.problem import BlockProblem, Stages
 from sparge_rocm._core.util import cdiv, relative_l1
 from sparge_rocm._patterns.block_pattern import BlockPattern
@@ -159,7 +159,7 @@ class Trial:
             q, k, v = self._tensors(generator)
             arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "config": self._config(q, k)}
             if self.windowed:
-                left = 1200 if self._drops_many else 500
+                left = k.shape[2] - q.shape[2]  # any less would turn the first keys into padding
                 arguments.update(is_causal=True, align="bottom_right", window=(left, None))
             if self.padded:
                 mask = torch.ones(k.shape[2], dtype=torch.bool)
@@ -180,6 +180,8 @@ class Trial:
             seq_q, seq_k = 270, 4300  # two pooled tiles
         elif self._drops_many:
             seq_k = 1460
+        if self.windowed and self.predictor == "probe":  # these last queries drop nothing
+            seq_q, seq_k = seq_q + EXACT_ROWS, seq_k + EXACT_ROWS
 
         def noise(heads: int, tokens: int) -> torch.Tensor:
             shape = (copies, copies * heads, tokens, self.head_dim)
