@@ -14,6 +14,7 @@ from support import assert_attends, key_padding, random_pattern, random_qkv
 
 import sparge_rocm
 from sparge_rocm import _C, SpargeConfig
+from sparge_rocm._ops import block
 from sparge_rocm._validate import parse
 from sparge_rocm.backends.ck import block_fwd, hip
 from sparge_rocm.backends.ck import device as ck_device
@@ -130,7 +131,7 @@ def test_threads_share_one_build_of_each_kernel(monkeypatch):
 def test_heads_that_never_skip_run_the_plain_instance():
     q, k, v = random_qkv(40, 500, batch=2, heads=(3, 1))
     config = SpargeConfig(pv_skip="warp", pv_threshold=(0.0, 1e30, 1.0))
-    arguments = {"config": config, "pattern": random_pattern(q, k, 0.9), "window": (None, 400)}
+    arguments = {"config": config, "pattern": random_pattern(q, k, 0.9), "window": (None, 460)}
     with emulate() as gpu:
         result = sparge_rocm.attn(q, k, v, backend="ck", return_lse=True, **arguments)
     assert gpu.findings == []
@@ -162,6 +163,21 @@ def test_the_self_check_runs_exactly_the_calls_instances(settings, attends):
             q, k, v if attends else None, config=SpargeConfig(**settings), **masks
         ).problem
         assert set(Trial.like(problem).specs()) == set(Launches(problem).specs)
+
+
+@pytest.mark.parametrize("size", ["small", "large"])
+@pytest.mark.parametrize("block_m", [64, 128])
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_causal_self_check_drops_and_fills_blocks(size, block_m, padded):
+    """Although its last rows are exact."""
+    rule = {"rule": "cdf", "predictor": "probe", "round_up": True, "fill": True, "size": size}
+    trial = Trial(torch.float16, 64, block_m, windowed=True, padded=padded, **rule)
+    problem = trial._problem(trial._arguments(), torch.device("cpu"))
+    unfilled = problem._replace(options=problem.options._replace(fill=False))
+    (_, lse), (_, kept_lse) = (block.attn(x)[:2] for x in (problem, unfilled))
+    filled = lse > kept_lse + 0.01
+    assert filled[:, :, :block_m].float().mean() > 0.4
+    assert not filled[:, :, -128:].any()
 
 
 @pytest.mark.parametrize("config", [MEAN, PROBE], ids=["mean", "probe and fill"])

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import assert_attends, assert_selects, key_padding, random_qkv
+from support import assert_attends, assert_selects, key_padding, random_qkv, relative_l1
 
 import sparge_rocm
 from sparge_rocm import SpargeConfig, reference
@@ -82,6 +82,17 @@ def test_an_empty_group_does_not_coarsen_the_int8_scale_of_the_others():
     torch.testing.assert_close(
         lse.double(), reference.attn(q, k, v, **arguments)[1], atol=0.03, rtol=0
     )
+
+
+@pytest.mark.parametrize("topk", [1.0, 0.0], ids=["kept tiles", "pooled tiles"])
+def test_the_torch_back_end_rounds_to_8_bits_as_the_kernel_does(topk):
+    q, k, v = random_qkv(40, 4500)
+    arguments = {"window": (3000, None), "align": "bottom_right"}
+    arguments["config"] = config(topk=topk, quant="int8_fp8")
+    with emulate():
+        out = sparge_rocm.attn(q, k, v, backend="ck", **arguments)
+    assert relative_l1(out, reference.attn(q, k, v, **arguments)[0]) > 0.01
+    assert relative_l1(sparge_rocm.attn(q, k, v, backend="torch", **arguments), out) < 1e-3
 
 
 def test_fill_reads_keys_with_other_strides_than_the_groups():

@@ -24,7 +24,7 @@ def test_picks_the_references_blocks_and_matches_its_output():
 
 def test_probe_and_fill_under_the_default_rule_stay_on_ck():
     q, k, v = real_qkv(2048)  # shorter rows are nearly all kept whole
-    q = q[:, :, -128:]
+    q = q[:, :, -256:]  # and so are the last 128
     masks = {"is_causal": True, "align": "bottom_right"}
     rule = {"config": SpargeConfig(predictor="probe", fill=True, min_tokens=0), **masks}
     with emulate() as gpu:

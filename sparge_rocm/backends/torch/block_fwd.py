@@ -105,7 +105,7 @@ def _operands(problem: BlockProblem) -> tuple[torch.Tensor, torch.Tensor, torch.
     if options.quant == "none":
         return q, common.in_blocks(problem.k, options.block_n, problem.key_mask), v
     k, mean = common.centred_keys(problem, torch.float32)
-    v = common.through_fp8(v.float()) if options.quant == "int8_fp8" else v.float()
+    v = common.through_fp8(v.float(), v) if options.quant == "int8_fp8" else v.float()
     return common.through_int8(q.float(), (4,)), common.through_int8(k, (3, 4)) + mean, v
 
 
@@ -166,10 +166,9 @@ def _explicit(
     scores, _ = block_batches.scores_of(problem, step, q.to(dtype), k.to(dtype))
     if problem.options.pv_skip != "none":
         _skip_tiles(problem, step.rows, scores.unflatten(-1, (-1, problem.options.block_n)))
+    weights = scores.softmax(-1)
     if problem.options.quant == "int8_fp8":
-        weights = common.softmax_through_fp8(scores, problem.options.block_n)
-    else:
-        weights = scores.softmax(-1)
+        weights = common.weights_through_fp8(weights, problem.options.block_n)
     return weights @ v.to(dtype), scores.logsumexp(-1)
 
 

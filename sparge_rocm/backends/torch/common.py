@@ -127,17 +127,20 @@ def through_int8(blocks: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
     return (rotated / step).round() * step @ rotation.T
 
 
-def through_fp8(blocks: torch.Tensor) -> torch.Tensor:
-    """The values that e4m3 with one scale per head and channel can hold."""
-    step = _step(finite_or_zero(blocks).abs().amax((2, 3), keepdim=True), torch.finfo(_FP8).max)
+def through_fp8(blocks: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """The values that e4m3 can hold, with the scale of each head and channel of V's blocks."""
+    largest = finite_or_zero(v).abs().amax((2, 3), keepdim=True).to(blocks.dtype)
+    step = _step(largest, torch.finfo(_FP8).max)
     return (blocks / step).to(_FP8).to(blocks.dtype) * step
 
 
-def softmax_through_fp8(scores: torch.Tensor, block: int) -> torch.Tensor:
-    """The softmax as the kernels multiply it by V: in e4m3, relative to each tile's largest."""
-    tiles = scores.softmax(-1).unflatten(-1, (-1, block))
+def weights_through_fp8(weights: torch.Tensor, block: int, first: int = 0) -> torch.Tensor:
+    """Those of keys `first` and on, as kernels round them: relative to each tile's largest."""
+    before, count = first % block, weights.shape[-1]
+    padded = torch.nn.functional.pad(weights, (before, -(before + count) % block))
+    tiles = padded.unflatten(-1, (-1, block))
     step = _step(tiles.amax(-1, keepdim=True), _WEIGHT_BOOST)
-    return ((tiles / step).to(_FP8).to(tiles.dtype) * step).flatten(-2)
+    return ((tiles / step).to(_FP8).to(tiles.dtype) * step).flatten(-2).narrow(-1, before, count)
 
 
 def _step(largest: torch.Tensor, levels: float) -> torch.Tensor:

@@ -1,6 +1,8 @@
 """Pooled keys and values that stand in for the dropped blocks."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -37,6 +39,20 @@ def pool_groups(problem: BlockProblem) -> Groups:
     return Groups(finite_or_zero(k), finite_or_zero(v), bias.where(finite, math.nan))
 
 
+def _quantised(problem: BlockProblem, groups: Groups) -> Groups:
+    """Rounded like any keys and values, with the centre and V's scales of those."""
+    assert problem.v is not None
+    block, count = problem.options.block_n, groups.bias.shape[2]
+    k, v, usable = (
+        common.in_blocks(x, block) for x in (groups.k, groups.v, groups.bias.isfinite()[..., None])
+    )
+    _, mean = common.centred_keys(problem, k.dtype)
+    k = common.through_int8((k - mean) * usable, (3, 4)) + mean
+    if problem.options.quant == "int8_fp8":
+        v = common.through_fp8(v, common.in_blocks(problem.v, block, problem.key_mask))
+    return Groups(k.flatten(2, 3)[:, :, :count], v.flatten(2, 3)[:, :, :count], groups.bias)
+
+
 def fill_in(
     problem: BlockProblem,
     q: torch.Tensor,
@@ -49,6 +65,8 @@ def fill_in(
     `q` and `out` are [B, Hq, Nq, block_m, D], and `lse` is [B, Hq, Nq, block_m].
     """
     options, groups = problem.options, pool_groups(problem)
+    if options.quant != "none":
+        groups = _quantised(problem, groups)
     count = groups.bias.shape[2]
     for item, heads, kv_heads, rows in common.pieces(problem, options.block_m * count):
         filled = uncut(problem, rows) & ~block_mask[item, heads, rows]
@@ -62,16 +80,27 @@ def fill_in(
         queries = q[item, heads, rows].reshape(len(k), -1, problem.head_dim).to(k.dtype)
         scores = queries @ (options.scale * k).mT
         scores.unflatten(1, (-1, options.block_m)).add_(bias[:, :, None])
-        _merge(scores, v, out[item, heads, rows], lse[item, heads, rows])
+        rounding = None
+        if options.quant == "int8_fp8":
+            rounding = partial(common.weights_through_fp8, block=options.block_n, first=span.start)
+        _merge(scores, v, out[item, heads, rows], lse[item, heads, rows], rounding)
 
 
-def _merge(scores: torch.Tensor, v: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> None:
+def _merge(
+    scores: torch.Tensor,
+    v: torch.Tensor,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    rounding: Callable[[torch.Tensor], torch.Tensor] | None,
+) -> None:
     """One more step of an online softmax, in place. `scores` is [KV heads, queries, groups]."""
     limits = torch.finfo(scores.dtype)
     before = lse.reshape(len(v), -1, 1)
     row_max = scores.amax(-1, keepdim=True).maximum(before).clamp(min=limits.min)
     weights, kept = scores.sub_(row_max).exp_(), (before - row_max).exp()
     row_sum = weights.sum(-1, keepdim=True) + kept
+    if rounding:
+        weights = rounding(weights)
     merged = (weights @ v).addcmul_(out.reshape(len(v), -1, v.shape[-1]), kept)
     out.copy_(merged.div_(row_sum.clamp(min=limits.tiny)).view(out.shape))
     lse.copy_((row_max + row_sum.log()).view(lse.shape))
