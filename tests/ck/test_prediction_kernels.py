@@ -9,6 +9,7 @@ from support import assert_selects, key_padding, random_pattern, random_qkv
 
 import sparge_rocm
 from sparge_rocm import SpargeConfig, reference
+from sparge_rocm._ops.block import forward_problem
 from sparge_rocm._validate import parse
 from sparge_rocm.backends.ck import launch
 from sparge_rocm.emulator import emulate
@@ -28,7 +29,7 @@ def predict(q, k, **arguments):
 
 def buffers_after(q, k, v, **arguments):
     """The workspace after the stages that precede attention."""
-    problem = parse(q, k, v, backend="ck", **arguments).problem
+    problem = forward_problem(parse(q, k, v, backend="ck", **arguments).problem)
     with mock.patch.object(launch, "_head_groups", lambda *arguments: []):
         launches = launch.Launches(problem)
     workspace = torch.full([launches.workspace_bytes], 255, dtype=torch.uint8)
@@ -99,13 +100,13 @@ def test_constant_keys_smooth_to_zeros_which_are_not_similar():
     assert predict(q, k, config=config).to_mask().all()
 
 
-def test_scores_that_underflow_or_are_not_numbers_still_rank():
+def test_scores_that_underflow_still_rank_and_a_nan_keeps_its_row_whole():
     q, k, _ = random_qkv(128, 1280, heads=(2, 2))
     k[0, 1, 300] = torch.nan
     arguments = {"scale": 1e4, "config": SpargeConfig(topk=0.5, **UNFORCED)}
     kept = predict(q, k, **arguments).to_mask()
     assert torch.equal(kept[:, :1], reference.predict(q[:, :1], k[:, :1], **arguments).to_mask())
-    assert kept[0, 1].sum() == 5
+    assert kept[0, 0].sum() == 5 and kept[0, 1].all()
 
 
 @pytest.mark.parametrize("predictor", ["mean", "probe"])
