@@ -1,9 +1,11 @@
 """Two small public models and their sample inputs, run with any attention function."""
 
+import csv
 import importlib
 import inspect
 import itertools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import skimage.data
@@ -30,6 +32,16 @@ class Layer(NamedTuple):
 
 
 Attention = Callable[[Layer], torch.Tensor]
+Row = dict[str, str | int | float]
+
+
+def write(name: str, rows: list[Row]) -> None:
+    """Save measurements beside the scripts."""
+    with Path(__file__).with_name(f"{name}.csv").open("w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(rows[0])
+        for row in rows:
+            writer.writerow(f"{x:.6g}" if isinstance(x, float) else x for x in row.values())
 
 
 def dense(layer: Layer) -> torch.Tensor:

@@ -3,26 +3,23 @@
 No text or picture below was used to choose a default.
 """
 
-import csv
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from _models import Attention, Layer, dense, dino_features, smollm_losses
+from _models import Attention, Layer, Row, dense, dino_features, smollm_losses, write
 from tqdm import tqdm
 
 import sparge_rocm
 from sparge_rocm import BlockPattern, SpargeConfig
-from sparge_rocm._core.util import relative_l1
+from sparge_rocm._core.util import relative_l1, row_errors
 from sparge_rocm._validate import parse
 from sparge_rocm.backends.torch.predict import block_stats
 
-Row = dict[str, str | int | float]
-
 TOPKS = (0.1, 0.2, 0.3, 0.5, 0.7)
+FAR_OFF = 0.5  # worst_head_share counts the rows with a higher error
 DEFAULT = SpargeConfig(predictor="probe", fill=True, min_tokens=0)
 
 
@@ -94,14 +91,26 @@ def curve(layer: Layer, exact: torch.Tensor) -> Iterator[Row]:
         yield row | {"probe_fill": relative_l1(attend(layer, config), exact)}
 
 
+def errors(out: torch.Tensor, exact: torch.Tensor) -> Row:
+    """That of the whole layer, then those of its rows, one for each query of each head."""
+    rows = row_errors(out, exact)
+    return {
+        "l1": relative_l1(out, exact),
+        "row_median": float(rows.median()),
+        "row_p99": float(rows.quantile(0.99)),
+        "row_worst": float(rows.max()),
+        "worst_head_share": float((rows > FAR_OFF).float().mean(-1).max()),
+    }
+
+
 def measure(model: Model, sample: str, tables: dict[str, list[Row]]) -> None:
     """One dense pass gives every layer's own error; a sparse pass gives the model's."""
     source: Row = {"model": model.name, "input": sample}
 
     def observed(layer: Layer) -> torch.Tensor:
         exact, where = dense(layer), source | {"layer": layer.depth}
-        error = relative_l1(attend(layer), exact)
-        tables["layers"].append(where | {"density": predict(layer).density, "l1": error})
+        density: Row = {"density": predict(layer).density}
+        tables["layers"].append(where | density | errors(attend(layer), exact))
         if layer.depth in model.curve_layers:
             tables["curves"] += [where | row for row in curve(layer, exact)]
         return exact
@@ -110,21 +119,13 @@ def measure(model: Model, sample: str, tables: dict[str, list[Row]]) -> None:
     tables["models"] += [source | row for row in model.compare(*outputs)]
 
 
-def write(name: str, rows: list[Row]) -> None:
-    with Path(__file__).with_name(f"accuracy_{name}.csv").open("w", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(rows[0])
-        for row in rows:
-            writer.writerow(f"{x:.6g}" if isinstance(x, float) else x for x in row.values())
-
-
 def main() -> None:
     tables: dict[str, list[Row]] = {"curves": [], "layers": [], "models": []}
     runs = [(model, sample) for model in MODELS for sample in model.inputs]
     for model, sample in tqdm(runs):
         measure(model, sample, tables)
-    for name, rows in tables.items():
-        write(name, rows)
+        for name, rows in tables.items():
+            write(f"accuracy_{name}", rows)
 
 
 if __name__ == "__main__":
