@@ -16,6 +16,7 @@ from sparge_rocm._calibration.config_file import FilePath
 from sparge_rocm._calibration.search import calibrate
 from sparge_rocm._core import checks
 from sparge_rocm._core.config import SpargeConfig
+from sparge_rocm.integrations._recompute import backward_pass
 
 Tensors = tuple[torch.Tensor, ...]
 """(q, k, v)"""
@@ -74,6 +75,7 @@ class Log:
         self.reports = report
         self.samples: dict[str, list[Sample]] = {}
         self._record = record
+        self._backward_pass = backward_pass()
         self._calls: Counter[str] = Counter()
         self._densities: dict[str, list[float]] = {}
         # A compiled model has to leave its graph for these, which read values on the host.
@@ -102,7 +104,13 @@ class Log:
             for number, file in enumerate(files):
                 torch.save(file, root / name / f"{number}.pt")
 
+    def _is_repeat(self) -> bool:
+        """Whether a gradient checkpoint is recomputing a call that has been noted."""
+        return backward_pass() not in (-1, self._backward_pass)
+
     def _count(self, name: str, density: float) -> None:
+        if self._is_repeat():
+            return
         self._calls[name] += 1
         if self.reports:
             self._densities.setdefault(name, []).append(density)
@@ -114,7 +122,8 @@ class Log:
         """Note a call, and give the config to run it with. Its mask is at most key padding."""
         name, config = layer.name, layer.full_config()
         if config is not None and self._record is not False:
-            if self._record is True or self._calls[name] in self._record:
+            wanted = self._record is True or self._calls[name] in self._record
+            if wanted and not self._is_repeat():
                 copies = (x.to("cpu", copy=True).contiguous() for x in checks.autocast(q, k, v))
                 if masks["attn_mask"] is not None:
                     masks = {**masks, "attn_mask": masks["attn_mask"].clone()}

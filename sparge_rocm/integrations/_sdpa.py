@@ -1,6 +1,8 @@
 """Send `scaled_dot_product_attention` to `attn`, through a torch function mode."""
 
 import contextlib
+import copy
+import functools
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -12,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from sparge_rocm._core import checks
 from sparge_rocm._core.util import warn_once
+from sparge_rocm.integrations import _recompute
 from sparge_rocm.integrations._layers import Layer, Layers
 
 _SDPA = F.scaled_dot_product_attention
@@ -44,6 +47,10 @@ class Redirect(TorchFunctionMode):
     def layer_for(self, call: Call) -> Layer:
         raise NotImplementedError
 
+    def save(self) -> _recompute.Resume:
+        """What makes a recomputation that starts here decide as the forward pass does."""
+        return functools.partial(copy.copy, copy.copy(self))
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -59,12 +66,16 @@ class Redirect(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def save_redirects() -> list[_recompute.Resume]:
+    return [x.save() for x in _recompute.function_modes() if isinstance(x, Redirect)]
+
+
 @contextlib.contextmanager
 def redirect_sdpa(model: torch.nn.Module | None = None, **settings: Any) -> Iterator[Layers]:
     """Within the block, this thread's `scaled_dot_product_attention` calls run sparse.
 
     Calls that `attn` cannot thin out run dense, as do single queries and cross-attention to a
-    shorter sequence.
+    shorter sequence. A gradient checkpoint recomputes as it first ran, inside the block or after.
 
     Args:
         model: Name each layer by the path of the module that calls SDPA. Without a model, the
@@ -77,12 +88,11 @@ def redirect_sdpa(model: torch.nn.Module | None = None, **settings: Any) -> Iter
             f"model is a {type(model).__name__}; it must be a torch.nn.Module, such as a "
             "pipeline's transformer. Settings are passed by keyword."
         )
-    mode = _Named(layers)
-    with contextlib.ExitStack() as stack:
-        if model is not None and mode.needs_names:
-            mode.follow(model, stack)
-        with mode:
-            yield layers
+    _recompute.preserve(save_redirects)
+    _recompute.watch_functions()  # those round the block will enter it again themselves
+    mode = _Named(layers, model)
+    with mode.following(), mode:
+        yield layers
     if not mode.reached:
         warn_once("redirect_sdpa saw no scaled_dot_product_attention call on this thread")
     elif unused := layers._unknown(mode.seen):
@@ -90,33 +100,60 @@ def redirect_sdpa(model: torch.nn.Module | None = None, **settings: Any) -> Iter
 
 
 class _Named(Redirect):
-    def __init__(self, layers: Layers) -> None:
+    def __init__(self, layers: Layers, model: torch.nn.Module | None) -> None:
         super().__init__()
         self.needs_names = bool(layers._named) or layers._log is not None
         self.reached = False
         self.seen: dict[str, None] = {}
         self._layers = layers
         self._unnamed = layers._layer("")
+        self._modules = _by_path(model, layers) if model is not None and self.needs_names else {}
+        self._follows = False
         self._thread = threading.local()
+        self._thread.backward_pass = _recompute.backward_pass()
         self._thread.running = [["", 0]]  # the path of each running module, and its calls so far
 
-    def follow(self, model: torch.nn.Module, stack: contextlib.ExitStack) -> None:
-        model = getattr(model, "_orig_mod", model)
-        paths = {
-            path.replace("._orig_mod", "").removeprefix("_orig_mod."): module
-            for path, module in model.named_modules()
-            if path and not isinstance(module, torch.jit.ScriptModule)
-        }
-        paths[type(model).__name__] = model
-        modules = {key.partition(":")[0] for key in self._layers._named}
-        if unknown := sorted(modules - paths.keys()):
-            raise ValueError(
-                f"configs or dense_layers name {unknown}, which are not modules of the model; use "
-                "paths from model.named_modules(), or leave the model out to number the calls"
-            )
-        for path, module in paths.items():
-            stack.enter_context(module.register_forward_pre_hook(self._entering(path)))
-            stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for path, module in self._modules.items():
+                stack.enter_context(module.register_forward_pre_hook(self._entering(path)))
+                stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            with _recompute.setting(self, _follows=True):
+                yield
+
+    def save(self) -> _recompute.Resume:
+        if self._strayed():
+            return contextlib.nullcontext
+        return functools.partial(self._resumed, copy.deepcopy(getattr(self._thread, "running", [])))
+
+    @contextlib.contextmanager
+    def _resumed(self, running: list[list[Any]]) -> Iterator[None]:
+        mode = self
+        with contextlib.ExitStack() as stack:
+            if not self._follows:  # the block has ended, and its hooks are gone
+                mode = copy.copy(self)
+                mode._thread = threading.local()
+                stack.enter_context(mode.following())
+            state = {"running": copy.deepcopy(running), "backward_pass": _recompute.backward_pass()}
+            with _recompute.setting(mode._thread, **state), mode:
+                yield
+
+    def _strayed(self) -> bool:
+        """Whether the mode was carried into a backward pass, where it knows nothing of a call."""
+        return getattr(self._thread, "backward_pass", -1) != _recompute.backward_pass()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        # A checkpoint turns gradients off, which shows even if the module inside is compiled.
+        if not torch.compiler.is_compiling() and func in (_SDPA, _recompute.SET_GRAD_ENABLED):
+            if self._strayed():
+                return func(*args, **(kwargs or {}))
+            if _recompute.in_function():
+                with self:  # a mode is off the stack while it runs
+                    _recompute.watch_functions(attends=func is _SDPA)
+        return super().__torch_function__(func, types, args, kwargs)
 
     def layer_for(self, call: Call) -> Layer:
         self.reached = True
@@ -141,6 +178,7 @@ class _Named(Redirect):
     def _entering(self, path: str) -> Callable[..., None]:
         def enter(*_: object) -> None:
             if hasattr(self._thread, "running"):
+                _recompute.watch_functions(attends=False)
                 self._thread.running.append([path, 0])
 
         return enter
@@ -148,6 +186,23 @@ class _Named(Redirect):
     def _leave(self, *_: object) -> None:
         if len(getattr(self._thread, "running", ())) > 1:
             self._thread.running.pop()
+
+
+def _by_path(model: torch.nn.Module, layers: Layers) -> dict[str, torch.nn.Module]:
+    model = getattr(model, "_orig_mod", model)
+    paths = {
+        path.replace("._orig_mod", "").removeprefix("_orig_mod."): module
+        for path, module in model.named_modules()
+        if path and not isinstance(module, torch.jit.ScriptModule)
+    }
+    paths[type(model).__name__] = model
+    modules = {key.partition(":")[0] for key in layers._named}
+    if unknown := sorted(modules - paths.keys()):
+        raise ValueError(
+            f"configs or dense_layers name {unknown}, which are not modules of the model; use "
+            "paths from model.named_modules(), or leave the model out to number the calls"
+        )
+    return paths
 
 
 def _run(call: Call, layer: Layer) -> torch.Tensor:

@@ -3,22 +3,30 @@
 sparge_rocm.integrations.diffusers.patch(pipeline, dense_steps=10)
 """
 
+import contextlib
 import functools
 import inspect
 import math
 import re
-from collections.abc import Callable
+import threading
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from sparge_rocm._core import checks
+from sparge_rocm._core.util import warn_once
+from sparge_rocm.integrations import _recompute
 from sparge_rocm.integrations._layers import Layer, Layers
-from sparge_rocm.integrations._sdpa import Call, Redirect
+from sparge_rocm.integrations._sdpa import Call, Redirect, save_redirects
 
 __all__ = ["Patch", "patch", "unpatch"]
 
 _ATTRIBUTE = "_sparge_rocm_patch"
+
+_runs: "weakref.WeakSet[_Run]" = weakref.WeakSet()
+_rewinding = threading.RLock()  # autograd has a thread for each GPU
 
 
 class _Family(NamedTuple):
@@ -75,10 +83,13 @@ def patch(model: Any, *, dense_steps: int = 0, **settings: Any) -> Patch:
 
     unpatch(model)
     for prefix, transformer in transformers.items():
-        run = _Run(transformer, schedule)
+        layers = [
+            (module, name, handle._layer(name, number))
+            for number, (name, module) in enumerate(modules[prefix].items())
+        ]
+        run = _Run(transformer, schedule, layers)
         handle._runs.append(run)
-        for number, (name, module) in enumerate(modules[prefix].items()):
-            run.add(module, name, handle._layer(name, number))
+        run.install()
     return handle
 
 
@@ -112,27 +123,40 @@ class _Schedule:
 class _Run:
     """One patched transformer, and what its layers need to know of its current call."""
 
-    def __init__(self, transformer: torch.nn.Module, schedule: _Schedule) -> None:
+    installed = False
+
+    def __new__(cls, *_: object) -> "_Run":
+        run = super().__new__(cls)
+        _runs.add(run)  # here, since the copy of a model skips __init__
+        return run
+
+    def __init__(
+        self, transformer: torch.nn.Module, schedule: _Schedule, layers: list[tuple[Any, str, Layer]]
+    ) -> None:
+        self._transformer = transformer
         self._inner = _uncompiled(transformer)
         self.text_side = _family(self._inner).text
         self.text_tokens = 0
         self.schedule = schedule
-        self._modules: list[Any] = []
+        self._layers = layers
         self._parameters = list(inspect.signature(type(self._inner).forward).parameters)[1:]
-        # Not a new `forward`: a pipeline that offloads puts the old one back after every run.
-        self._hook = transformer.register_forward_pre_hook(self.begin, with_kwargs=True)
-        setattr(self._inner, _ATTRIBUTE, self)
 
-    def add(self, module: Any, name: str, layer: Layer) -> None:
-        if not isinstance(module, _Redirected):
-            module.__class__ = _redirected(module.__class__)
-        module._sparge_rocm_layer = (name, layer, self)
-        self._modules.append(module)
+    def install(self) -> None:
+        # Not a new `forward`: a pipeline that offloads puts the old one back after every run.
+        self._hook = self._transformer.register_forward_pre_hook(self.begin, with_kwargs=True)
+        setattr(self._inner, _ATTRIBUTE, self)
+        for module, name, layer in self._layers:
+            if not isinstance(module, _Redirected):
+                module.__class__ = _redirected(module.__class__)
+            module._sparge_rocm_layer = (name, layer, self)
+        self.installed = True
 
     def remove(self) -> None:
+        if not self.installed:
+            return
+        self.installed = False
         self._hook.remove()
-        while self._modules:
-            module = self._modules.pop()
+        for module, _, _ in self._layers:
             del module._sparge_rocm_layer
             if type(module).__bases__[0] is _Redirected:  # or else FSDP, say, has built on it
                 module.__class__ = type(module).__bases__[1]
@@ -140,11 +164,48 @@ class _Run:
             delattr(self._inner, _ATTRIBUTE)
 
     def begin(self, _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        _recompute.watch_functions()
         given = {**dict(zip(self._parameters, args, strict=False)), **kwargs}
         if self.text_side is not None and given.get("encoder_hidden_states") is not None:
             self.text_tokens = given["encoder_hidden_states"].shape[1]
         if self.schedule.dense_steps and given.get("timestep") is not None:
             self.schedule.advance(given["timestep"])
+
+
+_State = dict[_Run, tuple[int, dict[str, Any]]]
+"""Each patch that is on, with its text's length and its schedule's attributes."""
+
+
+def _state() -> _State:
+    runs = [run for run in _runs if run.installed]
+    return {run: (run.text_tokens, dict(vars(run.schedule))) for run in runs}
+
+
+def _restore(state: _State) -> None:
+    for run in _state().keys() - state.keys():
+        run.remove()
+    for run, (text_tokens, schedule) in state.items():
+        if not run.installed:
+            run.install()
+        run.text_tokens = text_tokens
+        vars(run.schedule).update(schedule)
+
+
+@contextlib.contextmanager
+def _rewound(earlier: _State) -> Iterator[None]:
+    """A checkpoint's recomputation gets its own step and patches, and counts as no step."""
+    with _rewinding if _runs else contextlib.nullcontext():
+        later = _state()
+        _restore(earlier)
+        try:
+            yield
+        finally:
+            _restore(later)
+
+
+# Before any patch, so that a forward pass that ran without one is recomputed without one.
+_recompute.preserve(lambda: [functools.partial(_rewound, _state())])
+_recompute.preserve(save_redirects)
 
 
 @functools.cache
@@ -165,6 +226,12 @@ class _Redirected(torch.nn.Module):
         if self._sparge_rocm_layer is None:
             return super().__call__(*args, **kwargs)
         name, layer, run = self._sparge_rocm_layer
+        _recompute.watch_functions()
+        if not torch.compiler.is_compiling() and _recompute.was_missed():
+            warn_once(
+                "a checkpoint that was not seen to begin is recomputing attention; its gradients "
+                "are wrong if the patch or the denoising step has changed since the forward pass"
+            )
         if run.schedule.dense:
             layer = layer.dense()
         if run.text_side is not None:

@@ -4,10 +4,12 @@ sparge_rocm.integrations.transformers.register()
 model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="sparge")
 """
 
+import contextlib
 import functools
 import itertools
 import re
 import sys
+import threading
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from sparge_rocm._core.util import warn_once
-from sparge_rocm.integrations import _lazy_mask
+from sparge_rocm.integrations import _lazy_mask, _recompute
 from sparge_rocm.integrations._layers import Layer, Layers
 from sparge_rocm.integrations._lazy_mask import Description, LazyMask
 
@@ -34,6 +36,7 @@ _REFUSED = {
 _SHORTEST_SPLIT = 128  # queries; below this, a launch for each item costs more than it gains
 
 _attentions: dict[str, "_Attention"] = {}
+_thread = threading.local()  # has its own `attentions` while it recomputes with earlier ones
 
 
 def register(name: str = "sparge", **settings: Any) -> Layers:
@@ -60,10 +63,22 @@ def register(name: str = "sparge", **settings: Any) -> Layers:
     layers._named = {_number(key): config for key, config in layers._named.items()}
     if not _attentions:
         _watch_for_models_with_their_own_attention()
-    _attentions[name] = _Attention(layers)
+        _recompute.preserve(lambda: [functools.partial(_as_registered, _in_force())])
+    _attentions[name] = _Attention(name, layers)
     AttentionInterface.register(name, _attentions[name].forward)
     AttentionMaskInterface.register(name, _lazy_mask.build)
     return layers
+
+
+def _in_force() -> dict[str, "_Attention"]:
+    return dict(getattr(_thread, "attentions", _attentions))
+
+
+def _as_registered(earlier: dict[str, "_Attention"]) -> contextlib.AbstractContextManager[None]:
+    """Bring back, for this thread, the settings that have been replaced since."""
+    if earlier == _in_force():
+        return contextlib.nullcontext()  # and a compiled layer sees no change
+    return _recompute.setting(_thread, attentions=earlier)
 
 
 def _number(key: str) -> str:
@@ -98,7 +113,8 @@ def _uses_interface(kind: Any) -> bool:
 
 
 class _Attention:
-    def __init__(self, layers: Layers) -> None:
+    def __init__(self, name: str, layers: Layers) -> None:
+        self._name = name
         self._layers = layers
         self._needs_names = bool(layers._named) or layers._log is not None
         self._unnamed = layers._layer("")
@@ -122,13 +138,15 @@ class _Attention:
                     f"{type(module).__name__} passed {name}=, since {reason}; sparge_rocm's "
                     'attention function cannot honour that, so use attn_implementation="sdpa"'
                 )
+        _recompute.watch_functions()
         q, k, v, mask = query, key, value, attention_mask
         causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
         if q.shape[2] == 1:
             warn_once("single queries run dense")
             return dense(module, q, k, v, mask, False, dropout, scaling, extras)
 
-        layer, described = self._layer(module), _description(q, k, mask, causal)
+        settings = _thread.attentions.get(self._name, self) if hasattr(_thread, "attentions") else self
+        layer, described = settings._layer(module), _description(q, k, mask, causal)
         if cause := _obstacle(described, dropout, extras):
             warn_once(f"attention with {cause} runs dense")
             layer.ran_dense()
