@@ -19,13 +19,14 @@ import torch.utils.checkpoint
 from torch.autograd.function import BackwardCFunction, Function
 from torch.overrides import _get_current_function_mode_stack
 
+from sparge_rocm._core.torch_internals import run_while_tracing
 from sparge_rocm._core.util import warn_once
 
 Resume = Callable[[], contextlib.AbstractContextManager[object]]
 """Brings back a saved state for the length of a block."""
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
-"""What a function mode sees of `torch.no_grad`."""
+"""What a function mode sees of a checkpoint's `no_grad`, even if the module inside is compiled."""
 
 _savers: list[Callable[[], list[Resume]]] = []
 _thread = threading.local()
@@ -41,6 +42,24 @@ def preserve(save: Callable[[], list[Resume]]) -> None:
 
 def function_modes() -> list[object]:
     return _get_current_function_mode_stack()  # type: ignore[no-untyped-call,no-any-return]
+
+
+def untrace_checkpoint(function: object) -> None:
+    """If it is `checkpoint`, leave the graph: `torch.compile` would trace it with modes off."""
+    if function is not torch.ops.higher_order.tag_activation_checkpoint:
+        return
+    if _needs_one_graph():
+        warn_once(
+            "under fullgraph=True, attention inside a checkpoint is not redirected and runs dense; "
+            "allow graph breaks, or compile the module inside the checkpoint"
+        )
+    else:
+        torch._dynamo.graph_break()
+
+
+@run_while_tracing
+def _needs_one_graph() -> bool:
+    return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().one_graph)
 
 
 def backward_pass() -> int:

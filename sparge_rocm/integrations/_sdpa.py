@@ -146,8 +146,9 @@ class _Named(Redirect):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        # A checkpoint turns gradients off, which shows even if the module inside is compiled.
-        if not torch.compiler.is_compiling() and func in (_SDPA, _recompute.SET_GRAD_ENABLED):
+        if torch.compiler.is_compiling():
+            _recompute.untrace_checkpoint(func)
+        elif func is _SDPA or func is _recompute.SET_GRAD_ENABLED:
             if self._strayed():
                 return func(*args, **(kwargs or {}))
             if _recompute.in_function():

@@ -182,20 +182,34 @@ def test_a_compiled_module_inside_a_checkpoint_is_recomputed_sparse(wrap, x):
     torch.testing.assert_close(gradient(out, x), expected)
 
 
-@pytest.mark.parametrize("reentrant", [True, False])
-def test_a_checkpoint_inside_a_compiled_function_is_recomputed_sparse(reentrant, x):
+@pytest.mark.parametrize(("reentrant", "dense_layers"), [(True, []), (False, [1])])
+def test_a_checkpoint_inside_a_compiled_function_runs_sparse(reentrant, dense_layers, x):
     torch.compiler.reset()
 
     @torch.compile(backend="aot_eager")
     def compiled(x):
-        return checkpoint(attend, x, use_reentrant=reentrant)
+        return attend(checkpoint(attend, x, use_reentrant=reentrant))
 
-    with redirect_sdpa(config=SPARSE):
-        expected, out = gradient(attend(x), x), compiled(x)
+    with redirect_sdpa(config=SPARSE, dense_layers=dense_layers):
+        expected = gradient(attend(attend(x)), x)
+    with redirect_sdpa(config=SPARSE, dense_layers=dense_layers):
+        out = compiled(x)
     torch.testing.assert_close(gradient(out, x), expected)
 
 
+def test_a_checkpoint_that_may_not_break_the_graph_runs_dense_and_says_so(x, notices):
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda x: checkpoint(attend, x, use_reentrant=False), backend="aot_eager", fullgraph=True
+    )
+    with redirect_sdpa(config=SPARSE):
+        found = gradient(compiled(x), x)
+    torch.testing.assert_close(found, gradient(attend(x), x))
+    assert "inside a checkpoint is not redirected" in notices.text
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.filterwarnings("ignore:.gradient_checkpointing_enable")
 def test_transformers_recomputes_with_the_settings_of_the_forward_pass(reentrant):
     inputs, found = batch((0, 300), (140, 300)), []
     for checkpoints in (False, True):
@@ -234,7 +248,8 @@ def test_diffusers_recomputes_each_step_as_it_ran(wrap, whole, notices):
         return first, gradient(out, text)
 
     torch.testing.assert_close(text_gradient(wrap), text_gradient(plain))
-    assert "sparge_rocm:" not in notices.text
+    # Only torch's own checkpoints are seen to begin in a model without a patch.
+    assert ("not seen to begin" in notices.text) == (wrap is CHECKPOINTS["foreign"])
 
 
 @pytest.mark.gpu
