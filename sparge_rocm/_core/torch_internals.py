@@ -1,6 +1,7 @@
 """Every private torch function that the package calls, each with a public fallback.
 
 A fallback gives the same result more slowly. It takes over when torch lacks the private name.
+Those that reach into gradient checkpoints have none, and are in `integrations/_recompute.py`.
 """
 
 import operator

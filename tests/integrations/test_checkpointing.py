@@ -211,7 +211,7 @@ def test_a_checkpoint_that_may_not_break_the_graph_runs_dense_and_says_so(x, not
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.filterwarnings("ignore:.gradient_checkpointing_enable")
 def test_transformers_recomputes_with_the_settings_of_the_forward_pass(reentrant):
-    inputs, found = batch((0, 300), (140, 300)), []
+    inputs, found = batch((0, 600), (140, 600), tokens=600), []
     for checkpoints in (False, True):
         layers = register(config=SPARSE, dense_layers=[0], report=True)
         model = language_model("llama").train()

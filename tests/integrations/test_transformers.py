@@ -35,7 +35,7 @@ MODELS = {
         "intermediate_size_mlp": 8,
     },
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "bert": {"max_position_embeddings": 900},
+    "bert": {"max_position_embeddings": 1024},
     "modernbert": {"local_attention": 100, "cls_token_id": 1, "sep_token_id": 2},
     "t5": {"d_kv": 16, "d_ff": 32, "num_decoder_layers": 2},
     "bloom": {},
@@ -106,7 +106,7 @@ def test_generate_gives_eager_attentions_logits(kind, cache, chunk, notices):
 
 def test_register_needs_no_arguments_and_a_loaded_model_can_switch():
     register()
-    model, inputs = tiny("llama", "sdpa"), batch((0, 300), (140, 300), (0, 200))
+    model, inputs = tiny("llama", "sdpa"), batch((0, 700), (140, 700), (0, 600), tokens=700)
     dense = states(model, inputs)
     model.set_attn_implementation("sparge")
     assert_close(states(model, inputs), dense)
@@ -129,9 +129,9 @@ class Squares(TorchDispatchMode):
 @pytest.mark.parametrize("kind", ["llama", "mistral", "bert"])
 def test_padding_stays_sparse_and_builds_no_square_mask(kind):
     layers = register(config=SPARSE, report=True)
-    inputs = batch((70, 512), (0, 400), tokens=512)
+    inputs = batch((70, 1024), (0, 900), tokens=1024)
     for name, builds in (("sparge", False), ("sdpa", True)):
-        model = tiny(kind, name, **({"sliding_window": 400} if kind == "mistral" else {}))
+        model = tiny(kind, name, **({"sliding_window": 800} if kind == "mistral" else {}))
         with Squares() as squares:
             model(**inputs)
         assert squares.found == builds
@@ -205,7 +205,7 @@ def test_keys_chosen_by_the_model_are_refused():
 
 
 def test_layers_take_their_configs_from_a_file(tmp_path):
-    inputs = batch((0, 512), tokens=512)
+    inputs = batch((0, 1024), tokens=1024)
     recording = register(config=SPARSE, record=True)
     model = tiny("llama", num_hidden_layers=3, initializer_range=0.5)
     model(**inputs)
@@ -265,6 +265,21 @@ def test_smollm2_generates_sdpas_tokens_with_everything_kept():
     assert len(layers.densities) == 30
     model.set_attn_implementation("sdpa")
     assert torch.equal(ours, model.generate(**inputs, max_new_tokens=8))
+
+
+def test_smollm2_recalls_a_fact_that_only_the_last_tokens_ask_for():
+    layers = register(config=SpargeConfig(topk=0.1, block_n=64), report=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(_capture.DEFAULT_MODEL)
+    text = _capture._tokenize(tokenizer, 640)[0].tolist()
+    fact, question = (
+        tokenizer(f"\n\nThe password for Dublin is{end}").input_ids for end in (" castle.\n\n", "")
+    )
+    prompt = (text[:150] + fact + text[150:])[: 640 - len(question)] + question
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        _capture.DEFAULT_MODEL, attn_implementation="sparge", dtype=torch.float32
+    )
+    logits = model(torch.tensor([prompt]), logits_to_keep=1).logits
+    assert tokenizer.decode(logits.argmax()) == " castle" and max(layers.densities.values()) < 1
 
 
 @pytest.mark.gpu
