@@ -16,6 +16,7 @@ RULES = {  # column: label, colour
     "probe": ("probe, no fill", "tab:gray"),
     "probe_fill": ("probe + fill", "tab:blue"),
 }
+ROW_ERRORS = ("row_median", "row_p99", "row_worst", "worst_head_share")
 
 
 def read(name: str) -> list[Row]:
@@ -68,6 +69,12 @@ def summarise(curves: list[Row], layers: list[Row]) -> None:
     for key, rows in split(layers, "model", "input").items():
         errors, density = column(rows, "l1"), fmean(column(rows, "density"))
         print(*key, f"kept {density:.2f}, mean L1 {fmean(errors):.3f}, worst {max(errors):.3f}")
+        median, p99, worst, share = (column(rows, name) for name in ROW_ERRORS)
+        print(
+            f"  rows: median {fmean(median):.4f} and 99th percentile {fmean(p99):.3f} on average, "
+            f"99th percentile up to {max(p99):.3f}, worst {max(worst):.2f}, "
+            f"up to {max(share):.1%} of a head's far off"
+        )
 
 
 if __name__ == "__main__":

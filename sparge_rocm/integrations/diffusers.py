@@ -131,7 +131,10 @@ class _Run:
         return run
 
     def __init__(
-        self, transformer: torch.nn.Module, schedule: _Schedule, layers: list[tuple[Any, str, Layer]]
+        self,
+        transformer: torch.nn.Module,
+        schedule: _Schedule,
+        layers: list[tuple[Any, str, Layer]],
     ) -> None:
         self._transformer = transformer
         self._inner = _uncompiled(transformer)

@@ -145,7 +145,9 @@ class _Attention:
             warn_once("single queries run dense")
             return dense(module, q, k, v, mask, False, dropout, scaling, extras)
 
-        settings = _thread.attentions.get(self._name, self) if hasattr(_thread, "attentions") else self
+        settings = (
+            _thread.attentions.get(self._name, self) if hasattr(_thread, "attentions") else self
+        )
         layer, described = settings._layer(module), _description(q, k, mask, causal)
         if cause := _obstacle(described, dropout, extras):
             warn_once(f"attention with {cause} runs dense")
