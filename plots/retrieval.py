@@ -132,9 +132,18 @@ def main() -> None:
     for layout in LAYOUTS:
         default = answers(model, asked, layout, filler, "sparge", "chunks")
         rows: list[Row] = [
-            {"layout": layout.name, "tokens": len(case.prompt), "depth": case.depth}
-            | dict(zip(("dense_p", "dense_recalls", "p", "recalls"), exact + sparse, strict=True))
-            for case, exact, sparse in zip(asked, dense, default, strict=True)
+            {
+                "layout": layout.name,
+                "tokens": len(case.prompt),
+                "depth": case.depth,
+                "dense_p": dense_p,
+                "dense_recalls": dense_recalls,
+                "p": p,
+                "recalls": recalls,
+            }
+            for case, (dense_p, dense_recalls), (p, recalls) in zip(
+                asked, dense, default, strict=True
+            )
         ]
         table += rows
         write("retrieval", table)

@@ -41,7 +41,7 @@ def preserve(save: Callable[[], list[Resume]]) -> None:
 
 
 def function_modes() -> list[object]:
-    return _get_current_function_mode_stack()  # type: ignore[no-untyped-call,no-any-return]
+    return _get_current_function_mode_stack()
 
 
 def untrace_checkpoint(function: object) -> None:
@@ -108,7 +108,7 @@ def _watch_function(forward: FrameType, attends: bool) -> None:
             "backward recomputes attention, the gradients are wrong; use torch.utils.checkpoint"
         )
     elif ctx is not None and not {"apply", "_sparge_rocm_saved"} & vars(ctx).keys():
-        node = weakref.ref(ctx)  # a cycle would keep the saved tensors alive
+        node: Any = weakref.ref(ctx)  # a cycle would keep the saved tensors alive
         ctx.apply = _resuming(lambda *grads: BackwardCFunction.apply(node(), *grads))
 
 

@@ -163,6 +163,16 @@ def test_a_failed_recomputation_leaves_nothing_behind(wrap, x):
     assert torch.equal(attend(x), dense)
 
 
+def test_a_function_that_cannot_be_followed_is_named(x, notices):
+    class Hidden(torch.autograd.Function):
+        forward = staticmethod(attend)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+    with redirect_sdpa(config=SPARSE):
+        Hidden.apply(x)
+    assert "attend in" in notices.text and "takes no ctx" in notices.text
+
+
 def test_a_foreign_checkpoint_is_freed_without_the_collector(x):
     gc.disable()
     try:
