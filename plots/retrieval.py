@@ -6,6 +6,7 @@ All prompts start with the same whole blocks, whose keys and values are computed
 as a chunk of prefill, which gets the blocks that it would get in the whole call. That is checked.
 """
 
+import argparse
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -111,7 +112,7 @@ def summarise(name: str, rows: list[Row]) -> None:
     known = [row for row in rows if row["dense_recalls"]]
     ratios = torch.tensor([float(row["p"]) / float(row["dense_p"]) for row in known])
     print(
-        f"{name}: dense recalls {len(known)} of {len(rows)}, and the default "
+        f"{name}: dense recalls {len(known)} of {len(rows)}, and sparse attention "
         f"{sum(int(row['recalls']) for row in known)} of those. Its probability over dense's: "
         f"median {ratios.quantile(0.5):.2f}, lowest {ratios.min():.3f}",
         flush=True,
@@ -119,8 +120,11 @@ def summarise(name: str, rows: list[Row]) -> None:
 
 
 def main() -> None:
-    register()
-    register("chunks", config=SpargeConfig(min_tokens=0))  # a short chunk would run dense
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cdf", type=float, help="try this threshold, unpadded, and write nothing")
+    cdf = parser.parse_args().cdf
+    register(cdf=cdf)
+    register("chunks", cdf=cdf, config=SpargeConfig(min_tokens=0))  # a short chunk would run dense
     model = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     text = _tokenize(tokenizer, 2 * max(LENGTHS))[0].tolist()
@@ -129,7 +133,7 @@ def main() -> None:
 
     table: list[Row] = []
     missed: list[Row] = []
-    for layout in LAYOUTS:
+    for layout in LAYOUTS if cdf is None else LAYOUTS[:1]:
         default = answers(model, asked, layout, filler, "sparge", "chunks")
         rows: list[Row] = [
             {
@@ -146,12 +150,13 @@ def main() -> None:
             )
         ]
         table += rows
-        write("retrieval", table)
+        if cdf is None:
+            write("retrieval", table)
         summarise(layout.name, rows)
         if not layout.more_text:
             missed += [row for row in rows if row["dense_recalls"] and not row["recalls"]]
     if missed:
-        sys.exit(f"The default misses what dense recalls: {missed}")
+        sys.exit(f"Sparse attention misses what dense recalls: {missed}")
 
 
 if __name__ == "__main__":
