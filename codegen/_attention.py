@@ -21,7 +21,12 @@ _CHOICES = {
 
 # Vector combining widens loads of neighbouring members, which then end up in scratch.
 # SLP pairs up the products that should each become one rounding instruction.
-PIPELINE_FLAGS = ("-mllvm", "-disable-vector-combine", "-fno-slp-vectorize")
+# Structurising branches that all lanes take alike keeps both sides' scores in registers.
+PIPELINE_FLAGS = (
+    *("-mllvm", "-disable-vector-combine"),
+    "-fno-slp-vectorize",
+    *("-mllvm", "-structurizecfg-skip-uniform-regions"),
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class AttentionSpec(KernelSpec):
     pv_skip: str = labelled("skip", "none")
     quant: str = "none"
     fill: bool = False
+    mfma16: bool = False  # 16 x 16 MFMAs in place of 32 x 32
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -49,6 +55,10 @@ class AttentionSpec(KernelSpec):
             raise ValueError(f"quant={self.quant!r} has no unmasked kernel: use masked=True")
         if self.fill and not self.masked:
             raise ValueError("fill=True has no unmasked kernel: use masked=True")
+
+    @property
+    def block_n(self) -> int:
+        return 64 if self.block_m == 256 else 128
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -61,6 +71,8 @@ class AttentionSpec(KernelSpec):
             f"ck_tile::{self.dtype}_t",
             f"/*HeadDim=*/{self.head_dim}",
             f"/*BlockM=*/{self.block_m}",
+            f"/*BlockN=*/{self.block_n}",
+            f"/*MfmaSize=*/{16 if self.mfma16 else 32}",
             f"{space}::Traversal::{self.pipeline}",
             f"/*Masked=*/{str(self.masked).lower()}",
             f"{space}::PvSkip::{self.pv_skip}",

@@ -1,6 +1,6 @@
-// The ways in which a tile of K or V gets from global memory into the stages.
+// The ways in which a tile of K or V gets from global memory into the stages, through registers.
 //
-// `request` starts a stage's global loads, and `land` finishes the stage after they have arrived.
+// `request` starts one of a stage's loads. Once all have arrived, `land` writes one part to LDS.
 #pragma once
 
 #include "pipelines/lds_stage.hpp"
@@ -8,196 +8,179 @@
 
 namespace sparge::attention {
 
-struct PanelIndex {
-    int keys;
-    int channels;
-};
-
-// Cuts the [Height, Width] tiles of one head into stages, taking a tile's panels row by row.
-template <class T, int Height, int Width, int Waves, bool RowsAreKeys>
+// Cuts the tiles of one head into stages of up to 2 KiB a wave, taking the panels key by key.
+// Where a stage has less, some waves repeat the work of others.
+template <class C, class T, bool RowsAreKeys, int MinStages = 1>
 class TileLoader {
 public:
-    using Tiles = Blocks<T, Height, Width>;
-    static constexpr int kStagePanels = LdsStage<Waves>::kRowBytes / (kPanel * sizeof(T));
-    static constexpr int kStages = Height / kPanel * (Width / kPanel) / kStagePanels;
+    using Element = T;
+    using Tiles = std::conditional_t<RowsAreKeys, Blocks<T, C::kBlockN, C::kHeadDim>,
+                                     Blocks<T, C::kHeadDim, C::kBlockN>>;
+    using Layout = LdsStage<typename C::Shape>;
 
-    // What panel `i` of a stage holds.
-    static constexpr PanelIndex panel(int stage, int i) {
-        const uint32_t n = stage * kStagePanels + i;
-        const int row = n / (Width / kPanel), column = n % (Width / kPanel);
-        return RowsAreKeys ? PanelIndex{row, column} : PanelIndex{column, row};
+    static constexpr int kPanelBytes = kPanel * kPanel * sizeof(T);
+    static constexpr int kPanels = C::kKeyPanels * C::kChannelPanels;
+    static constexpr int kStagePanels =
+        ck::min(kPanels / MinStages, C::kWaves * 2048 / kPanelBytes);
+    static constexpr int kStages = kPanels / kStagePanels;
+    static constexpr int kStageSteps = kStagePanels * PanelGemm<T, typename C::Shape>::kSteps;
+    static constexpr int kLdsBytes = Layout::strip(kStagePanels * Layout::template kStrips<T>);
+
+    // Before the stage's first request. Stage 0 must come first.
+    CK_TILE_DEVICE void seek(int block, int stage) {
+        if (stage == 0) {
+            source_ = tile_ = tiles_[block];
+            return;
+        }
+        const int key = stage * kStagePanels / C::kChannelPanels * kPanel;
+        const int channel = stage * kStagePanels % C::kChannelPanels * kPanel;
+        source_ = RowsAreKeys ? tile_.from(key, channel * sizeof(T))
+                              : tile_.from(channel, key * sizeof(T));
     }
 
 protected:
-    static constexpr int kRowBytes = Width * sizeof(T);
+    // A stage's extent, in panels.
+    static constexpr int kChannelSpan = ck::min(kStagePanels, C::kChannelPanels);
+    static constexpr int kKeySpan = kStagePanels / kChannelSpan;
 
     CK_TILE_DEVICE explicit TileLoader(const Tiles& tiles) : tiles_(tiles) {}
 
-    // The tile from the stage's first element on. Stage 0 must be asked for first.
-    CK_TILE_DEVICE Rows source(int block, int stage) {
-        if (stage == 0) {
-            return tile_ = tiles_[block];
-        }
-        const int start = stage * LdsStage<Waves>::kRowBytes;
-        return tile_.from(start / kRowBytes * kPanel, start % kRowBytes);
-    }
-
-private:
     Tiles tiles_;
     Rows tile_;
+    Rows source_;
 };
 
-// Copies tiles straight to LDS, with no registers in between.
-template <class T, int Height, int Width, int Waves, bool RowsAreKeys>
-class DirectLoader : public TileLoader<T, Height, Width, Waves, RowsAreKeys> {
-    using Base = TileLoader<T, Height, Width, Waves, RowsAreKeys>;
+// Copies rows as they are. Neighbouring lanes take neighbouring pieces of 16 bytes.
+template <class C, class T, bool RowsAreKeys, int MinStages = 1>
+class CopyingLoader : public TileLoader<C, T, RowsAreKeys, MinStages> {
+    using Base = TileLoader<C, T, RowsAreKeys, MinStages>;
+    using Layout = typename Base::Layout;
 
-    // A load's immediate offset moves both its LDS and its global address. Using it for the line
-    // saves an update of M0 per load. The lanes' offsets undo it on the global side, and to keep
-    // them positive the buffer starts this many bytes early.
-    static constexpr int kHeadroom = (kWaveLines - 1) * kLinePitch;
+    static constexpr uint32_t kStrips = Layout::template kStrips<T>;
+    static constexpr uint32_t kRowPieces =
+        (RowsAreKeys ? Base::kChannelSpan : Base::kKeySpan) * kStrips;
+    static constexpr uint32_t kPieces = Base::kStagePanels * kPanel * kStrips;
+    static constexpr uint32_t kThreads = ck::min<uint32_t>(C::kWaves * kWaveSize, kPieces);
 
 public:
-    static constexpr int kDirectLoads = kWaveLines;
+    static constexpr int kParts = kPieces / kThreads;
 
-    CK_TILE_DEVICE DirectLoader(const typename Base::Tiles& tiles, bool midway)
-        : Base(tiles.starting_early(kHeadroom)), first_line_(ck::get_warp_id() * kWaveLines) {
-        const int in_line = (midway ? fresh_lane() : threadIdx.x % kWaveSize) * 4;
-        const int in_row = in_line % LdsStage<Waves>::kRowBytes;
+    struct Held {
+        Words<4> parts[kParts];
+    };
+
+    CK_TILE_DEVICE CopyingLoader(const typename Base::Tiles& tiles, uint32_t thread)
+        : Base(tiles), destination_(destination(thread % kThreads)) {
 #pragma unroll
-        for (int i = 0; i < kWaveLines; ++i) {
-            const int row =
-                first_line_ + i + in_line / LdsStage<Waves>::kRowBytes * LdsStage<Waves>::kLines;
-            const int source_row =
-                in_row / Base::kRowBytes * kPanel + (RowsAreKeys ? key_in_row(row) : row);
-            offsets_[i] =
-                source_row * tiles.pitch() + in_row % Base::kRowBytes + kHeadroom - i * kLinePitch;
+        for (int part = 0; part < kParts; ++part) {
+            const uint32_t piece = part * kThreads + thread % kThreads, row = piece / kRowPieces;
+            const int source_row = row / kPanel * kPanel + C::Shape::column_in_row(row % kPanel);
+            offsets_[part] = source_row * tiles.pitch() + piece % kRowPieces * Layout::kPiece;
         }
     }
 
-    CK_TILE_DEVICE void request(int block, int stage, LdsByte* slot) {
-        const Rows rows = this->source(block, stage);
-        const auto buffer = ck::make_wave_buffer_resource(rows.data, rows.extent);
-        const uint32_t destination = uintptr_t(slot + first_line_ * kLinePitch);
-        // With the builtin, the compiler would wait for all loads before any LDS read. Around
-        // assembly it adds nothing, not even the 5 wait states that a fresh descriptor needs.
-        static_assert(kWaveLines == 8);
-        asm volatile("s_mov_b32 m0, %[destination]\n"
-                     "s_nop 3\n"
-                     "buffer_load_dword %0, %[buffer], 0 offen offset:0 * %[pitch] lds\n"
-                     "buffer_load_dword %1, %[buffer], 0 offen offset:1 * %[pitch] lds\n"
-                     "buffer_load_dword %2, %[buffer], 0 offen offset:2 * %[pitch] lds\n"
-                     "buffer_load_dword %3, %[buffer], 0 offen offset:3 * %[pitch] lds\n"
-                     "buffer_load_dword %4, %[buffer], 0 offen offset:4 * %[pitch] lds\n"
-                     "buffer_load_dword %5, %[buffer], 0 offen offset:5 * %[pitch] lds\n"
-                     "buffer_load_dword %6, %[buffer], 0 offen offset:6 * %[pitch] lds\n"
-                     "buffer_load_dword %7, %[buffer], 0 offen offset:7 * %[pitch] lds"
-                     :
-                     : "v"(offsets_[0]), "v"(offsets_[1]), "v"(offsets_[2]), "v"(offsets_[3]),
-                       "v"(offsets_[4]), "v"(offsets_[5]), "v"(offsets_[6]), "v"(offsets_[7]),
-                       [destination] "s"(destination), [buffer] "s"(buffer), [pitch] "n"(kLinePitch)
-                     : "memory");
+    CK_TILE_DEVICE void request(Held& held, int part) const {
+        held.parts[part] = this->source_.template load<4>(offsets_[part]);
     }
 
-    CK_TILE_DEVICE void land(int, RealKeys, LdsByte*) const {}
+    CK_TILE_DEVICE void land(Held& held, int part, int /*stage*/, RealKeys, LdsByte* slot) const {
+        lds_words<4>(slot + destination_ + destination(part * kThreads)) = held.parts[part];
+    }
 
 private:
-    int first_line_;
-    int offsets_[kWaveLines];
+    static constexpr int destination(uint32_t piece) {
+        const uint32_t row = piece / kRowPieces, down = row / kPanel;
+        const uint32_t across = piece % kRowPieces / kStrips;
+        const uint32_t panel =
+            RowsAreKeys ? down * Base::kChannelSpan + across : across * Base::kChannelSpan + down;
+        return Layout::template offset<T>(panel, row % kPanel, piece % kStrips);
+    }
+
+    int destination_;
+    int offsets_[kParts];
 };
 
-// Brings 16-bit V through registers, where it is transposed: the MFMA wants a channel's keys
-// side by side. Each wave moves one panel of a stage, and each lane 4 keys x 4 channels of it.
-template <class T, int HeadDim, int Waves>
-class TransposingLoader : public TileLoader<T, kTileKeys, HeadDim, Waves, true> {
-    using Base = TileLoader<T, kTileKeys, HeadDim, Waves, true>;
-    static_assert(Base::kStagePanels == Waves);
-
-    // Elements move in pairs: of channels before the transposition, and of keys after it.
-    using Two = int32_t;
-    static constexpr int kTwos = kPanel / 2;
-
-    // 16 neighbouring lanes take 8 groups of keys x 2 groups of channels, so that their LDS writes
-    // fall on different banks.
-    template <class Row, class Column, int KeyAxis, int ChannelAxis, class LaneElements>
-    using Distribution = decltype(ck::make_static_tile_distribution(
-        ck::tile_distribution_encoding<ck::sequence<>, ck::tuple<Row, Column>,
-                                       ck::tuple<ck::sequence<ChannelAxis, KeyAxis, ChannelAxis>>,
-                                       ck::tuple<ck::sequence<0, 0, 1>>, ck::sequence<1, 2>,
-                                       LaneElements>{}));
-    using ByKey = Distribution<ck::sequence<8, 4>, ck::sequence<4, 2, 2>, 1, 2, ck::sequence<1, 2>>;
-    using ByChannel =
-        Distribution<ck::sequence<4, 2, 4>, ck::sequence<8, 2>, 2, 1, ck::sequence<2, 1>>;
+// Transposes 16-bit V, since the MFMA wants a channel's keys side by side. Each wave moves one
+// panel of a stage, and each lane 4 keys x 4 channels of it.
+template <class C>
+class TransposingLoader : public TileLoader<C, typename C::Element, true> {
+    using T = typename C::Element;
+    using Base = TileLoader<C, T, true>;
 
 public:
-    static constexpr int kDirectLoads = 0;
+    static constexpr int kParts = 4; // a key to each request, and a channel to each landing
 
-    CK_TILE_DEVICE TransposingLoader(const typename Base::Tiles& tiles, bool /*midway*/)
-        : Base(tiles), panel_(ck::get_warp_id()) {}
+    struct Held {
+        Words<2> keys[kParts];
+    };
 
-    CK_TILE_DEVICE void request(int block, int stage, LdsByte*) {
-        const PanelIndex at = Base::panel(0, panel_);
-        this->source(block, stage)
-            .template window<Two, kPanel, kTwos>(at.keys * kPanel, at.channels * kTwos, ByKey{})
-            .load(held_);
+    CK_TILE_DEVICE TransposingLoader(const typename Base::Tiles& tiles, uint32_t thread)
+        : Base(tiles) {
+        // 16 neighbouring lanes take 8 groups of keys in 2 runs, whose rows are on different banks.
+        constexpr uint32_t kRun = C::Shape::kRun;
+        const uint32_t panel = own_panel(thread), key = first_key(thread);
+        const uint32_t rest = thread % kWaveSize / 16 * 4;
+        const uint32_t channel = thread % 2 * kRun + rest % kRun + rest / kRun * 2 * kRun;
+        destination_ =
+            Base::Layout::template offset<T>(panel, C::Shape::row_of_column(channel), key / 8) +
+            key % 8 * sizeof(T);
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) {
+            offsets_[part] = (panel / Base::kChannelSpan * kPanel + key + part) * tiles.pitch() +
+                             (panel % Base::kChannelSpan * kPanel + channel) * sizeof(T);
+        }
     }
 
-    CK_TILE_DEVICE void land(int stage, RealKeys real, LdsByte* slot) {
-        if (!real.all()) {
-            clear_padding(held_, real.of_panel(Base::panel(stage, panel_).keys));
+    CK_TILE_DEVICE void request(Held& held, int part) const {
+        held.keys[part] = this->source_.template load<2>(offsets_[part]);
+    }
+
+    CK_TILE_DEVICE void land(Held& held, int part, int stage, RealKeys real, LdsByte* slot) const {
+        if (C::kMasked && part == 0 && is_set(real.any_padding)) [[unlikely]] {
+            clear_padding(held, stage, real);
         }
-        const auto window = LdsStage<Waves>::template panel_window<Two, kTwos>(slot, panel_);
-        ck::make_tile_window(window, ByChannel{}).store(transpose(held_));
+        constexpr uint32_t kLowHalves = 0x05040100, kHighHalves = 0x07060302;
+        const auto two_keys = [&](int key) -> int32_t {
+            return __builtin_amdgcn_perm(held.keys[key + 1][part / 2], held.keys[key][part / 2],
+                                         part % 2 ? kHighHalves : kLowHalves);
+        };
+        lds_words<2>(slot + destination_ + part * Base::Layout::kPiece) = {two_keys(0),
+                                                                           two_keys(2)};
     }
 
 private:
-    using Held = ck::static_distributed_tensor<Two, ByKey>;
+    static CK_TILE_DEVICE uint32_t own_panel(uint32_t thread) {
+        return thread / kWaveSize % Base::kStagePanels;
+    }
+    static CK_TILE_DEVICE uint32_t first_key(uint32_t thread) { return thread / 2 % 8 * 4; }
 
     // A padded key has weight 0, but its value may be NaN.
-    static CK_TILE_DEVICE void clear_padding(Held& held, uint32_t real_keys) {
-        const uint32_t own = real_keys >> threadIdx.x / 2 % 8 * 4;
+    static CK_TILE_DEVICE void clear_padding(Held& held, int stage, RealKeys real) {
+        const uint32_t thread = fresh_thread();
+        const uint32_t panel = stage * Base::kStagePanels + own_panel(thread);
+        const uint32_t own = real.of_panel(panel / C::kChannelPanels) >> first_key(thread);
 #pragma unroll
-        for (int i = 0; i < Held::get_thread_buffer_size(); ++i) {
-            held.get_thread_buffer()[i] &= __builtin_amdgcn_sbfe(own, i / 2, 1);
+        for (int key = 0; key < kParts; ++key) {
+            held.keys[key] &= __builtin_amdgcn_sbfe(own, key, 1);
         }
     }
 
-    static CK_TILE_DEVICE auto transpose(const Held& held) {
-        constexpr uint32_t kLowHalves = 0x05040100, kHighHalves = 0x07060302;
-        const auto& in = held.get_thread_buffer();
-        ck::static_distributed_tensor<Two, ByChannel> out;
-#pragma unroll
-        for (int channel = 0; channel < 4; ++channel) {
-#pragma unroll
-            for (int key = 0; key < 4; key += 2) {
-                out.get_thread_buffer()[2 * channel + key / 2] =
-                    __builtin_amdgcn_perm(in[2 * key + 2 + channel / 2], in[2 * key + channel / 2],
-                                          channel % 2 ? kHighHalves : kLowHalves);
-            }
-        }
-        return out;
-    }
-
-    int panel_;
-    Held held_;
+    int destination_;
+    int offsets_[kParts];
 };
 
 // Takes V's place in a kernel that only scores.
 struct NoLoader {
-    using Tiles = Blocks<char, kTileKeys, 1>;
-    static constexpr int kStages = 0;
-    static constexpr int kDirectLoads = 0;
+    using Tiles = Blocks<char, 1, 1>;
+    static constexpr int kStages = 0, kStageSteps = 0, kLdsBytes = 0;
+    struct Held {};
 
-    CK_TILE_DEVICE NoLoader(const Tiles&, bool /*midway*/) {}
+    CK_TILE_DEVICE NoLoader(const Tiles&, uint32_t /*thread*/) {}
 };
-
-template <class C>
-using KeyLoader = DirectLoader<typename C::QkElement, kTileKeys, C::kHeadDim, C::kWaves, true>;
 
 // fp8 V was transposed when it was quantised.
 template <class C>
 using ValueLoader =
-    std::conditional_t<C::kFp8, DirectLoader<ck::fp8_t, C::kHeadDim, kTileKeys, C::kWaves, false>,
-                       TransposingLoader<typename C::Element, C::kHeadDim, C::kWaves>>;
+    std::conditional_t<C::kFp8, CopyingLoader<C, ck::fp8_t, false>, TransposingLoader<C>>;
 
 } // namespace sparge::attention

@@ -1,78 +1,213 @@
-// The schedule of the loads: K's stages and then V's, for one tile after another.
+// The steps of a tile, Q K^T and then P V, and the loads and LDS accesses that go between them.
 #pragma once
 
 #include "pipelines/kv_loaders.hpp"
 
 namespace sparge::attention {
 
-// While stage s is multiplied, stage s + 1 lands and stage s + 2 is requested. The stages past a
-// tile's last are the first of the next tile, wherever that lies, so a jump adds no wait.
-template <class C, class Values_ = ValueLoader<C>>
+// The tile that is being multiplied, and the one after it. A negative block loads nothing.
+struct TileCursor {
+    int block;
+    int next_block;
+    RealKeys real;
+};
+
+// While stage s is multiplied, stage s + 1 goes from registers to LDS and stage s + 3 is requested.
+// Fragments are read from LDS four steps ahead, so a stage's barrier comes while its last steps
+// still have their operands. The stages past a tile's last are the first of the next tile, wherever
+// that lies, so a jump adds no wait. Every wave must go through every step, in order.
+template <class C, class Values = ValueLoader<C>>
 class KvPipeline {
-public:
-    using Keys = KeyLoader<C>;
-    using Values = Values_;
+    using Keys = CopyingLoader<C, typename C::QkElement, true, Values::kStages ? 1 : 2>;
+    using Layout = LdsStage<typename C::Shape>;
 
     static constexpr int kStages = Keys::kStages + Values::kStages;
+    static constexpr int kInFlight = ck::min(2, kStages - 1); // stages
+    static constexpr int kReadAhead = 2;                      // fragments
+    static constexpr int kSlots = 2 + kStages % 2;
+    static_assert(kStages % kSlots == 0);
 
-    // Requests the first two stages of tile `block`, of a sequence of `length` keys. A pipeline
-    // that starts `midway` through a kernel takes no registers before it starts.
+public:
+    using QkGemm = PanelGemm<typename C::QkElement, typename C::Shape>;
+    using PvGemm = PanelGemm<typename C::PvElement, typename C::Shape>;
+
+    static constexpr int kKeySteps = Keys::kStages * Keys::kStageSteps;
+    static constexpr int kValueSteps = Values::kStages * Values::kStageSteps;
+
+    // Requests the first stages of tile `block`, of a sequence of `length` keys.
     CK_TILE_DEVICE KvPipeline(const AttentionOperand& k, const AttentionOperand& v, int length,
-                              int batch, int kv_head, int block, bool midway = false)
-        : keys_({k, batch, kv_head, length}, midway),
-          values_(value_tiles(v, length, batch, kv_head), midway) {
-        request<0>(block, ring_.slot(0));
-        request<1>(block, ring_.slot(1));
+                              int batch, int kv_head, int block, uint32_t thread = threadIdx.x)
+        : keys_({k, batch, kv_head, length}, thread),
+          values_(value_tiles(v, length, batch, kv_head), thread) {
+        ck::static_for<0, kInFlight + 1, 1>{}([&](auto stage) {
+            ck::static_for<0, parts_of(stage), 1>{}(
+                [&](auto part) { request<stage, part>({block, -1}); });
+        });
     }
 
-    // Returns stage N of tile `block`, complete in LDS. Every wave must acquire every stage
-    // in order, and be done with one before it acquires the next: the barrier then also frees the
-    // previous stage's slot. A negative `next_block` loads nothing.
-    template <int N>
-    CK_TILE_DEVICE LdsByte* acquire(int block, RealKeys real, int next_block) {
-        constexpr int kLanding = (N + 1) % kStages, kRequested = (N + 2) % kStages;
-        // Loads return in order, so only the following stage's may still be in flight. Loads to
-        // registers are needed right after the barrier.
-        stage_barrier<is_key(kLanding) ? Keys::kDirectLoads : Values::kDirectLoads>();
-        if constexpr (!is_key(kLanding)) {
-            values_.land(kLanding - Keys::kStages, real, ring_.slot(N + 1));
-        }
-        request<kRequested>(N + 2 < kStages ? block : next_block, ring_.slot(N + 2));
-        __builtin_amdgcn_sched_barrier(0); // or the loads sink below the MFMAs that hide them
-        return ring_.slot(N);
+    // Before the first step.
+    CK_TILE_DEVICE void start() {
+        ck::static_for<0, Keys::kParts, 1>{}([&](auto part) { land<0, part>({}); });
+        lds_barrier();
+        ck::static_for<0, kReadAhead, 1>{}([&](auto fragment) { read<fragment>(); });
     }
 
-    CK_TILE_DEVICE void next_tile() { ring_.advance(kStages); }
+    // products = Q K^T. `between(step, half)` is called twice behind each step.
+    template <class Between>
+    CK_TILE_DEVICE void
+    multiply_keys(typename QkGemm::Sums (&products)[C::kKeyPanels],
+                  const PackedPanel<typename C::QkElement> (&queries)[C::kChannelPanels],
+                  const TileCursor& tile, Between between) {
+        ck::static_for<0, kKeySteps, 1>{}([&](auto step) {
+            constexpr int kNumber = step / QkGemm::kSteps;
+            auto& sums = products[kNumber / C::kChannelPanels];
+            if constexpr (step % (kKeySteps / C::kKeyPanels) == 0) {
+                sums = {};
+            }
+            multiply<QkGemm, step>(sums, queries[kNumber % C::kChannelPanels], tile,
+                                   [&](auto half) { between(step, half); });
+        });
+    }
 
-    // Waits for every load of the wave.
-    static CK_TILE_DEVICE void drain() { ck::s_waitcnt<0>(); }
+    // output += P V. A panel of weights need not be ready before its first step.
+    template <class Between>
+    CK_TILE_DEVICE void
+    multiply_values(typename PvGemm::Sums (&output)[C::kChannelPanels],
+                    const PackedPanel<typename C::PvElement> (&weights)[C::kKeyPanels],
+                    const TileCursor& tile, Between between) {
+        ck::static_for<0, kValueSteps, 1>{}([&](auto step) {
+            constexpr int kNumber = step / PvGemm::kSteps;
+            multiply<PvGemm, kKeySteps + step>(output[kNumber % C::kChannelPanels],
+                                               weights[kNumber / C::kChannelPanels], tile,
+                                               [&](auto half) { between(step, half); });
+        });
+    }
+
+    // The other waves still need this one's share of V, and its arrival at the barriers.
+    CK_TILE_DEVICE void skip_values(const TileCursor& tile) {
+        ck::static_for<kKeySteps, kKeySteps + kValueSteps, 1>{}(
+            [&](auto step) { move_data<step, /*ReadsValues=*/false>(tile); });
+    }
 
 private:
-    static constexpr bool is_key(int stage) { return stage < Keys::kStages; }
+    static constexpr int kFragments = (kKeySteps + kValueSteps) / 2;
 
-    template <int N>
-    CK_TILE_DEVICE void request(int block, LdsByte* slot) {
-        if constexpr (is_key(N)) {
-            keys_.request(block, N, slot);
-        } else {
-            values_.request(block, N - Keys::kStages, slot);
+    static constexpr bool is_key(int stage) { return stage % kStages < Keys::kStages; }
+
+    static constexpr int first_step(int stage) {
+        return stage < Keys::kStages ? stage * Keys::kStageSteps
+                                     : kKeySteps + (stage - Keys::kStages) * Values::kStageSteps;
+    }
+
+    static constexpr int stage_of(int step) {
+        int stage = 0;
+        while (stage + 1 < kStages && first_step(stage + 1) <= step) {
+            ++stage;
         }
+        return stage;
+    }
+
+    static constexpr int parts_of(int stage) {
+        if constexpr (Values::kStages > 0) {
+            return is_key(stage) ? Keys::kParts : Values::kParts;
+        }
+        return Keys::kParts;
+    }
+
+    template <class Gemm, int Step, class Own, class Between>
+    CK_TILE_DEVICE void multiply(typename Gemm::Sums& sums, const Own& own, const TileCursor& tile,
+                                 Between between) {
+        Gemm::template accumulate<Step % Gemm::kSteps, 0>(sums, own, fragments_[Step / 2]);
+        keep_order();
+        between(ck::number<0>{});
+        keep_order();
+        if constexpr (C::Shape::kRows == 2) {
+            Gemm::template accumulate<Step % Gemm::kSteps, 1>(sums, own, fragments_[Step / 2]);
+            keep_order();
+        }
+        between(ck::number<1>{});
+        move_data<Step>(tile);
+        keep_order();
+    }
+
+    template <int Step, bool ReadsValues = true>
+    CK_TILE_DEVICE void move_data(const TileCursor& tile) {
+        constexpr int kStage = stage_of(Step), kLanding = kStage + 1;
+        constexpr int kRequested = kLanding + kInFlight;
+        constexpr int kBegin = first_step(kStage), kEnd = first_step(kLanding);
+        constexpr int kBarrier = kEnd - 2 * kReadAhead, kLanded = (kBegin + kEnd) / 2;
+        if constexpr (Step == kBarrier) {
+            lds_barrier();
+        }
+        if constexpr (Step % 2 == 0) {
+            if constexpr (constexpr int kNext = (Step / 2 + kReadAhead) % kFragments;
+                          ReadsValues || 2 * kNext < kKeySteps) {
+                read<kNext>();
+            }
+        } else {
+            Spread<parts_of(kLanding), kBegin / 2, kLanded / 2>::template at<Step / 2>(
+                [&](auto part) { land<kLanding % kStages, part>(tile.real); });
+            Spread<parts_of(kRequested), kLanded / 2, kEnd / 2>::template at<Step / 2>(
+                [&](auto part) { request<kRequested, part>(tile); });
+        }
+    }
+
+    template <int Stage, int Part>
+    CK_TILE_DEVICE void request(const TileCursor& tile) {
+        with_loader<Stage % kStages>([&](auto& loader, auto& held, int stage) {
+            if constexpr (Part == 0) {
+                loader.seek(Stage < kStages ? tile.block : tile.next_block, stage);
+            }
+            loader.request(held, Part);
+        });
+    }
+
+    template <int Stage, int Part>
+    CK_TILE_DEVICE void land(RealKeys real) {
+        with_loader<Stage>([&](auto& loader, auto& held, int stage) {
+            loader.land(held, Part, stage, real, slot(Stage));
+        });
+    }
+
+    template <int Stage, class Use>
+    CK_TILE_DEVICE void with_loader(Use use) {
+        if constexpr (is_key(Stage)) {
+            use(keys_, held_keys_[Stage], Stage);
+        } else {
+            use(values_, held_values_[Stage - Keys::kStages], Stage - Keys::kStages);
+        }
+    }
+
+    template <int Fragment>
+    CK_TILE_DEVICE void read() {
+        constexpr int kStage = stage_of(2 * Fragment);
+        constexpr int kOffset = Layout::fragment_offset(Fragment - first_step(kStage) / 2);
+        fragments_[Fragment] = lds_words<4>(slot(kStage) + Layout::lane_offset() + kOffset);
+    }
+
+    static CK_TILE_DEVICE LdsByte* slot(int stage) {
+        constexpr int kBytes = ck::max(Keys::kLdsBytes, Values::kLdsBytes);
+        __shared__ __attribute__((aligned(16))) char memory[kSlots][kBytes];
+        return (LdsByte*)memory[stage % kSlots];
     }
 
     static CK_TILE_DEVICE typename Values::Tiles value_tiles(const AttentionOperand& v, int length,
                                                              int batch, int kv_head) {
         if constexpr (C::kFp8) { // whole tiles, with a row for each channel
-            const AttentionOperand transposed{v.data, v.batch_stride, v.head_stride, kTileKeys};
+            const AttentionOperand transposed{v.data, v.batch_stride, v.head_stride, C::kBlockN};
             return {transposed, batch, kv_head,
-                    ck::integer_divide_ceil(length, kTileKeys) * C::kHeadDim};
+                    ck::integer_divide_ceil(length, C::kBlockN) * C::kHeadDim};
         } else {
             return {v, batch, kv_head, length};
         }
     }
 
-    StageRing<C::kWaves> ring_;
     Keys keys_;
     Values values_;
+    // Only a few of each are live at a time.
+    typename Keys::Held held_keys_[Keys::kStages];
+    typename Values::Held held_values_[ck::max(Values::kStages, 1)];
+    Words<4> fragments_[kFragments];
 };
 
 } // namespace sparge::attention

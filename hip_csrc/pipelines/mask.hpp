@@ -2,73 +2,72 @@
 #pragma once
 
 #include "pipelines/rows.hpp"
+#include "pipelines/tile_scores.hpp"
 
 namespace sparge::attention {
 
-// Without `Masked`, only the end of the sequence hides keys.
-template <bool Masked>
+// Bit `bit` of `shown` chooses between the two. This takes two instructions, and a comparison more.
+CK_TILE_DEVICE float select_by_bit(uint32_t shown, int bit, float yes, float no) {
+    uint32_t ones = __builtin_amdgcn_sbfe(shown, bit, 1);
+    asm("" : "+v"(ones));
+    return ck::bit_cast<float>((ck::bit_cast<uint32_t>(yes) & ones) |
+                               (ck::bit_cast<uint32_t>(no) & ~ones));
+}
+
+// In an unmasked instance, only the end of the sequence hides keys.
+template <class C>
 class RowMask {
+    using Shape = typename C::Shape;
+
 public:
-    CK_TILE_DEVICE RowMask(const AttentionArgs& args, int batch, int row)
-        : seq_k_(args.seq_k), first_(Masked ? row + args.min_offset : 0),
-          end_(Masked ? ck::min(row + args.max_offset + 1, args.seq_k) : args.seq_k),
-          real_(Masked && args.key_mask ? args.key_mask + batch * args.key_mask_stride : nullptr) {}
+    CK_TILE_DEVICE RowMask(const AttentionArgs& args, int batch)
+        : args_(args),
+          real_(C::kMasked && args.key_mask ? args.key_mask + batch * args.key_mask_stride
+                                            : nullptr) {}
 
     CK_TILE_DEVICE RealKeys real_keys(int block) const {
         if (!real_) {
             return {};
         }
-        const uint8_t low = load_lane_byte(real_, block * kTileKeys, seq_k_);
-        const uint8_t high = load_lane_byte(real_, block * kTileKeys + kWaveSize, seq_k_);
-        return {__builtin_amdgcn_ballot_w64(low != 0), __builtin_amdgcn_ballot_w64(high != 0)};
+        const auto word = [&](int first) {
+            return __builtin_amdgcn_ballot_w64(load_lane_byte(real_, first, args_.seq_k) != 0);
+        };
+        const int first = block * C::kBlockN;
+        return {word(first), C::kBlockN > kWaveSize ? word(first + kWaveSize) : ~uint64_t{0}};
     }
 
-    // From here on only `RealKeys` hides anything.
-    CK_TILE_DEVICE void lift_window() {
-        first_ = 0;
-        end_ = seq_k_;
+    // For the lane's row `row`, which holds `query`. Returns whether the lane sees any of its keys.
+    CK_TILE_DEVICE bool apply_mask(TileScores<C>& scores, int row, int query, int block,
+                                   RealKeys real) const {
+        const int first = C::kMasked ? query + args_.min_offset : 0;
+        const int end =
+            C::kMasked ? ck::min(query + args_.max_offset + 1, args_.seq_k) : args_.seq_k;
+        return keep_only(scores, row, first - block * C::kBlockN, end - block * C::kBlockN, real,
+                         -INFINITY);
     }
 
-    // Hidden scores are replaced rather than added to, since a hidden key may hold anything.
-    // Returns whether this lane sees any key.
-    template <class Scores>
-    CK_TILE_DEVICE bool apply_mask(Scores (&scores)[kKeyPanels], int block, RealKeys real,
-                                   float hidden = -INFINITY) const {
-        const int own = lane_half() * kPerLane;
+    // Keeps the real keys among the tile's first .. end - 1. The other scores are replaced rather
+    // than added to, since a hidden key may hold anything.
+    static CK_TILE_DEVICE bool keep_only(TileScores<C>& scores, int row, int first, int end,
+                                         RealKeys real, float hidden) {
+        const int own = Shape::first_column(fresh_thread());
         uint32_t any = 0;
 #pragma unroll
-        for (int panel = 0; panel < kKeyPanels; ++panel) {
-            const uint32_t seen =
-                real.of_panel(panel) >> own & in_window(block * kTileKeys + panel * kPanel + own);
+        for (int number = 0; number < C::kKeyPanels; ++number) {
+            const auto before = [&](int limit) {
+                return (1u << ck::clamp(limit - number * kPanel - own, 0, Shape::kRun)) - 1;
+            };
+            const uint32_t seen = real.of_panel(number) >> own & before(end) & ~before(first);
             any |= seen;
-#pragma unroll
-            for (int i = 0; i < kPerLane; ++i) {
-                float& score = scores[panel].get_thread_buffer()[i];
-                score = select(__builtin_amdgcn_sbfe(seen, i, 1), score, hidden);
-            }
+            scores.panels[number].update([&](float x, int i) {
+                return i / Shape::kRun == row ? select_by_bit(seen, i % Shape::kRun, x, hidden) : x;
+            });
         }
         return any != 0;
     }
 
 private:
-    // `condition` is all ones or all zeros. This takes one instruction, and a comparison three.
-    static CK_TILE_DEVICE float select(uint32_t condition, float yes, float no) {
-        asm("" : "+v"(condition));
-        return ck::bit_cast<float>((ck::bit_cast<uint32_t>(yes) & condition) |
-                                   (ck::bit_cast<uint32_t>(no) & ~condition));
-    }
-
-    // One bit for each of the 16 keys from `key` on.
-    CK_TILE_DEVICE uint32_t in_window(int key) const {
-        const auto before = [&](int limit) {
-            return (1u << ck::clamp(limit - key, 0, kPerLane)) - 1;
-        };
-        return Masked ? before(end_) & ~before(first_) : before(end_);
-    }
-
-    int seq_k_;
-    int first_;
-    int end_;
+    const AttentionArgs& args_;
     const uint8_t* real_;
 };
 

@@ -2,8 +2,13 @@
 #pragma once
 
 #include "pipelines/config.hpp"
+#include "pipelines/panel_gemm.hpp"
 
 namespace sparge::attention {
+
+// The compiler does some scalar arithmetic on the vector unit, and then loops over the lanes to use
+// the result in a buffer descriptor. This stops it, and costs nothing otherwise.
+CK_TILE_DEVICE int scalar(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
 // Up to 128 rows. The hardware checks every access against `extent`, so rows that are missing are
 // never touched and read as zero.
@@ -14,21 +19,20 @@ struct Rows {
 
     CK_TILE_DEVICE Rows from(int row, int byte) const {
         const int offset = row * pitch + byte;
-        return {data + uint32_t(offset), pitch, ck::max(extent - offset, 0)};
+        return {data + uint32_t(offset), pitch, ck::max(scalar(extent - offset), 0)};
     }
 
-    template <class T, int Height, int Width, class Distribution>
-    CK_TILE_DEVICE auto window(int row, int column, Distribution distribution) const {
-        constexpr auto lengths = ck::make_tuple(ck::number<Height>{}, ck::number<Width>{});
-        const auto strides = ck::make_tuple(int(pitch / sizeof(T)), ck::number<1>{});
-        auto layout = ck::make_naive_tensor_descriptor(
-            lengths, strides, ck::number<16 / sizeof(T)>{}, ck::number<1>{});
-        __builtin_assume(extent % sizeof(T) == 0);
-        auto buffer = ck::make_buffer_view<ck::address_space_enum::global>(
-            reinterpret_cast<T*>(data), int(extent / sizeof(T)));
-        const ck::tensor_view<decltype(buffer), decltype(layout)> view{buffer, layout};
-        return ck::make_tile_window(view, lengths, {row, column}, distribution);
+    template <int N>
+    CK_TILE_DEVICE Words<N> load(int offset) const {
+        return ck::bit_cast<Words<N>>(ck::amd_buffer_load_impl<int32_t, N>(buffer(), offset, 0));
     }
+
+    CK_TILE_DEVICE void store(int offset, Words<4> words) const {
+        using Buffer = ck::thread_buffer<int32_t, 4>;
+        ck::amd_buffer_store_impl<int32_t, 4>(ck::bit_cast<Buffer>(words), buffer(), offset, 0);
+    }
+
+    CK_TILE_DEVICE Words<4> buffer() const { return ck::make_wave_buffer_resource(data, extent); }
 };
 
 // One head of an operand, cut into blocks of [Height, Width]. The last may have fewer rows.
@@ -46,19 +50,10 @@ public:
     CK_TILE_DEVICE Rows operator[](int block) const {
         const int extent = block == last_ ? last_extent_ : whole_extent_;
         const uint64_t offset = uint64_t{uint32_t(ck::max(block, 0))} * uint32_t(Height * pitch_);
-        return {data_ + offset, pitch_, block < 0 ? 0 : extent};
+        return {data_ + offset, pitch_, scalar(block < 0 ? 0 : extent)};
     }
 
     CK_TILE_DEVICE int pitch() const { return pitch_; }
-
-    // The same blocks, each with its range starting `bytes` before its first row.
-    CK_TILE_DEVICE Blocks starting_early(int bytes) const {
-        Blocks result = *this;
-        result.data_ -= bytes;
-        result.whole_extent_ += bytes;
-        result.last_extent_ += bytes;
-        return result;
-    }
 
 private:
     CK_TILE_DEVICE int extent_of(int rows) const { return (rows - 1) * pitch_ + Width * sizeof(T); }
@@ -80,7 +75,7 @@ CK_TILE_DEVICE T load_uniform(const T* address) {
 // Byte `first + lane` of an array, or 0 past its end.
 CK_TILE_DEVICE uint8_t load_lane_byte(const uint8_t* bytes, int first, int length) {
     const auto buffer = ck::make_buffer_view<ck::address_space_enum::global>(bytes, length);
-    return buffer.get<uint8_t>(first + threadIdx.x % kWaveSize, 0, true)[0];
+    return buffer.get<uint8_t>(first + lane_id(), 0, true)[0];
 }
 
 } // namespace sparge::attention

@@ -1,211 +1,125 @@
-// The online softmax. It takes scores in log2 units, and need not know what kind of tile gave them.
+// The online softmax, in log2 units.
 #pragma once
 
 #include <cfloat>
 
-#include "ck_tile/ops/reduce/block/block_reduce.hpp"
-#include "pipelines/lds_stage.hpp"
+#include "pipelines/tile_scores.hpp"
 
 namespace sparge::attention {
 
-// gfx942 adds or multiplies two floats in one instruction.
-using Pair = ck::fp32x2_t;
-
-template <class Panel>
-CK_TILE_DEVICE Pair pair_at(const Panel& panel, int i) {
-    return {panel.get_thread_buffer()[2 * i], panel.get_thread_buffer()[2 * i + 1]};
-}
-
-template <class Panel, int N>
-CK_TILE_DEVICE void multiply(Panel (&panels)[N], float factor) {
-    // Fused with the later subtraction of the maximum, the product would keep the maximum's
-    // rounding error, which for huge scores is enough to overflow the exponential.
-#pragma clang fp contract(off)
-#pragma unroll
-    for (Panel& panel : panels) {
-#pragma unroll
-        for (int i = 0; i < kPerLane / 2; ++i) {
-            const Pair product = pair_at(panel, i) * factor;
-            panel.get_thread_buffer()[2 * i] = product.x;
-            panel.get_thread_buffer()[2 * i + 1] = product.y;
-        }
-    }
-}
-
-// The sum of this lane's scores. Unlike their maximum, it shows a NaN among them.
-template <class Panel>
-CK_TILE_DEVICE float lane_sum(const Panel (&scores)[kKeyPanels]) {
-    Pair sums[2] = {pair_at(scores[0], 0), pair_at(scores[0], 1)};
-#pragma unroll
-    for (int i = 2; i < kKeyPanels * kPerLane / 2; ++i) {
-        sums[i % 2] += pair_at(scores[i / (kPerLane / 2)], i % (kPerLane / 2));
-    }
-    const Pair sum = sums[0] + sums[1];
-    return sum.x + sum.y;
-}
-
-// Whether either of the two lanes that share this lane's row says so.
-CK_TILE_DEVICE bool any_in_row(bool vote) {
-    const uint64_t votes = __builtin_amdgcn_ballot_w64(vote);
-    return uint32_t(votes | votes >> kPanel) >> threadIdx.x % kPanel & 1;
-}
-
-// Rounds four weights to nearest. They are never negative and never overflow the narrow type.
-template <class T>
-CK_TILE_DEVICE auto round_weights(Pair low, Pair high) {
-    if constexpr (std::is_same_v<T, ck::fp16_t>) {
-        // Only a product can be rounded straight into either half of a register, with no packing
-        // step. The empty assembly keeps the compiler from dropping the factor.
-        float one = 1;
-        asm("" : "+s"(one));
-        return ck::fp16x4_t{T(low.x * one), T(low.y * one), T(high.x * one), T(high.y * one)};
-    } else if constexpr (std::is_same_v<T, ck::bf16_t>) {
-        // gfx942 has no such conversion: add half a unit to both floats at once, keep the top bits.
-        const auto pack = [](Pair pair) {
-            const uint64_t bits = ck::bit_cast<uint64_t>(pair) + 0x0000'8000'0000'8000;
-            return __builtin_amdgcn_perm(bits >> 32, bits, 0x07060302);
-        };
-        return ck::uint32x2_t{pack(low), pack(high)};
-    } else {
-        // Each conversion keeps the other half of a register; reusing `low` saves clearing one.
-        const int half =
-            __builtin_amdgcn_cvt_pk_fp8_f32(low.x, low.y, ck::bit_cast<int>(float{low.x}), false);
-        return __builtin_amdgcn_cvt_pk_fp8_f32(high.x, high.y, half, true);
-    }
-}
-
-// The state of one query row per lane.
+// Weights are relative to a reference score of their row. In 16 bits it need not be the row's
+// maximum: it stays until a score is far above it, so most tiles rescale nothing, and their first
+// weights can be computed before their maximum is known.
 template <class C>
 class OnlineSoftmax {
-    using Gemm = PanelGemm<typename C::PvElement, C::kWaves>;
+    using Shape = typename C::Shape;
+    using PerRow = typename Shape::PerRow;
+    using Output = Panel<float, Shape>[C::kChannelPanels];
 
 public:
-    using Panel = typename Gemm::C;
-    using Weights = typename Gemm::A;
-
-    static CK_TILE_DEVICE float tile_max(const Panel (&scores)[kKeyPanels]) {
-        const auto larger = [](float a, float b) { return __builtin_fmaxf(a, b); };
-        PerRow result = per_row(scores[0].get_thread_buffer()[0]); // NaN if all are NaN
+    CK_TILE_DEVICE OnlineSoftmax() {
 #pragma unroll
-        for (const Panel& panel : scores) {
-            ck::block_tile_reduce(result, panel, ck::sequence<1>{}, larger);
+        for (int row = 0; row < Shape::kRows; ++row) {
+            reference_[row] = origin_[row] = kNoKey;
+            limit_[row] = -INFINITY;
         }
-        ck::block_tile_reduce_xor_sync(result, larger);
-        return result.get_thread_buffer()[0];
     }
 
-    // The lse of a single tile. The weights and the output go unused, and so cost nothing.
-    static CK_TILE_DEVICE float log_sum_exp(const Panel (&scores)[kKeyPanels]) {
-        OnlineSoftmax softmax;
-        Panel output[C::kChannelPanels] = {};
-        softmax.rescale(tile_max(scores), output);
-#pragma unroll
-        for (const Panel& panel : scores) {
-            Weights weights;
-            softmax.exp_scores(panel, weights);
-        }
-        return softmax.lse_of(softmax.row_sum());
-    }
+    // The score that gets weight 1.
+    CK_TILE_DEVICE const PerRow& origin() const { return C::kFp8 ? origin_ : reference_; }
 
-    CK_TILE_DEVICE float row_max() const { return row_max_; }
+    // Whether the tile's weights cannot come straight from its products.
+    CK_TILE_DEVICE bool exceeds(const TileScores<C>& scores) const {
+        bool exceeds = false;
+#pragma unroll
+        for (int row = 0; row < Shape::kRows; ++row) {
+            const float score = scores.lane_max(row);
+            exceeds |= C::kFp8 ? !(__builtin_fabsf(score) < kHuge) : !(score <= limit_[row]);
+        }
+        return any_lane(exceeds);
+    }
 
     // Records whether this lane has a key to see, since scores of -inf look like hidden ones. The
-    // mark is a maximum below every real score, and so takes no register.
-    CK_TILE_DEVICE void note_keys(bool any) {
-        row_max_ = __builtin_fmaxf(row_max_, any ? kNoFiniteScore : kNoKey);
+    // mark is a reference below every real score, and so takes no register.
+    CK_TILE_DEVICE void note_keys(int row, bool any) {
+        reference_[row] = __builtin_fmaxf(reference_[row], any ? kNoFiniteScore : kNoKey);
     }
 
-    // Moves the row sum and the output to the scale of a tile whose largest score is `tile_max`.
-    CK_TILE_DEVICE void rescale(float tile_max, Panel (&output)[C::kChannelPanels]) {
-        const float before = origin();
-        row_max_ = __builtin_fmaxf(row_max_, tile_max);
-        if constexpr (C::kFp8) {
-            reference_ = __builtin_fmaxf(tile_max, row_max_ - kDeepestReference);
+    // Moves the row sum and the output to an origin that suits the tile.
+    CK_TILE_DEVICE void rescale(const TileScores<C>& scores, Output& output) {
+        PerRow factor;
+#pragma unroll
+        for (int row = 0; row < Shape::kRows; ++row) {
+            const float before = origin()[row];
+            const float tile_max = Shape::across_row(scores.lane_max(row), Larger{});
+            const float reference = reference_[row] = __builtin_fmaxf(reference_[row], tile_max);
+            if constexpr (C::kFp8) {
+                // fp8 has so little range that a faint tile would round to zeros, so each tile's
+                // own largest weight is made 2^7, or 1 if that cannot be done exactly enough.
+                const float own = __builtin_fmaxf(tile_max, reference - kDeepestOrigin);
+                origin_[row] = __builtin_fabsf(own) < kHuge ? own - 7 : own;
+            } else {
+                // Near a huge reference, every tile exceeds it.
+                limit_[row] = reference + (kSlack - __builtin_fabsf(reference) * (kSlack / kHuge));
+            }
+            factor[row] = __builtin_amdgcn_exp2f(before - origin()[row]);
+            row_sum_[row] *= factor[row];
         }
-        const float factor = __builtin_amdgcn_exp2f(before - origin());
-        row_sum_[0] *= factor;
-        row_sum_[1] *= factor;
         multiply(output, factor);
     }
 
-    // Turns scores into weights, and adds them to the row sum. `rescale` must have seen their tile.
-    CK_TILE_DEVICE void exp_scores(const Panel& scores, Weights& weights) {
-        // In phases, because a packed operation that feeds the very next one costs a wait state.
-        Pair pairs[kPerLane / 2];
+    CK_TILE_DEVICE void add(const TileWeights<C>& weights) {
 #pragma unroll
-        for (int i = 0; i < kPerLane / 2; ++i) {
-            pairs[i] = pair_at(scores, i) - origin();
-        }
-        __builtin_amdgcn_sched_barrier(0);
-#pragma unroll
-        for (Pair& pair : pairs) {
-            pair = {__builtin_amdgcn_exp2f(pair.x), __builtin_amdgcn_exp2f(pair.y)};
-        }
-        __builtin_amdgcn_sched_barrier(0);
-#pragma unroll
-        for (int i = 0; i < kPerLane / 4; ++i) {
-            row_sum_[0] += pairs[2 * i];
-            row_sum_[1] += pairs[2 * i + 1];
-            const auto four = round_weights<typename C::PvElement>(pairs[2 * i], pairs[2 * i + 1]);
-            __builtin_memcpy(&weights.get_thread_buffer()[4 * i], &four, sizeof(four));
+        for (int row = 0; row < Shape::kRows; ++row) {
+            row_sum_[row] += weights.sums[row];
         }
     }
 
-    // Normalises the output and returns lse. A row that saw no key gives zeros and -inf. One that
+    // Normalises the output and gives lse. A row that saw no key gives zeros and -inf. One that
     // saw a score of NaN or +inf, or only scores of -inf, gives NaN for both.
-    CK_TILE_DEVICE float finish(Panel (&output)[C::kChannelPanels]) const {
-        const bool empty = !any_in_row(row_max_ != kNoKey);
-        const float total = row_sum();
-        const float sum = total == 0 && !empty ? NAN : total;
-        multiply(output, __builtin_amdgcn_rcpf(sum));
+    CK_TILE_DEVICE void finish(Output& output, PerRow& lse) const {
+        PerRow factor;
+        bool empty[Shape::kRows], any_empty = false;
 #pragma unroll
-        for (Panel& panel : output) {
-            // A select, not a product: the values that the row's neighbours see may be NaN.
-            ck::tile_elementwise_inout([&](float& x) { x = empty ? 0 : x; }, panel);
+        for (int row = 0; row < Shape::kRows; ++row) {
+            empty[row] = Shape::across_row(reference_[row], Larger{}) == kNoKey;
+            const float total = Shape::across_row(row_sum_[row], std::plus<float>{});
+            const float sum = total == 0 && !empty[row] ? NAN : total;
+            factor[row] = __builtin_amdgcn_rcpf(sum);
+            lse[row] = (origin()[row] + __builtin_amdgcn_logf(sum)) * float(M_LN2);
+            any_empty |= empty[row];
         }
-        return lse_of(sum);
+        multiply(output, factor);
+        if (__builtin_expect(any_lane(any_empty), 0)) {
+            keep_order();
+#pragma unroll
+            for (auto& panel : output) {
+                // A select, not a product: the values that the row's neighbours see may be NaN.
+                panel.update([&](float x, int i) { return empty[i / Shape::kRun] ? 0 : x; });
+            }
+        }
     }
 
 private:
     // Both are finite, so that a row with no score yet forms no inf - inf.
     static constexpr float kNoKey = -FLT_MAX;
     static constexpr float kNoFiniteScore = -FLT_MAX * (1 - FLT_EPSILON);
-    // In log2 units below the row's maximum. It keeps the sums in range.
-    static constexpr float kDeepestReference = 32;
+    static constexpr float kSlack = 8; // how far a score may lie above the reference
+    static constexpr float kDeepestOrigin =
+        32;                                 // below the row's maximum; it keeps the sums in range
+    static constexpr float kHuge = 0x1p22f; // from here on, rounding a score loses 1/4 or more
 
-    using PerRow =
-        decltype(ck::block_tile_reduce<float>(Panel{}, ck::sequence<1>{}, std::plus<float>{}, 0.f));
-
-    static CK_TILE_DEVICE PerRow per_row(float value) {
-        PerRow result;
-        result.get_thread_buffer()[0] = value;
-        return result;
-    }
-
-    CK_TILE_DEVICE float row_sum() const {
-        const Pair partial = row_sum_[0] + row_sum_[1];
-        PerRow reduced = per_row(partial.x + partial.y);
-        ck::block_tile_reduce_xor_sync(reduced, [](float a, float b) { return a + b; });
-        return reduced.get_thread_buffer()[0];
-    }
-
-    CK_TILE_DEVICE float lse_of(float sum) const {
-        return (origin() + __builtin_amdgcn_logf(sum)) * float(M_LN2);
-    }
-
-    // The score that gets weight 1. fp8 has so little range that a faint tile would round to zeros,
-    // so each tile's own largest weight is made 2^7, or 1 if its score is too large for that to be
-    // exact enough to stay below 240.
-    CK_TILE_DEVICE float origin() const {
-        if constexpr (C::kFp8) {
-            return __builtin_fabsf(reference_) < 0x1p22f ? reference_ - 7 : reference_;
+    static CK_TILE_DEVICE void multiply(Output& output, const PerRow& factor) {
+#pragma unroll
+        for (auto& panel : output) {
+            panel.update([&](float x, int i) { return x * factor[i / Shape::kRun]; });
         }
-        return row_max_;
     }
 
-    float row_max_ = kNoKey;
-    float reference_ = kNoKey; // fp8 only: the last tile's maximum
-    Pair row_sum_[2] = {};     // this lane's part
+    PerRow reference_;
+    PerRow limit_;        // 16 bits only: the highest score that needs no rescaling
+    PerRow origin_;       // fp8 only, where the reference is the row's maximum
+    PerRow row_sum_ = {}; // this lane's part
 };
 
 } // namespace sparge::attention

@@ -2,21 +2,24 @@
 // attention pipeline without V, on queries gathered from many blocks.
 #pragma once
 
+#include <cfloat>
+
 #include "kernels/predict/map_row.hpp"
 #include "pipelines/kv_pipeline.hpp"
 #include "pipelines/mask.hpp"
-#include "pipelines/qk_gemm.hpp"
-#include "pipelines/softmax.hpp"
 
 namespace sparge::prediction {
 
 template <typename T, index_t kHeadDim>
 class ProbeKernel {
-    using C = attention::Config<T, kHeadDim, kProbeRows * kProbedBlocks, attention::Traversal::vsa,
-                                /*Masked=*/true, attention::PvSkip::none, attention::Quant::none,
-                                /*Fill=*/false>;
-    using Softmax = attention::OnlineSoftmax<C>;
-    using Queries = typename attention::QkGemm<C>::A[C::kChannelPanels];
+    using C = attention::Config<T, kHeadDim, kProbeRows * kProbedBlocks, kBlockN, /*MfmaSize=*/32,
+                                attention::Traversal::vsa, /*Masked=*/true, attention::PvSkip::none,
+                                attention::Quant::none, /*Fill=*/false>;
+    using Shape = typename C::Shape;
+    using Scores = attention::TileScores<C>;
+    using Mask = attention::RowMask<C>;
+    using Pipeline = attention::KvPipeline<C, attention::NoLoader>;
+    using Queries = attention::PackedPanel<T>[C::kChannelPanels];
 
 public:
     using Args = ProbeArgs;
@@ -35,47 +38,41 @@ public:
             return;
         }
 
-        const index_t q_block = place.first_block + attention::lane_row() / kProbeRows;
-        const index_t probe = attention::lane_row() % kProbeRows;
+        const index_t row = get_warp_id() * attention::kPanel + Shape::row(0);
+        const index_t q_block = place.first_block + row / kProbeRows, probe = row % kProbeRows;
         const index_t query =
             min(q_block * args.block_m + (2 * probe + 1) * args.block_m / (2 * kProbeRows),
                 call.seq_q - 1);
         const int64_t map_row = place.q_sequence * place.blocks_q + q_block;
         ProbeLse* const lse = args.lse + map_row * cdiv(call.seq_k, kBlockN);
-        const bool stores = q_block < place.blocks_q && attention::lane_half() == 0;
-        const attention::RowMask<C::kMasked> mask(call, place.batch, query);
-        auto padding = mask;
-        padding.lift_window();
+        const bool stores = q_block < place.blocks_q && Shape::first_column() == 0;
+        const Mask mask(call, place.batch);
 
-        attention::KvPipeline<C, attention::NoLoader> kv_pipeline(
-            call.k, call.v, call.seq_k, place.batch, place.kv_head, range.begin);
+        Pipeline pipeline(call.k, call.v, call.seq_k, place.batch, place.kv_head, range.begin);
         Queries queries;
         gather(queries, call.q, place, query);
-        kv_pipeline.drain();
+        s_waitcnt<0>();
+        pipeline.start();
         for (index_t block = range.begin; block < range.end; ++block) {
+            Scores scores;
             const index_t next_block = block + 1 < range.end ? block + 1 : -1;
-            typename Softmax::Panel scores[attention::kKeyPanels] = {};
-            static_for<0, attention::KeyLoader<C>::kStages, 1>{}([&](auto stage) {
-                attention::qk_gemm<C, stage>(
-                    scores, queries, kv_pipeline.template acquire<stage>(block, {}, next_block));
-            });
-            attention::multiply(scores, call.scale * log2e_v<float>);
+            pipeline.multiply_keys(scores.panels, queries, {block, next_block}, [](auto, auto) {});
+            scores.factor[0] = call.scale * log2e_v<float>;
+            scores.apply_factor();
             const TokenSet real = rows.keys.of_block(block);
             if (!real.all()) {
-                padding.apply_mask(scores, block, {real.low, real.high}, 0.0f);
+                Mask::keep_only(scores, 0, 0, kBlockN, {real.low, real.high}, 0.0f);
             }
             // Before the window hides any, since the block's other queries may see that key.
-            const bool finite = !attention::any_in_row(!is_finite(attention::lane_sum(scores)));
+            const bool finite = is_finite(Shape::across_row(scores.lane_sum(), Sum{}));
             if (!(real.all() && rows.covers(block))) {
-                mask.apply_mask(scores, block, {real.low, real.high});
+                mask.apply_mask(scores, 0, query, block, {real.low, real.high});
             }
-            const float tile_lse = Softmax::log_sum_exp(scores);
+            const float tile_lse = log_sum_exp(scores);
             if (stores) {
                 lse[block].of_row[probe] = finite ? tile_lse : kNan;
             }
-            kv_pipeline.next_tile();
         }
-        kv_pipeline.drain();
     }
 
 private:
@@ -98,18 +95,32 @@ private:
         }
     };
 
+    CK_TILE_DEVICE static float log_sum_exp(Scores& scores) {
+        scores.find_largest();
+        const float origin[] = {fmaxf(Shape::across_row(scores.lane_max(0), Max{}), -FLT_MAX)};
+        float own = 0;
+#pragma unroll
+        for (index_t i = 0; i < Scores::kElements; ++i) {
+            own += __builtin_amdgcn_exp2f(scores[i] - origin[0]);
+        }
+        const float sum = Shape::across_row(own, Sum{});
+        return (origin[0] + __builtin_amdgcn_logf(sum)) * float(M_LN2);
+    }
+
     // The rows are not evenly strided where the last block is ragged, so no tile window fits them.
     CK_TILE_DEVICE static void gather(Queries& queries, const AttentionOperand& q,
                                       const Place& place, index_t query) {
-        const T* own = token_of<T>(q, place.batch, place.head, query) +
-                       attention::lane_half() * attention::kPerLane;
+        const T* own = token_of<T>(q, place.batch, place.head, query) + Shape::first_column();
 #pragma unroll
         for (index_t i = 0; i < C::kChannelPanels; ++i) {
-            __builtin_memcpy(&queries[i].get_thread_buffer()[0],
-                             __builtin_assume_aligned(own + i * attention::kPanel, 4),
-                             attention::kPerLane * sizeof(T));
-            tile_elementwise_inout([](T& element) { element = finite_or_zero(element); },
-                                   queries[i]);
+            T run[Shape::kRun];
+            __builtin_memcpy(run, __builtin_assume_aligned(own + i * attention::kPanel, 4),
+                             sizeof(run));
+#pragma unroll
+            for (T& element : run) {
+                element = finite_or_zero(element);
+            }
+            __builtin_memcpy(queries[i].words, run, sizeof(run));
         }
     }
 };

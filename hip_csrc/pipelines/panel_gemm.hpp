@@ -1,0 +1,79 @@
+// The product of two panels, in steps that each keep the matrix pipe busy for 32 cycles.
+#pragma once
+
+#include "ck_tile/ops/gemm/warp/warp_gemm_attribute_mfma_impl.hpp"
+#include "pipelines/wave_shape.hpp"
+
+namespace sparge::attention {
+
+template <int N>
+using Words = ck::ext_vector_t<int32_t, N>;
+
+// A lane's part of a panel of sums, in the pieces that an MFMA writes.
+template <class T, class Shape>
+struct Panel {
+    static constexpr int kPiece = Shape::kSize * Shape::kSize / kWaveSize;
+
+    ck::ext_vector_t<T, kPiece> pieces[kPerLane / kPiece];
+
+    CK_TILE_DEVICE T operator[](int i) const { return pieces[i / kPiece][i % kPiece]; }
+    CK_TILE_DEVICE void set(int i, T value) { pieces[i / kPiece][i % kPiece] = value; }
+
+    // Replaces each element x, number i, by change(x, i).
+    template <class Change>
+    CK_TILE_DEVICE void update(Change change) {
+#pragma unroll
+        for (int i = 0; i < kPerLane; ++i) {
+            set(i, change((*this)[i], i));
+        }
+    }
+};
+
+// A lane's part of a panel of queries or weights.
+template <class T>
+struct PackedPanel {
+    static constexpr int kWords = kPerLane * sizeof(T) / 4;
+
+    int32_t words[kWords];
+
+    CK_TILE_DEVICE Words<2> operand(int i) const { return {words[2 * i], words[2 * i + 1]}; }
+};
+
+template <class T, int Size>
+constexpr auto mfma_for() {
+    constexpr auto kBuiltin = ck::WGAttrCtlEnum::Default_;
+    constexpr bool kFp16 = std::is_same_v<T, ck::fp16_t>;
+    if constexpr (Size == 16) {
+        static_assert(sizeof(T) == 2);
+        return std::conditional_t<kFp16, ck::WarpGemmAttributeMfmaImplF16F16F32M16N16K16<kBuiltin>,
+                                  ck::WarpGemmAttributeMfmaImplBf16Bf16F32M16N16K16<kBuiltin>>{};
+    } else if constexpr (sizeof(T) == 2) {
+        return std::conditional_t<kFp16, ck::WarpGemmAttributeMfmaImplF16F16F32M32N32K8<kBuiltin>,
+                                  ck::WarpGemmAttributeMfmaImplBf16Bf16F32M32N32K8<kBuiltin>>{};
+    } else if constexpr (std::is_same_v<T, int8_t>) {
+        return ck::WarpGemmAttributeMfmaImpl_i32_32x32x16_i8<kBuiltin>{};
+    } else {
+        return ck::WarpGemmAttributeMfmaImpl_f32_32x32x16_fp8_fp8<kBuiltin>{};
+    }
+}
+
+// C += A B^T, with A in registers and B read from LDS in fragments of 16 bytes a lane. A fragment
+// lasts for two steps, and a step has an MFMA for each of the lane's rows.
+template <class T, class Shape>
+struct PanelGemm {
+    using Mfma = decltype(mfma_for<T, Shape::kSize>());
+    using Sums = Panel<typename Mfma::CDataType, Shape>;
+
+    static constexpr int kSteps = 2 * sizeof(T);
+
+    template <int Step, int Row>
+    static CK_TILE_DEVICE void accumulate(Sums& c, const PackedPanel<T>& a, Words<4> fragment) {
+        constexpr bool kWhole = Shape::kRows == 1;
+        const Words<2> b{fragment[Step % 2 * 2], fragment[Step % 2 * 2 + 1]};
+        const Words<2> own = a.operand(kWhole ? Step : 2 * Row + Step % 2);
+        Mfma{}(c.pieces[kWhole ? 0 : 2 * Row + Step / 2], ck::bit_cast<typename Mfma::AVecType>(b),
+               ck::bit_cast<typename Mfma::BVecType>(own));
+    }
+};
+
+} // namespace sparge::attention
