@@ -71,7 +71,8 @@ def parse(
         key_mask, general_mask = _split_mask(attn_mask, q, k)
     if pattern is not None:
         _check_pattern(pattern, topk, cdf)
-        block_mask, tile_size = pattern._table_for(q, k), pattern._tile_size
+        tile_size = pattern._tile_for(config)
+        block_mask = pattern._table_for(q, k, tile_size)
         element_masks = pattern._masks_for(q)
     if workspace is not None:
         _check_workspace(workspace, q)

@@ -179,6 +179,8 @@ def _settle_config(
         block_m, block_n = (
             128 if size % 64 else math.gcd(size, 128) for size in pattern.block_size
         )
+        if pattern.block_size == (256, 64) and pattern._flex_blocks is None:
+            block_m = max(config.block_m, 128)  # only a PV-skip vote shows the difference
         return replace(config, fill=False, block_m=block_m, block_n=block_n), False
     topk, cdf = options.get("topk"), options.get("cdf")
     if topk is not None or cdf is not None:

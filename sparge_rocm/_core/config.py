@@ -11,6 +11,9 @@ from sparge_rocm._core.util import warn_once
 
 BLOCK_SIZES = (64, 128)
 
+TALL_BLOCK = (256, 64)
+"""The one shape with a longer side."""
+
 Span = tuple[int | None, int | None]
 
 _RANGES = {
@@ -21,7 +24,7 @@ _RANGES = {
 }
 _CHOICES: dict[str, tuple[str, ...] | tuple[int, ...]] = {
     "predictor": ("mean", "probe"),
-    "block_m": BLOCK_SIZES,
+    "block_m": (*BLOCK_SIZES, TALL_BLOCK[0]),
     "block_n": BLOCK_SIZES,
     "pipeline": ("vsa", "jenga"),
     "pv_skip": ("none", "warp", "block"),
@@ -50,8 +53,8 @@ class SpargeConfig:
         dense_tokens: (start, stop) pairs, read as slices. These rows and columns stay dense.
         min_tokens: A call with fewer queries or keys runs dense. None means the device's
             break-even, or 0 when `topk`, `cdf` or a pattern was given.
-        block_m: Queries in a block.
-        block_n: Keys in a block.
+        block_m: Queries in a block: 64 or 128, or 256 with block_n=64.
+        block_n: Keys in a block: 64 or 128.
         pipeline: Whether a CK kernel walks a list ("vsa") or a map ("jenga"). Results are equal.
         pv_skip: Let a group of rows skip a tile whose weights are all negligible.
         pv_threshold: Negligible means at most 2 ** -pv_threshold of the row's largest so far.
@@ -83,6 +86,10 @@ class SpargeConfig:
                 object.__setattr__(self, name, check_threshold(name, value))
         for name, allowed in _CHOICES.items():
             checks.choice(name, getattr(self, name), allowed)
+        if self.block_m == TALL_BLOCK[0] and self.block_n != TALL_BLOCK[1]:
+            raise ValueError(
+                f"block_m={self.block_m} needs block_n={TALL_BLOCK[1]}, not {self.block_n}"
+            )
         for name in ("fill", "smooth_k", "attention_sink", "keep_diagonal"):
             checks.flag(name, getattr(self, name))
         object.__setattr__(self, "dense_tokens", _spans(self.dense_tokens))

@@ -46,7 +46,7 @@ def _cache_key(problem: BlockProblem) -> Hashable | None:
         return None
     stream = current_stream(q.get_device()) if q.is_cuda else None
     window = options.left, options.right, options.bottom_right, options.shift
-    return q.shape[:3], problem.k.shape[2], window, stream
+    return q.shape[:3], problem.k.shape[2], options.block_m, window, stream
 
 
 def _build(request: Request) -> tuple[BlockLut, BlockLut]:
@@ -55,7 +55,8 @@ def _build(request: Request) -> tuple[BlockLut, BlockLut]:
     if masks is not None:
         table = masks.mask_ids
     elif request.pattern is not None:
-        table = request.pattern._tiles_for(q, k)[..., None, :]
+        tile = problem.options.block_m, problem.options.block_n
+        table = request.pattern._tiles_for(q, k, tile)[..., None, :]
     elif problem.block_mask is not None:
         table = problem.block_mask[..., None, :]
     else:

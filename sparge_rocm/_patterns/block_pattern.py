@@ -9,6 +9,7 @@ import torch
 from sparge_rocm._core import checks
 from sparge_rocm._core.block_lut import BlockLut
 from sparge_rocm._core.block_mask import count_listed, true_first
+from sparge_rocm._core.config import TALL_BLOCK, SpargeConfig
 from sparge_rocm._core.options import Window
 from sparge_rocm._core.util import cdiv, warn_once
 from sparge_rocm._patterns import flex
@@ -202,7 +203,15 @@ class BlockPattern:
                 "and align as predict"
             )
 
-    def _table_for(self, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+    def _tile_for(self, config: SpargeConfig | None) -> Pair:
+        """Tall blocks run whole, unless that would widen the PV-skip vote past the config's."""
+        if self._block_size != TALL_BLOCK or self._flex_blocks is not None:
+            return self._tile_size
+        if isinstance(config, SpargeConfig) and config.pv_skip != "none":
+            return TALL_BLOCK if config.block_m == TALL_BLOCK[0] else self._tile_size
+        return TALL_BLOCK
+
+    def _table_for(self, q: torch.Tensor, k: torch.Tensor, tile: Pair) -> torch.Tensor:
         """The kept tiles as a [B, Hq, Nq, Nk] view, if the pattern fits these operands."""
         self._check_lengths(q.shape[2], k.shape[2])
         mask, (batch, heads) = self._mask, q.shape[:2]
@@ -215,12 +224,12 @@ class BlockPattern:
             raise ValueError(
                 f"pattern is on {mask.device} but q is on {q.device}; use pattern.to(q.device)"
             )
-        return self._tiles_for(q, k).expand(batch, heads, -1, -1)
+        return self._tiles_for(q, k, tile).expand(batch, heads, -1, -1)
 
-    def _tiles_for(self, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-        if self._tile_size == self._block_size:
+    def _tiles_for(self, q: torch.Tensor, k: torch.Tensor, tile: Pair) -> torch.Tensor:
+        if tile == self._block_size:
             return self._mask
-        tile_m, tile_n = self._tile_size
+        tile_m, tile_n = tile
         return self._tiles[..., : cdiv(q.shape[2], tile_m), : cdiv(k.shape[2], tile_n)]
 
     def _masks_for(self, q: torch.Tensor) -> ElementMasks | None:

@@ -53,7 +53,7 @@ def ring_attn(
             f"{cause} runs on dense SDPA, which gives no lse to merge; use ulysses_attn"
         )
     ring = _Ring(call, _chunks(call.tokens_q, zigzag), _chunks(call.tokens_k, zigzag))
-    ring.check_pattern()
+    ring = ring.fitted_to_pattern()
     bshd = arguments.get("layout") == "bshd"
     out, lse = _Attend.apply(ring, bshd, *call.local)  # type: ignore[no-untyped-call]
     return (out, lse.float()) if arguments.get("return_lse") else out
@@ -88,9 +88,11 @@ class _Ring(NamedTuple):
     queries: list[list[_Chunk]]
     keys: list[list[_Chunk]]
 
-    def check_pattern(self) -> None:
-        if (pattern := self.call.whole.pattern) is None:
-            return
+    def fitted_to_pattern(self) -> "_Ring":
+        """Shards must start on tiles. One that starts in mid-block halves a tall pattern's."""
+        whole = self.call.whole
+        if (pattern := whole.pattern) is None:
+            return self
         for chunks, size in zip((self.queries, self.keys), pattern._tile_size, strict=True):
             for chunk in itertools.chain(*chunks):
                 if chunk.whole.start % size:
@@ -98,6 +100,12 @@ class _Ring(NamedTuple):
                         f"pattern has blocks of {pattern.block_size}, but a shard starts at token "
                         f"{chunk.whole.start}; split at multiples of {size}, or use ulysses_attn"
                     )
+        (q, k), options, tile = whole.problem[:2], whole.problem.options, pattern._tile_size
+        if any(chunk.whole.start % options.block_m for chunk in itertools.chain(*self.queries)):
+            whole = whole.with_problem(
+                block_mask=pattern._table_for(q, k, tile), options=options._replace(block_m=tile[0])
+            )
+        return self._replace(call=self.call._replace(whole=whole))
 
     def pairs(self, source: int) -> Iterator[tuple[_Chunk, _Chunk]]:
         """My queries and that rank's keys, where the window lets them meet."""

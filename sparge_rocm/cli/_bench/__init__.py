@@ -69,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--quant", nargs="+", choices=("none", "int8", "int8_fp8"))
     add("--pv-skip", nargs="+", choices=("none", "warp", "block"))
     add("--pipeline", nargs="+", choices=("vsa", "jenga"))
-    add("--block-m", type=int, nargs="+", choices=(64, 128))
+    add("--block-m", type=int, nargs="+", choices=(64, 128, 256), help="256 has 64 keys a block")
     add("--backend", choices=BACKENDS, default="auto")
     add("--no-flex", action="store_true", help="leave out FlexAttention, which compiles slowly")
     add("--rounds", type=positive_integer, default=5, help="(default: %(default)s)")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sparge_rocm import BlockPattern, SpargeConfig
+from sparge_rocm._core.config import TALL_BLOCK
 from sparge_rocm.cli import _qkv
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -46,10 +47,13 @@ class Inputs(NamedTuple):
 
 def sweep(base: SpargeConfig = BARE, **settings: Sequence[Any]) -> list[SpargeConfig]:
     """`base` with every combination of the settings."""
-    return [
-        dataclasses.replace(base, **dict(zip(settings, values, strict=True)))
-        for values in itertools.product(*settings.values())
-    ]
+    configs = []
+    for values in itertools.product(*settings.values()):
+        fields = dict(zip(settings, values, strict=True))
+        if fields.get("block_m") == TALL_BLOCK[0]:
+            fields["block_n"] = TALL_BLOCK[1]
+        configs.append(dataclasses.replace(base, **fields))
+    return configs
 
 
 def make_inputs(case: Case, device: torch.device) -> Inputs:
@@ -104,7 +108,7 @@ SUITES = {
         Case("shapes", _MAIN, sweep(topk=[0.4]), causal=True),
         Case("shapes", (1, 40, 75600, 128), sweep(topk=[0.3]), "bf16", "bshd"),  # Wan at 720p
         Case("shapes", (2, 30, 17776, 64), sweep(topk=[0.4])),  # CogVideoX
-        Case("shapes", _MAIN, sweep(topk=[0.4], block_m=[64])),
+        Case("shapes", _MAIN, sweep(topk=[0.4], block_m=[64, 256])),
     ],
     "probe": [
         Case("probe", _MAIN, sweep(topk=[0.4], predictor=("mean", "probe"), fill=(False, True))),

@@ -194,7 +194,9 @@ def _kernel_error(
     block = 0 if row.fill else (q.shape[2] - 1) // block_size[0]
     first = block * block_size[0]
     options: dict[str, Any] = {"window": (None, first) if inputs.causal else None}
-    options["config"] = SpargeConfig(topk=1.0, fill=bool(row.fill), block_m=block_size[0])
+    options["config"] = SpargeConfig(
+        topk=1.0, fill=bool(row.fill), block_m=block_size[0], block_n=block_size[1]
+    )
     if pattern is not None:
         rows = pattern.to_mask()[-1:, -group:, block:]
         options["chosen"] = BlockPattern.from_mask(rows, block_size)

@@ -42,19 +42,18 @@ def plan(problem: BlockProblem) -> Plan:
 def _tile_config(recorder: BlockRecorder) -> TileConfig:
     """Compute tiles subdivide the pattern's blocks. A tile's rows vote on PV-skip together."""
     options, device = recorder.problem.options, recorder.device
+    rows = min(options.block_m, 128)
     if recorder.dim > 128:
         return TileConfig(64, 32, 1, 4, 1 if device.is_amd else 2)
     if device.is_amd:  # 64 KiB of LDS; more than four waves would halve each one's registers
         if not options.skips:  # a soft cap on 128 rows would need scratch
-            return TileConfig(64 if options.softcap else options.block_m, 64, 1, 4, 1)
-        return TileConfig(options.block_m if recorder.dim == 64 else 64, options.block_n, 1, 4, 1)
+            return TileConfig(64 if options.softcap else rows, 64, 1, 4, 1)
+        return TileConfig(rows if recorder.dim == 64 else 64, options.block_n, 1, 4, 1)
     if options.skips:
-        return TileConfig(
-            options.block_m, options.block_n, 1, options.block_m // 16, 1 + device.is_hopper
-        )
+        return TileConfig(rows, options.block_n, 1, rows // 16, 1 + device.is_hopper)
     if recorder.dim == 64 or recorder.stages.int8_qk:
-        return TileConfig(options.block_m, 64, 1, 4, 2)
-    if device.is_hopper and options.block_m == 128:
+        return TileConfig(rows, 64, 1, 4, 2)
+    if device.is_hopper and rows == 128:
         return TileConfig(128, options.block_n, 1, 8, 3)
     return TileConfig(64, 64, 1, 4, 2 + device.is_hopper)  # other cards may have under 100 KiB
 
