@@ -1,15 +1,20 @@
-"""The kernels that run before attention. Lengths, block sizes and rules are run-time arguments."""
+"""The kernels that run before attention. Lengths and rules are run-time arguments.
+
+So are the block sizes, but for the keys in the probe's tile.
+"""
 
 import itertools
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from typing import ClassVar
 
+from . import _attention
 from ._attention import PIPELINE_FLAGS
 from ._spec import KernelSpec, labelled
 
 DTYPES = ("fp16", "bf16")
 HEAD_DIMS = (64, 128)
+TILES = {spec.block_m: spec.block_n for spec in _attention.instances()}
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,7 @@ class ProbeSpec(_PredictionSpec):
 
     dtype: str
     head_dim: int = labelled("d")
+    block_n: int = labelled("n")
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -125,8 +131,10 @@ def instances() -> Iterator[KernelSpec]:
         yield KMeanSpec(head_dim)
         yield VScaleSpec(head_dim)
     for dtype, head_dim in itertools.product(DTYPES, HEAD_DIMS):
-        for family in (VStatsSpec, TiltSpec, GroupsSpec, ProbeSpec):
+        for family in (VStatsSpec, TiltSpec, GroupsSpec):
             yield family(dtype, head_dim)
+        for block_n in sorted(set(TILES.values())):
+            yield ProbeSpec(dtype, head_dim, block_n)
         for int8 in (False, True):
             yield KStatsSpec(dtype, head_dim, int8)
             yield BlockMapSpec(dtype, head_dim, int8)

@@ -6,8 +6,6 @@
 
 namespace sparge {
 
-constexpr int32_t kAttentionBlockN = 128;
-
 // Fill pools the keys in groups of this many.
 constexpr int32_t kGroupKeys = 32;
 
@@ -38,8 +36,8 @@ struct PooledKeys {
 
 // The kernel's one argument, passed by value. Tables are contiguous; unused pointers are null.
 struct AttentionArgs {
-    // 8-bit instances take int8 q and k here. With fp8 PV, v is [B, Hk, Nk, D, 128]: every tile
-    // transposed, zero at padded keys and past Sk, with token_stride = D.
+    // 8-bit instances take int8 q and k here. With fp8 PV, v is [B, Hk, Nk, D, block_n]: every
+    // tile transposed, zero at padded keys and past Sk, with token_stride = D.
     AttentionOperand q, k, v, out;
     float* lse; // [B, Hq, Sq]
 

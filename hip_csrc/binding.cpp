@@ -45,6 +45,7 @@ void bind_problem(py::module_& module) {
         .def_readwrite("seq_k", &Problem::seq_k)
         .def_readwrite("head_dim", &Problem::head_dim)
         .def_readwrite("block_m", &Problem::block_m)
+        .def_readwrite("block_n", &Problem::block_n)
         .def_readwrite("has_key_mask", &Problem::has_key_mask)
         .def_readwrite("selects", &Problem::selects)
         .def_readwrite("tests_similarity", &Problem::tests_similarity)
@@ -106,7 +107,6 @@ void bind_plan(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
     module.doc() = "Workspace sizing and plans of launches of the CK back end.";
-    module.attr("BLOCK_N") = sparge::kBlockN;
     module.attr("MAX_TOKEN_STRIDE") = sparge::kMaxTokenStride;
     module.attr("MAX_THREADS") = Kernel::kMaxThreads;
     bind_runtime(module);

@@ -11,13 +11,23 @@
 namespace sparge {
 
 constexpr int32_t kWaveSize = 64;
-constexpr int32_t kBlockN = kAttentionBlockN;
 
 constexpr int32_t cdiv(int32_t count, int32_t size) { return (count + size - 1) / size; }
 
-// Which keys of a block are real: key c is bit c % 64 of word c / 64.
+// A sequence of keys, cut into blocks.
+struct KeyBlocks {
+    int32_t seq_k;
+    int32_t block_n; // 64 or 128
+
+    // Rounds towards minus infinity.
+    constexpr int32_t block_of(int32_t key) const { return key >> __builtin_ctz(block_n); }
+    constexpr int32_t blocks_before(int32_t key) const { return block_of(key + block_n - 1); }
+    constexpr int32_t blocks() const { return blocks_before(seq_k); }
+};
+
+// Which keys of a block are real: key c is bit c % 64 of word c / 64. Bits past the block are 0.
 struct KeyBits {
-    uint64_t words[kBlockN / 64];
+    uint64_t words[2];
 };
 
 // A number for every query head, or a table with one for each.
@@ -33,7 +43,7 @@ struct KeyBitsArgs {
     const uint8_t* key_mask; // [B, Sk]
     int64_t key_mask_stride;
     KeyBits* key_bits; // [B, Nk]
-    int32_t seq_k;
+    KeyBlocks keys;
 };
 
 // One workgroup per batch item, KV head and K block. Only the outputs given are computed.
@@ -46,7 +56,7 @@ struct KStatsArgs {
     int8_t* k8;              // [B, Hk, Sk, D]; this and the scale need a quantising instance
     float* k_scale;          // [B, Hk, Nk]
     int32_t heads_k;
-    int32_t seq_k;
+    KeyBlocks keys;
 };
 
 // One workgroup per batch item and KV head.
@@ -55,7 +65,7 @@ struct KMeanArgs {
     const float* pooled; // [B, Hk, Nk, D], not centred
     float* centre;       // [B, Hk, D]
     int32_t heads_k;
-    int32_t seq_k;
+    KeyBlocks keys;
 };
 
 // One workgroup per batch item, KV head and K block. Fills either `amax` or `v8`.
@@ -64,9 +74,9 @@ struct VStatsArgs {
     const KeyBits* key_bits;
     float* amax;          // [B, Hk, Nk, D], the largest magnitudes
     const float* v_scale; // [B, Hk, D]
-    uint8_t* v8;          // [B, Hk, Nk, D, 128]
+    uint8_t* v8;          // [B, Hk, Nk, D, block_n]
     int32_t heads_k;
-    int32_t seq_k;
+    KeyBlocks keys;
 };
 
 // One workgroup per batch item and KV head.
@@ -98,7 +108,7 @@ struct GroupsArgs {
     void* pooled_v;
     float* biases; // [B, Hk, Ng], in log2 units
     int32_t heads_k;
-    int32_t seq_k;
+    KeyBlocks keys;
 };
 
 constexpr int32_t kProbeRows = 4;     // evenly spaced queries of each Q block
@@ -170,7 +180,7 @@ struct BlockMapArgs {
     int32_t heads_q;
     int32_t heads_k;
     int32_t seq_q;
-    int32_t seq_k;
+    KeyBlocks keys;
     int32_t block_m;
     int32_t min_offset;
     int32_t max_offset;
@@ -179,16 +189,16 @@ struct BlockMapArgs {
 };
 
 static_assert(sizeof(KeyBits) == 16 && sizeof(PerHead) == 16);
-static_assert(offsetof(KeyBitsArgs, seq_k) == 24 && sizeof(KeyBitsArgs) == 32);
-static_assert(offsetof(KStatsArgs, heads_k) == 80 && sizeof(KStatsArgs) == 88);
-static_assert(offsetof(VStatsArgs, heads_k) == 64 && sizeof(VStatsArgs) == 72);
+static_assert(offsetof(KeyBitsArgs, keys) == 24 && sizeof(KeyBitsArgs) == 32);
+static_assert(offsetof(KStatsArgs, heads_k) == 80 && sizeof(KStatsArgs) == 96);
+static_assert(offsetof(VStatsArgs, heads_k) == 64 && sizeof(VStatsArgs) == 80);
 static_assert(offsetof(VScaleArgs, blocks_k) == 16 && sizeof(VScaleArgs) == 24);
-static_assert(offsetof(KMeanArgs, heads_k) == 24 && sizeof(KMeanArgs) == 32);
+static_assert(offsetof(KMeanArgs, heads_k) == 24 && sizeof(KMeanArgs) == 40);
 static_assert(offsetof(SelectionRule, dense_spans) == 40 && sizeof(SelectionRule) == 72);
 static_assert(offsetof(BlockMapArgs, rule) == 72 && offsetof(BlockMapArgs, scores) == 176);
 static_assert(offsetof(BlockMapArgs, heads_q) == 240 && sizeof(BlockMapArgs) == 280);
 static_assert(offsetof(MeanQueryArgs, group_heads) == 40 && sizeof(MeanQueryArgs) == 56);
-static_assert(offsetof(GroupsArgs, heads_k) == 112 && sizeof(GroupsArgs) == 120);
+static_assert(offsetof(GroupsArgs, heads_k) == 112 && sizeof(GroupsArgs) == 128);
 static_assert(offsetof(ProbeArgs, block_m) == 376 && sizeof(ProbeArgs) == 384);
 
 } // namespace sparge

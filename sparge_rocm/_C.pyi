@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-BLOCK_N: int
 MAX_TOKEN_STRIDE: int
 MAX_THREADS: int
 
@@ -22,6 +21,7 @@ class Problem:
     seq_k: int
     head_dim: int
     block_m: int
+    block_n: int
     has_key_mask: bool
     selects: bool
     tests_similarity: bool

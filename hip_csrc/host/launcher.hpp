@@ -20,7 +20,7 @@ public:
 
     void key_bits(const Kernel& kernel) const {
         const KeyBitsArgs args{pointer<const uint8_t>(call_.key_mask.address),
-                               call_.key_mask.strides[0], buffers_.key_bits, problem_.seq_k};
+                               call_.key_mask.strides[0], buffers_.key_bits, problem_.keys()};
         launch_waves(kernel, args, problem_.batch * problem_.blocks_k());
     }
 
@@ -31,7 +31,7 @@ public:
 
     void k_mean(const Kernel& kernel) const {
         const KMeanArgs args{buffers_.key_bits, buffers_.pooled_k, buffers_.k_centre,
-                             problem_.heads_k, problem_.seq_k};
+                             problem_.heads_k, problem_.keys()};
         launch_waves(kernel, args, problem_.k_sequences());
     }
 
@@ -51,7 +51,7 @@ public:
     }
 
     void v_scale(const Kernel& kernel) const {
-        const VScaleArgs args{buffers_.v_amax, buffers_.v_scale, cdiv(problem_.seq_k, kBlockN)};
+        const VScaleArgs args{buffers_.v_amax, buffers_.v_scale, problem_.keys().blocks()};
         launch_waves(kernel, args, problem_.k_sequences());
     }
 
@@ -80,7 +80,7 @@ public:
         args.pooled_v = buffers_.group_v;
         args.biases = buffers_.group_biases;
         args.heads_k = problem_.heads_k;
-        args.seq_k = problem_.seq_k;
+        args.keys = problem_.keys();
         launch_waves(kernel, args, problem_.k_sequences() * count_groups(problem_.seq_k));
     }
 
@@ -93,7 +93,7 @@ public:
         args.k8 = buffers_.group_k8;
         args.k_scale = buffers_.group_k_scale;
         args.heads_k = pooled.heads_k;
-        args.seq_k = pooled.seq_k;
+        args.keys = pooled.keys();
         launch_waves(kernel, args, pooled.key_blocks());
     }
 
@@ -104,17 +104,18 @@ public:
         args.v_scale = buffers_.v_scale;
         args.v8 = buffers_.group_v8;
         args.heads_k = pooled.heads_k;
-        args.seq_k = pooled.seq_k;
+        args.keys = pooled.keys();
         launch_waves(kernel, args, pooled.key_blocks());
     }
 
     void probe(const Kernel& kernel) const {
         // Few workgroups hold all the probing queries, so the keys are split too: until an
         // MI300X's 304 compute units have several workgroups each, or the splits get short.
-        constexpr int64_t kWanted = 2048, kShortestSplit = 8;
+        constexpr int64_t kWanted = 2048, kShortestSplit = 1024; // keys
         const int64_t runs = problem_.q_sequences() * cdiv(problem_.blocks_q(), kProbedBlocks);
         ProbeArgs args{};
         describe_map(args.call);
+        args.call.seq_k = problem_.seq_k;
         args.call.q = call_.q.operand();
         args.call.k = call_.k.operand();
         args.threshold = call_.threshold.per_head();
@@ -122,13 +123,14 @@ public:
         args.lse = buffers_.probe_lse;
         args.block_m = problem_.block_m;
         args.num_splits =
-            std::max<int64_t>(std::min(kWanted / runs, problem_.blocks_k() / kShortestSplit), 1);
+            std::max<int64_t>(std::min(kWanted / runs, problem_.seq_k / kShortestSplit), 1);
         kernel.launch(args, runs * args.num_splits, kProbeThreads, call_.stream);
     }
 
     void block_map(const Kernel& kernel) const {
         BlockMapArgs args{};
         describe_map(args);
+        args.keys = problem_.keys();
         const auto& [batch, head, row, column] = call_.block_mask.strides;
         args.q = call_.q.operand();
         args.block_mask = {pointer<const uint8_t>(call_.block_mask.address), batch, head, row,
@@ -152,12 +154,13 @@ public:
     void attention(const Kernel& kernel, Address head_remap, int32_t heads) const {
         AttentionArgs args{};
         describe_map(args);
+        args.seq_k = problem_.seq_k;
         args.q = problem_.int8_qk ? packed(buffers_.q8, problem_.heads_q, problem_.seq_q)
                                   : call_.q.operand();
         args.k = problem_.int8_qk ? packed(buffers_.k8, problem_.heads_k, problem_.seq_k)
                                   : call_.k.operand();
         args.v = problem_.fp8_v
-                     ? packed(buffers_.v8, problem_.heads_k, problem_.blocks_k() * kBlockN)
+                     ? packed(buffers_.v8, problem_.heads_k, problem_.blocks_k() * problem_.block_n)
                      : call_.v.operand();
         args.out = call_.out.operand();
         args.lse = pointer<float>(call_.lse);
@@ -191,7 +194,6 @@ private:
         args.heads_q = problem_.heads_q;
         args.heads_k = problem_.heads_k;
         args.seq_q = problem_.seq_q;
-        args.seq_k = problem_.seq_k;
         args.min_offset = call_.min_offset;
         args.max_offset = call_.max_offset;
         args.scale = call_.scale;
@@ -203,7 +205,7 @@ private:
         args.key_bits = buffers_.key_bits;
         args.pooled = buffers_.pooled_k;
         args.heads_k = problem_.heads_k;
-        args.seq_k = problem_.seq_k;
+        args.keys = problem_.keys();
         return args;
     }
 
@@ -212,7 +214,7 @@ private:
         args.v = call_.v.operand();
         args.key_bits = buffers_.key_bits;
         args.heads_k = problem_.heads_k;
-        args.seq_k = problem_.seq_k;
+        args.keys = problem_.keys();
         return args;
     }
 
@@ -239,7 +241,7 @@ private:
         };
         return {pooled.int8_qk ? operand(buffers_.group_k8, pooled.seq_k)
                                : operand(buffers_.group_k, pooled.seq_k),
-                pooled.fp8_v ? operand(buffers_.group_v8, pooled.blocks_k() * kBlockN)
+                pooled.fp8_v ? operand(buffers_.group_v8, pooled.blocks_k() * pooled.block_n)
                              : operand(buffers_.group_v, pooled.seq_k),
                 buffers_.group_k_scale, buffers_.group_biases, buffers_.map};
     }

@@ -18,6 +18,7 @@ struct Problem {
     int32_t seq_k = 0;
     int32_t head_dim = 0;
     int32_t block_m = 0;
+    int32_t block_n = 0;
 
     bool has_key_mask = false;
     bool selects = false;          // some head scores its blocks
@@ -29,8 +30,9 @@ struct Problem {
     bool int8_qk = false;
     bool fp8_v = false;
 
+    KeyBlocks keys() const { return {seq_k, block_n}; }
     int64_t blocks_q() const { return cdiv(seq_q, block_m); }
-    int64_t blocks_k() const { return cdiv(seq_k, kBlockN); }
+    int64_t blocks_k() const { return keys().blocks(); }
     int64_t q_sequences() const { return int64_t{batch} * heads_q; }
     int64_t k_sequences() const { return int64_t{batch} * heads_k; }
     int64_t map_rows() const { return q_sequences() * blocks_q(); }

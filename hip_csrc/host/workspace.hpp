@@ -74,7 +74,7 @@ struct Workspace {
         place(k_scale, "k_scale", problem.int8_qk, problem.key_blocks());
         place(v_amax, "v_amax", problem.fp8_v, block_channels);
         place(v_scale, "v_scale", problem.fp8_v, head_channels);
-        place(v8, "v8", problem.fp8_v, block_channels * kBlockN);
+        place(v8, "v8", problem.fp8_v, block_channels * problem.block_n);
         place(probe_lse, "probe_lse", problem.probes, cells);
 
         const Problem pooled = problem.over_groups();
@@ -87,7 +87,7 @@ struct Workspace {
         place(group_k8, "group_k8", fills && problem.int8_qk, groups * problem.head_dim);
         place(group_k_scale, "group_k_scale", fills && problem.int8_qk, pooled.key_blocks());
         place(group_v8, "group_v8", fills && problem.fp8_v,
-              pooled.key_blocks() * problem.head_dim * kBlockN);
+              pooled.key_blocks() * problem.head_dim * problem.block_n);
     }
 };
 

@@ -40,7 +40,10 @@ def strided(strides, offset=0, shape=(1, 2, 3, 64)):
         (dict.fromkeys("qkv", torch.zeros(1, 2, 3, 64)), "dtype torch.float32; use torch.float16"),
         (dict.fromkeys("qkv", torch.zeros(1, 2, 3, 80).half()), "head size 80; use 64 or 128"),
         ({"v": torch.zeros(1, 2, 3, 128).half()}, "v has head size 128"),
-        ({"config": SpargeConfig(block_n=64)}, "block_n=64; use block_n=128"),
+        (
+            {"config": SpargeConfig(block_n=64)},
+            r"is \(128, 64\); use .*\(128, 128\) or \(256, 64\)",
+        ),
         ({"scale": 1e-40}, "scale=1e-40; use a magnitude from"),
         ({"k": strided((0, 0, 65, 1))}, "k has an odd stride"),
         ({"v": strided((0, 0, 64, 1), offset=1)}, "v has an odd stride or storage offset"),
@@ -166,7 +169,7 @@ def test_the_self_check_runs_exactly_the_calls_instances(settings, attends):
 
 
 @pytest.mark.parametrize("size", ["small", "large"])
-@pytest.mark.parametrize("block_m", [64, 128])
+@pytest.mark.parametrize("block_m", [64, 128, 256])
 @pytest.mark.parametrize("padded", [False, True])
 def test_the_causal_self_check_drops_and_fills_blocks(size, block_m, padded):
     """Although its last rows are exact."""

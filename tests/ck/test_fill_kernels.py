@@ -95,6 +95,20 @@ def test_the_torch_back_end_rounds_to_8_bits_as_the_kernel_does(topk):
     assert relative_l1(sparge_rocm.attn(q, k, v, backend="torch", **arguments), out) < 1e-3
 
 
+@pytest.mark.parametrize("quant", ["none", "int8_fp8"])
+@pytest.mark.parametrize("pipeline", ["vsa", "jenga"])
+def test_tall_blocks_fill_in_from_several_pooled_tiles(pipeline, quant):
+    q, k, v = random_qkv(300, 2 * 2048 + 100)
+    rule = config(topk=0.1, block_m=256, block_n=64, pipeline=pipeline, quant=quant)
+    arguments = {"attn_mask": key_padding(k, (70, 4150)), "config": rule}
+    with emulate() as gpu:
+        result = sparge_rocm.attn(q, k, v, backend="ck", return_lse=True, **arguments)
+        pattern = sparge_rocm.predict(q, k, backend="ck", **arguments)
+    assert gpu.findings == []
+    assert_selects(pattern, q, k, **arguments)
+    assert_attends(result, q, k, v, chosen=pattern, **arguments)
+
+
 def test_fill_reads_keys_with_other_strides_than_the_groups():
     q, k, v = (x.transpose(1, 2).contiguous() for x in random_qkv(70, 900, batch=2, heads=(3, 3)))
     k, v = torch.stack([k, v], 2).unbind(2)

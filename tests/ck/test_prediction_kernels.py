@@ -55,6 +55,11 @@ CONFIGS = {
     "spans": SpargeConfig(topk=0.0, dense_tokens=[(127, 129), (-3, None), (500, 400)], **MEAN),
 }
 CONFIGS["probe"] = dataclasses.replace(CONFIGS["per head"], predictor="probe", block_m=64)
+TALL = {"block_m": 256, "block_n": 64}
+CONFIGS |= {
+    f"tall {name}": dataclasses.replace(CONFIGS[name], **TALL)
+    for name in ("per head", "spans", "probe")
+}
 
 
 @pytest.mark.parametrize("config", CONFIGS)
@@ -66,7 +71,7 @@ def test_selects_the_references_blocks(mask, config):
     assert_selects(predict(q, k, **arguments), q, k, **arguments)
 
 
-@pytest.mark.parametrize("config", ["topk", "per head", "probe"])
+@pytest.mark.parametrize("config", ["topk", "per head", "probe", "tall per head", "tall probe"])
 def test_padded_keys_affect_nothing(config):
     q, k, _ = random_qkv(520, 900, batch=3, heads=(4, 2))
     mask = key_padding(k, (0, 900), (250, 700), (0, 0))
@@ -79,9 +84,10 @@ def test_padded_keys_affect_nothing(config):
 
 
 @pytest.mark.parametrize(("seq_q", "seq_k"), [(1, 1), (1, 513), (129, 63), (700, 129)])
-def test_short_and_ragged_lengths(seq_q, seq_k):
+@pytest.mark.parametrize("config", ["per head", "tall probe"])
+def test_short_and_ragged_lengths(seq_q, seq_k, config):
     q, k, _ = random_qkv(seq_q, seq_k, heads=(4, 1))
-    arguments = {"config": CONFIGS["per head"], **MASKS["bottom right"]}
+    arguments = {"config": CONFIGS[config], **MASKS["bottom right"]}
     assert_selects(predict(q, k, **arguments), q, k, **arguments)
 
 
@@ -166,7 +172,8 @@ def test_lists_hold_full_tiles_and_then_masked_ones(given):
 
 
 @pytest.mark.parametrize(("dtype", "dim"), [(torch.float16, 64), (torch.bfloat16, 128)])
-def test_8_bit_operands(dtype, dim):
+@pytest.mark.parametrize(("block_m", "block_n"), [(128, 128), (256, 64)])
+def test_8_bit_operands(dtype, dim, block_m, block_n):
     q, k, v = random_qkv(150, 390, heads=(2, 1), dim=dim, dtype=dtype)
     mask = key_padding(k, (0, 390))
     mask[..., 100:256] = False
@@ -174,7 +181,7 @@ def test_8_bit_operands(dtype, dim):
     q[:, :, 7], v[..., 5] = 0, 0
     real = mask.flatten()
     k[:, :, ~real], v[:, :, ~real] = torch.nan, 1e4
-    config = SpargeConfig(topk=0.5, quant="int8_fp8", **MEAN)
+    config = SpargeConfig(topk=0.5, quant="int8_fp8", block_m=block_m, block_n=block_n, **MEAN)
     buffers = buffers_after(q, k, v, attn_mask=mask, config=config)
 
     q8, k8 = (buffers[name].view(torch.int8).view(-1, dim).double() for name in ("q8", "k8"))
@@ -182,19 +189,21 @@ def test_8_bit_operands(dtype, dim):
         buffers[name].view(torch.float32).double()
         for name in ("q_scale", "k_scale", "v_scale", "row_bias")
     )
-    assert (q_scale[7], k_scale[1], v_scale[5]) == (0, 0, 0)
+    assert (q_scale[7], k_scale[128 // block_n], v_scale[5]) == (0, 0, 0)
     assert not k8[~real].any()
     assert q8[q_scale > 0].abs().amax(1).eq(127).all()
-    assert [block.abs().max() for block in k8.split(128)] == [127, 0, 127, 127]
+    assert [x.abs().max() for x in k8.split(block_n)] == [
+        127 * x.any() for x in real.split(block_n)
+    ]
 
     queries, keys = q.double().flatten(0, 2), k[0, 0, real].double()
     torch.testing.assert_close(row_bias, queries @ keys.mean(0), atol=1e-3, rtol=1e-5)
     exact = queries @ (keys - keys.mean(0)).T
-    scores = (q_scale[:, None] * q8) @ (k_scale.repeat_interleave(128)[:390] * k8.T)[:, real]
+    scores = (q_scale[:, None] * q8) @ (k_scale.repeat_interleave(block_n)[:390] * k8.T)[:, real]
     assert (scores - exact).norm() < 0.015 * exact.norm()
 
-    values = torch.nn.functional.pad(v[0, 0].double() * real[:, None], (0, 0, 0, 122))
+    values = torch.nn.functional.pad(v[0, 0].double() * real[:, None], (0, 0, 0, -390 % block_n))
     torch.testing.assert_close(v_scale, values.abs().amax(0) / 240, atol=0, rtol=1e-6)
-    v8 = buffers["v8"].view(torch.float8_e4m3fnuz).view(4, dim, 128).double().mT.flatten(0, 1)
+    v8 = buffers["v8"].view(torch.float8_e4m3fnuz).view(-1, dim, block_n).double().mT.flatten(0, 1)
     half_step = torch.maximum(values.abs() / 16, v_scale / 2048)
     assert ((v8 * v_scale - values).abs() <= 1.001 * half_step).all()

@@ -14,7 +14,7 @@ struct TileCounts {
 template <typename Chosen>
 CK_TILE_DEVICE TileCounts write_map(const MapRow& row, uint8_t* map, bool fills, Chosen chosen) {
     const BlockRange visible_range = row.visible_range();
-    const BlockRange all{0, cdiv(row.keys.seq_k, kBlockN)};
+    const BlockRange all{0, row.keys.blocks()};
     all.for_each([&](index_t block) {
         if (all.contains(block) && !visible_range.contains(block)) {
             map[block] = kDropped;

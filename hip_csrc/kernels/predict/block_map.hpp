@@ -20,7 +20,7 @@ public:
         const index_t first_query = place.block * args.block_m;
         const MapRow row{first_query, min(first_query + args.block_m, args.seq_q) - 1,
                          args.min_offset, args.max_offset,
-                         RealKeys(args.key_bits, place.batch, args.seq_k)};
+                         RealKeys(args.key_bits, place.batch, args.keys)};
 
         const float sim_threshold = args.rule.sim_threshold.of(place.head);
         bool selects =
@@ -71,7 +71,7 @@ private:
 
         CK_TILE_DEVICE explicit Place(const Args& args) {
             const uint32_t blocks_q = uint32_t(args.seq_q + args.block_m - 1) / args.block_m;
-            const int64_t blocks_k = cdiv(args.seq_k, kBlockN);
+            const int64_t blocks_k = args.keys.blocks();
             const uint32_t sequence = blockIdx.x / blocks_q;
             batch = sequence / args.heads_q;
             head = sequence % args.heads_q;
@@ -86,8 +86,7 @@ private:
     CK_TILE_DEVICE static auto pool_queries(const Args& args, const Place& place, const MapRow& row,
                                             bool with_similarity) {
         const index_t rows = row.last_query - row.first_query + 1;
-        const Block queries(args.q, place.batch, place.head, row.first_query, rows,
-                            TokenSet::first(rows));
+        const Block queries(args.q, place.batch, place.head, row.first_query, rows);
         const auto k_centre =
             kQuantises && args.k_centre
                 ? Slice::load_channels(args.k_centre + place.k_sequence * kHeadDim)

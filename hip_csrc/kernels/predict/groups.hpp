@@ -16,16 +16,16 @@ class GroupsKernel : public WaveKernel<GroupsArgs> {
 
 public:
     CK_TILE_DEVICE static void run(const Args& args) {
-        const uint32_t groups = count_groups(args.seq_k);
+        const uint32_t groups = count_groups(args.keys.seq_k);
         const uint32_t sequence = blockIdx.x / groups;
         const uint32_t batch = sequence / args.heads_k;
         const uint32_t first_key = blockIdx.x % groups * kGroupKeys;
-        const uint32_t real = RealKeys(args.key_bits, batch, args.seq_k)
-                                  .of_block(first_key / kBlockN)
-                                  .from(first_key % kBlockN);
+        const uint32_t real = RealKeys(args.key_bits, batch, args.keys)
+                                  .of_block(args.keys.block_of(first_key))
+                                  .from(first_key & (args.keys.block_n - 1));
         const auto load = [&](const AttentionOperand& tensor) {
-            return Block(tensor, batch, sequence % args.heads_k, first_key, args.seq_k - first_key,
-                         {real, 0})
+            return Block(tensor, batch, sequence % args.heads_k, first_key,
+                         args.keys.seq_k - first_key, {~real, 0})
                 .load(0);
         };
         const int64_t head_offset = int64_t{sequence} * kHeadDim;

@@ -11,8 +11,8 @@ struct KMeanKernel : WaveKernel<KMeanArgs> {
     using PerChannel = typename Slice::PerChannel;
 
     CK_TILE_DEVICE static void run(const Args& args) {
-        const index_t blocks = cdiv(args.seq_k, kBlockN);
-        const RealKeys keys(args.key_bits, blockIdx.x / args.heads_k, args.seq_k);
+        const index_t blocks = args.keys.blocks();
+        const RealKeys keys(args.key_bits, blockIdx.x / args.heads_k, args.keys);
         const float* pooled = args.pooled + int64_t{blockIdx.x} * blocks * kHeadDim;
 
         // The second round adds the mean of what the first left over. That makes the mean of

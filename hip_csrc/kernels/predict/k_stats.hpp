@@ -12,7 +12,7 @@ struct KStatsKernel : WaveKernel<KStatsArgs> {
     using Block = TokenBlock<T, Slice>;
 
     CK_TILE_DEVICE static void run(const Args& args) {
-        const KeyBlockPlace place(args.seq_k);
+        const KeyBlockPlace place(args.keys);
         auto keys = place.block_of<Block>(args.k, args);
         if (args.centre) {
             keys.centre = Slice::load_channels(args.centre + int64_t{place.sequence} * kHeadDim);
@@ -43,7 +43,8 @@ struct KStatsKernel : WaveKernel<KStatsArgs> {
     // The scale needs the whole block, which is too large for a wave's registers: read it again.
     CK_TILE_DEVICE static void quantise(const Args& args, const KeyBlockPlace& place,
                                         const Block& keys, float scale) {
-        int8_t* k8 = args.k8 + (int64_t{place.sequence} * args.seq_k + place.first_key) * kHeadDim;
+        int8_t* k8 =
+            args.k8 + (int64_t{place.sequence} * args.keys.seq_k + place.first_key) * kHeadDim;
         keys.for_each_slice([&](index_t start, const auto& values) {
             store_int8<Slice>(k8 + start * kHeadDim, keys.rows - start, rotate<Slice>(values),
                               filled<typename Slice::PerRow>(scale));

@@ -29,9 +29,6 @@ struct BlockRange {
     }
 };
 
-// Rounds towards minus infinity.
-CK_TILE_DEVICE index_t block_of_key(index_t key) { return key >> integer_log2_floor(kBlockN); }
-
 struct MapRow {
     index_t first_query, last_query;
     index_t min_offset, max_offset;
@@ -39,14 +36,14 @@ struct MapRow {
 
     // The blocks that the window touches.
     CK_TILE_DEVICE BlockRange visible_range() const {
-        return {block_of_key(max(first_query + min_offset, 0)),
-                block_of_key(min(last_query + max_offset, keys.seq_k - 1)) + 1};
+        return {keys.block_of(max(first_query + min_offset, 0)),
+                keys.block_of(min(last_query + max_offset, keys.seq_k - 1)) + 1};
     }
 
     // Whether the window lets every query see the whole block, up to the end of the sequence.
     CK_TILE_DEVICE bool covers(index_t block) const {
-        const index_t first_key = block * kBlockN;
-        return min(first_key + kBlockN, keys.seq_k) - 1 - first_query <= max_offset &&
+        const index_t first_key = block * keys.block_n;
+        return min(first_key + keys.block_n, keys.seq_k) - 1 - first_query <= max_offset &&
                first_key - last_query >= min_offset;
     }
 
@@ -55,11 +52,13 @@ struct MapRow {
         if (!visible_range().contains(block)) {
             return kDropped;
         }
-        const index_t first_key = block * kBlockN;
+        const index_t first_key = block * keys.block_n;
         const TokenSet real = keys.of_block(block);
         const TokenSet in_window = TokenSet::first(last_query + max_offset + 1 - first_key) &
                                    ~TokenSet::first(first_query + min_offset - first_key);
-        return covers(block) && real.all() ? kFull : (real & in_window).any() ? kMasked : kDropped;
+        return covers(block) && real.size() == keys.block_n ? kFull
+               : (real & in_window).any()                   ? kMasked
+                                                            : kDropped;
     }
 };
 
@@ -84,12 +83,12 @@ CK_TILE_DEVICE float count_real_queries(const RealKeys& keys, index_t diagonal, 
                                         index_t end) {
     const index_t first_key = clamp(begin + diagonal, 0, keys.seq_k);
     const index_t end_key = clamp(end + diagonal, 0, keys.seq_k);
-    const BlockRange range{block_of_key(first_key), cdiv(end_key, kBlockN)};
+    const BlockRange range{keys.block_of(first_key), keys.blocks_before(end_key)};
     index_t real = 0;
     range.for_each([&](index_t block) {
         if (range.contains(block)) {
-            real += (keys.of_block(block) & TokenSet::first(end_key - block * kBlockN) &
-                     ~TokenSet::first(first_key - block * kBlockN))
+            real += (keys.of_block(block) & TokenSet::first(end_key - block * keys.block_n) &
+                     ~TokenSet::first(first_key - block * keys.block_n))
                         .size();
         }
     });
@@ -109,10 +108,11 @@ CK_TILE_DEVICE bool holds_last_queries(const SelectionRule& rule, const MapRow& 
 
 // Whether a block's position alone keeps it in this row.
 CK_TILE_DEVICE bool is_forced(const SelectionRule& rule, const MapRow& row, index_t block) {
-    const BlockRange diagonal{block_of_key(row.first_query + rule.diagonal) - rule.before_diagonal,
-                              block_of_key(row.last_query + rule.diagonal) + 1};
-    const index_t first_key = block * kBlockN;
-    return meets_dense_tokens(rule, row.keys.seq_k, first_key, first_key + kBlockN - 1) ||
+    const BlockRange diagonal{row.keys.block_of(row.first_query + rule.diagonal) -
+                                  rule.before_diagonal,
+                              row.keys.block_of(row.last_query + rule.diagonal) + 1};
+    const index_t first_key = block * row.keys.block_n;
+    return meets_dense_tokens(rule, row.keys.seq_k, first_key, first_key + row.keys.block_n - 1) ||
            (rule.attention_sink && block == 0) || (rule.keep_diagonal && diagonal.contains(block));
 }
 

@@ -14,19 +14,21 @@ struct TokenBlock {
 
     const T* data;
     index_t stride;
-    index_t rows; // those inside the tensor
-    TokenSet real;
+    index_t rows;     // those inside the tensor
+    TokenSet padding; // empty in a block of more than 128 rows
     PerChannel centre = filled<PerChannel>(0.0f);
 
     CK_TILE_DEVICE TokenBlock(const AttentionOperand& tensor, int64_t batch, int64_t head,
-                              int64_t first_token, index_t rows_, TokenSet real_)
+                              int64_t first_token, index_t rows_, TokenSet padding_ = {})
         : data(token_of<T>(tensor, batch, head, first_token)), stride(tensor.token_stride),
-          rows(rows_), real(real_) {}
+          rows(rows_), padding(padding_ & TokenSet::first(rows_)) {}
+
+    CK_TILE_DEVICE index_t tokens() const { return rows - padding.size(); }
 
     // The slice from row `start` on, less the centre, with zeros for tokens that are not real.
     CK_TILE_DEVICE Values load(index_t start) const {
         const auto tokens = load_tile(Slice::window(data + start * stride, rows - start, stride));
-        const uint64_t members = real.from(start);
+        const uint64_t members = TokenSet::first(rows - start).low & ~padding.from(start % 128);
         Values values;
         Slice::sweep([&](auto element, auto row, auto channel) {
             // A select, not a product: padding may hold NaN.
@@ -63,11 +65,11 @@ struct KeyBlockPlace {
     index_t first_key;
     index_t rows;
 
-    CK_TILE_DEVICE explicit KeyBlockPlace(index_t seq_k) {
-        const uint32_t blocks = cdiv(seq_k, kBlockN);
+    CK_TILE_DEVICE explicit KeyBlockPlace(KeyBlocks keys) {
+        const uint32_t blocks = keys.blocks();
         sequence = blockIdx.x / blocks;
-        first_key = blockIdx.x % blocks * kBlockN;
-        rows = min(seq_k - first_key, kBlockN);
+        first_key = blockIdx.x % blocks * keys.block_n;
+        rows = min(keys.seq_k - first_key, keys.block_n);
     }
 
     template <typename Block, typename Args>
@@ -78,7 +80,7 @@ struct KeyBlockPlace {
                 sequence % args.heads_k,
                 first_key,
                 rows,
-                RealKeys(args.key_bits, batch, args.seq_k).of_block(first_key / kBlockN)};
+                ~RealKeys(args.key_bits, batch, args.keys).of_block(args.keys.block_of(first_key))};
     }
 };
 
@@ -150,7 +152,7 @@ CK_TILE_DEVICE auto pool(const Block& block, bool with_similarity, Visit visit) 
         }
         visit(start, values);
     });
-    const index_t tokens = block.real.size();
+    const index_t tokens = block.tokens();
     return BlockStats<typename Block::PerChannel>{
         mean.finish(tokens), with_similarity ? similarity.finish(tokens) : 1.0f};
 }

@@ -10,7 +10,7 @@
 
 namespace sparge::prediction {
 
-template <typename T, index_t kHeadDim>
+template <typename T, index_t kHeadDim, index_t kBlockN>
 class ProbeKernel {
     using C = attention::Config<T, kHeadDim, kProbeRows * kProbedBlocks, kBlockN, /*MfmaSize=*/32,
                                 attention::Traversal::vsa, /*Masked=*/true, attention::PvSkip::none,
@@ -32,7 +32,7 @@ public:
         const MapRow rows{place.first_block * args.block_m,
                           min((place.first_block + kProbedBlocks) * args.block_m, call.seq_q) - 1,
                           call.min_offset, call.max_offset,
-                          RealKeys(args.key_bits, place.batch, call.seq_k)};
+                          RealKeys(args.key_bits, place.batch, {call.seq_k, kBlockN})};
         const BlockRange range = rows.visible_range().split(place.split, args.num_splits);
         if (range.begin >= range.end || args.threshold.of(place.head) >= 1.0f) {
             return;
@@ -60,12 +60,12 @@ public:
             scores.factor[0] = call.scale * log2e_v<float>;
             scores.apply_factor();
             const TokenSet real = rows.keys.of_block(block);
-            if (!real.all()) {
+            if (real.size() < kBlockN) {
                 Mask::keep_only(scores, 0, 0, kBlockN, {real.low, real.high}, 0.0f);
             }
             // Before the window hides any, since the block's other queries may see that key.
             const bool finite = is_finite(Shape::across_row(scores.lane_sum(), Sum{}));
-            if (!(real.all() && rows.covers(block))) {
+            if (!(real.size() == kBlockN && rows.covers(block))) {
                 mask.apply_mask(scores, 0, query, block, {real.low, real.high});
             }
             const float tile_lse = log_sum_exp(scores);

@@ -65,10 +65,10 @@ CK_TILE_DEVICE void store_int8(int8_t* target, index_t rows, const Values& value
 // Writes a slice into its columns of a transposed tile of fp8, each channel divided by its scale.
 // A lane's rows are adjacent, so they make whole dwords.
 template <typename Slice, typename Values>
-CK_TILE_DEVICE void store_fp8_transposed(uint8_t* first_column, const Values& values,
+CK_TILE_DEVICE void store_fp8_transposed(uint8_t* first_column, index_t pitch, const Values& values,
                                          const typename Slice::PerChannel& inverses) {
     using Words = ext_vector_t<int32_t, Slice::kLaneRows / 4>;
-    uint8_t* corner = first_column + lane() % Slice::kChannelLanes * Slice::kVector * kBlockN +
+    uint8_t* corner = first_column + lane() % Slice::kChannelLanes * Slice::kVector * pitch +
                       lane() / Slice::kChannelLanes * Slice::kLaneRows;
     static_for<0, Slice::kVector, 1>{}([&](auto channel) {
         const auto scaled = [&](index_t row) {
@@ -82,7 +82,7 @@ CK_TILE_DEVICE void store_fp8_transposed(uint8_t* first_column, const Values& va
             words[row / 4] =
                 __builtin_amdgcn_cvt_pk_fp8_f32(scaled(row + 2), scaled(row + 3), half, true);
         });
-        *reinterpret_cast<Words*>(corner + channel * kBlockN) = words;
+        *reinterpret_cast<Words*>(corner + channel * pitch) = words;
     });
 }
 

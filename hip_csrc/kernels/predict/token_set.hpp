@@ -21,7 +21,6 @@ struct TokenSet {
     }
     CK_TILE_DEVICE TokenSet operator~() const { return {~low, ~high}; }
     CK_TILE_DEVICE bool any() const { return (low | high) != 0; }
-    CK_TILE_DEVICE bool all() const { return !(~*this).any(); }
     CK_TILE_DEVICE index_t size() const { return count_votes(low) + count_votes(high); }
 
     // Bit i tells whether token `start + i` is a member.
@@ -32,20 +31,19 @@ struct TokenSet {
 };
 
 // The keys of one batch item that are neither padding nor past the end.
-struct RealKeys {
+struct RealKeys : KeyBlocks {
     const KeyBits* table; // null: no padding
     int64_t first_block;
-    index_t seq_k;
 
-    CK_TILE_DEVICE RealKeys(const KeyBits* table_, int64_t batch, index_t seq_k_)
-        : table(table_), first_block(batch * cdiv(seq_k_, kBlockN)), seq_k(seq_k_) {}
+    CK_TILE_DEVICE RealKeys(const KeyBits* table_, int64_t batch, KeyBlocks keys)
+        : KeyBlocks(keys), table(table_), first_block(batch * keys.blocks()) {}
 
     CK_TILE_DEVICE TokenSet of_block(index_t block) const {
         if (table) {
             const KeyBits& bits = table[first_block + block];
             return {bits.words[0], bits.words[1]};
         }
-        return TokenSet::first(seq_k - block * kBlockN);
+        return TokenSet::first(min(seq_k - block * block_n, block_n));
     }
 };
 

@@ -12,13 +12,14 @@ struct VStatsKernel : WaveKernel<VStatsArgs> {
     using Block = TokenBlock<T, Slice>;
 
     CK_TILE_DEVICE static void run(const Args& args) {
-        const KeyBlockPlace place(args.seq_k);
+        const KeyBlockPlace place(args.keys);
         const auto block = place.block_of<Block>(args.v, args);
         if (args.amax) {
             find_amax({block}, args.amax + int64_t{blockIdx.x} * kHeadDim);
         } else {
             quantise(block, args.v_scale + int64_t{place.sequence} * kHeadDim,
-                     args.v8 + int64_t{blockIdx.x} * kHeadDim * kBlockN);
+                     args.v8 + int64_t{blockIdx.x} * kHeadDim * args.keys.block_n,
+                     args.keys.block_n);
         }
     }
 
@@ -35,13 +36,14 @@ struct VStatsKernel : WaveKernel<VStatsArgs> {
     }
 
     // The whole tile is written, with zeros past the end of the sequence.
-    CK_TILE_DEVICE static void quantise(const Block& block, const float* scales, uint8_t* tile) {
+    CK_TILE_DEVICE static void quantise(const Block& block, const float* scales, uint8_t* tile,
+                                        index_t block_n) {
         const auto inverses = tile_elementwise_in(inverse_of, Slice::load_channels(scales));
 #pragma nounroll
-        for (index_t start = 0; start < kBlockN; start += Slice::kRows) {
+        for (index_t start = 0; start < block_n; start += Slice::kRows) {
             const auto values =
                 start < block.rows ? block.load(start) : filled<typename Block::Values>(0.0f);
-            store_fp8_transposed<Slice>(tile + start, values, inverses);
+            store_fp8_transposed<Slice>(tile + start, block_n, values, inverses);
         }
     }
 };

@@ -11,7 +11,7 @@ from sparge_rocm.backends.ck.device import device_of
 from sparge_rocm.backends.ck.launch import DTYPE_NAMES, Launches
 from sparge_rocm.backends.kernel import OutOfScope, Plan
 from sparge_rocm.codegen._compiler import ARCHITECTURES
-from sparge_rocm.codegen._prediction import HEAD_DIMS
+from sparge_rocm.codegen._prediction import HEAD_DIMS, TILES
 
 _MAX_TOKENS = 2**29  # kernels add a few token numbers in 32 bits
 _MIN_SCALE, _MAX_SCALE = 1e-30, 1e30  # its fp32 multiples must neither vanish nor overflow
@@ -52,21 +52,21 @@ def _limits_exceeded(problem: BlockProblem) -> Iterator[str]:
         yield f"q has head size {problem.head_dim}; use {' or '.join(map(str, HEAD_DIMS))}"
     if problem.v is not None and problem.v.shape[3] != problem.head_dim:
         yield f"v has head size {problem.v.shape[3]}; it must equal q's, {problem.head_dim}"
-    if options.block_n != _C.BLOCK_N:
-        yield f"block_n={options.block_n}; use block_n={_C.BLOCK_N}"
+    if (tile := (options.block_m, options.block_n)) not in TILES.items():
+        yield f"(block_m, block_n) is {tile}; use {' or '.join(map(str, TILES.items()))}"
     if not _MIN_SCALE <= options.scale <= _MAX_SCALE:
         yield f"scale={options.scale}; use a magnitude from {_MIN_SCALE} to {_MAX_SCALE}"
     for name, tensor in (("q", problem.q), ("k", problem.k), ("v", problem.v)):
         if tensor is not None:
-            yield from _layout_problems(name, tensor)
+            yield from _layout_problems(name, tensor, max(tile))
 
 
-def _layout_problems(name: str, tensor: torch.Tensor) -> Iterator[str]:
+def _layout_problems(name: str, tensor: torch.Tensor, block: int) -> Iterator[str]:
     batch, heads, tokens, _ = tensor.shape
     if tokens > _MAX_TOKENS:
         yield f"{name} has {tokens} tokens; use at most {_MAX_TOKENS}"
     # No kernel has more than two threads for each token of a block.
-    if 2 * batch * heads * (tokens + _C.BLOCK_N) > _C.MAX_THREADS:
+    if 2 * batch * heads * (tokens + block) > _C.MAX_THREADS:
         yield f"{name} has shape {tuple(tensor.shape)}, too large for one grid; split the batch"
     strides = strides_of(tensor)[:3]
     remedy = f"pass {name}.clone(memory_format=torch.contiguous_format)"

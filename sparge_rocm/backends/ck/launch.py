@@ -129,7 +129,7 @@ def _sizes(problem: BlockProblem, stages: Stages) -> _C.Problem:
     sizes, options = _C.Problem(), problem.options
     sizes.batch, sizes.heads_q, sizes.seq_q, sizes.head_dim = problem.q.shape
     sizes.heads_k, sizes.seq_k = problem.heads_k, problem.blocks_k * options.block_n
-    sizes.block_m = options.block_m
+    sizes.block_m, sizes.block_n = options.block_m, options.block_n
     sizes.has_key_mask = problem.key_mask is not None
     sizes.builds_lut = problem.v is not None and options.pipeline == "vsa"
     for name, needed in stages._asdict().items():
@@ -182,7 +182,7 @@ def _pre_passes(problem: BlockProblem, stages: Stages) -> Iterator[tuple[str, Ke
         if stages.fp8_v:
             yield "group_v_quantise", v_stats
     if stages.probes:
-        yield "probe", _prediction.ProbeSpec(dtype, head_dim)
+        yield "probe", _prediction.ProbeSpec(dtype, head_dim, problem.options.block_n)
     yield "block_map", _prediction.BlockMapSpec(dtype, head_dim, stages.int8_qk)
 
 

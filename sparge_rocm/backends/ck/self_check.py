@@ -19,6 +19,7 @@ from sparge_rocm._patterns.block_pattern import BlockPattern
 from sparge_rocm._validate import parse
 from sparge_rocm.backends.ck.device import Device, device_of
 from sparge_rocm.backends.ck.launch import Launches
+from sparge_rocm.codegen._prediction import TILES
 from sparge_rocm.codegen._spec import KernelSpec
 
 _NEAR_TIE = 1e-3
@@ -86,6 +87,10 @@ class Trial:
             attends=problem.v is not None,
         )
 
+    @property
+    def block_n(self) -> int:
+        return TILES[self.block_m]
+
     def specs(self) -> list[KernelSpec]:
         return Launches(self._problem(self._arguments(), torch.device("cpu"))).specs
 
@@ -106,7 +111,7 @@ class Trial:
             return Outcome(math.inf, f"{wrong} of the map's {kept.numel()} blocks are wrong")
         if not self.attends:
             return Outcome(0.0, None)
-        chosen = BlockPattern.from_mask(kept, (self.block_m, problem.options.block_n))
+        chosen = BlockPattern.from_mask(kept, (self.block_m, self.block_n))
         return self._compare(out.cpu(), lse.cpu(), {**arguments, "pattern": None, "chosen": chosen})
 
     @property
@@ -166,10 +171,10 @@ class Trial:
                 mask[_PADDED_KEYS], k[:, :, _PADDED_KEYS] = False, math.nan
                 arguments["attn_mask"] = mask
             if self.rule == "pattern":
-                blocks = (cdiv(q.shape[2], self.block_m), cdiv(k.shape[2], 128))
+                blocks = (cdiv(q.shape[2], self.block_m), cdiv(k.shape[2], self.block_n))
                 kept = torch.rand(*q.shape[:2], *blocks, generator=generator) < 0.4
                 kept[..., 1::2] = True  # no row is empty, so lse is finite
-                arguments["pattern"] = BlockPattern.from_mask(kept, (self.block_m, 128))
+                arguments["pattern"] = BlockPattern.from_mask(kept, (self.block_m, self.block_n))
         return arguments
 
     def _tensors(self, generator: torch.Generator) -> tuple[torch.Tensor, ...]:
@@ -215,6 +220,7 @@ class Trial:
             keep_diagonal=self.windowed,
             dense_tokens=[(key, key + 1) for key in (_FAINT_KEYS.start, k.shape[2] - 1)],
             pv_threshold=thresholds * (q.shape[1] // 2),
+            block_n=self.block_n,
             **choices,
         )
 
