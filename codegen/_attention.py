@@ -1,5 +1,6 @@
 """The instances of the attention kernel."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,11 +13,12 @@ _CHOICES = {
     "pipeline": ("vsa", "jenga"),
     "dtype": ("fp16", "bf16"),
     "head_dim": (64, 128),
-    "block_m": (64, 128),
+    "block_m": (64, 128, 256),
     "masked": (False, True),
     "pv_skip": ("none", "warp", "block"),
     "quant": ("none", "int8", "int8_fp8"),
     "fill": (False, True),
+    "mfma16": (False, True),
 }
 
 # Vector combining widens loads of neighbouring members, which then end up in scratch.
@@ -55,6 +57,8 @@ class AttentionSpec(KernelSpec):
             raise ValueError(f"quant={self.quant!r} has no unmasked kernel: use masked=True")
         if self.fill and not self.masked:
             raise ValueError("fill=True has no unmasked kernel: use masked=True")
+        if self.mfma16 and not has_mfma16(self.head_dim, self.quant):
+            raise ValueError("mfma16=True is for head_dim=128 and quant='none' only")
 
     @property
     def block_n(self) -> int:
@@ -101,8 +105,12 @@ class StockDenseSpec(KernelSpec):
         return f"sparge::stock::Kernel</*BlockM=*/{self.block_m}, /*Mfma=*/{self.mfma}>"
 
 
+def has_mfma16(head_dim: int, quant: str) -> bool:
+    """Elsewhere the softmax is the limit, and less of it fits behind a small MFMA."""
+    return head_dim == 128 and quant == "none"
+
+
 def instances() -> Iterator[AttentionSpec]:
     for values in itertools.product(*_CHOICES.values()):
-        fields = dict(zip(_CHOICES, values, strict=True))
-        if fields["masked"] or (fields["quant"] == "none" and not fields["fill"]):
+        with contextlib.suppress(ValueError):  # choices that do not go together
             yield AttentionSpec(*values)  # type: ignore[arg-type]

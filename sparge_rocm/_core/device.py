@@ -1,13 +1,17 @@
 """What back ends need around a device: the emulator's seam, a capture guard, constant tables."""
 
 import functools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Protocol
 
 import torch
+
+from sparge_rocm._core.torch_internals import keep_gpu_busy
+
+_HEAD_START_CYCLES = 5_000_000
 
 
 class SimulatedDevice(Protocol):
@@ -60,6 +64,19 @@ def require_no_capture(device: torch.device, work: str) -> None:
             "Before capturing, call sparge_rocm.warmup with the same arguments; for a backward "
             "pass or a function other than attn, make the same call once."
         )
+
+
+def device_milliseconds(run: Callable[[], object], repeats: int) -> float:
+    """The current GPU's time alone: it idles until the host has queued every repeat."""
+    run()
+    start, stop = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+    keep_gpu_busy(_HEAD_START_CYCLES)
+    start.record()
+    for _ in range(repeats):
+        run()
+    stop.record()
+    stop.synchronize()
+    return start.elapsed_time(stop)
 
 
 def constant_table(

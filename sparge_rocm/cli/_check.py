@@ -109,6 +109,7 @@ def _trial_of(spec: AttentionSpec) -> Trial:
         smooth_k=chance(0.8),
         predictor="probe" if chance(0.7 if spec.fill else 0.3) else "mean",
         fill=spec.fill,
+        mfma16=spec.mfma16,
     )
     return dataclasses.replace(trial, round_up=trial.rule == "cdf" and chance(0.4))
 

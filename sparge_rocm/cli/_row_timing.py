@@ -1,13 +1,16 @@
 """Run one row of blocks through an attention kernel, in the emulator's timing model."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
 from sparge_rocm import BlockPattern, SpargeConfig, attn
+from sparge_rocm.backends.ck import wave_shape
 from sparge_rocm.backends.ck.launch import DTYPE_NAMES
 from sparge_rocm.cli import _amd_assembly, _stock_dense
 from sparge_rocm.codegen._attention import AttentionSpec, StockDenseSpec
@@ -84,12 +87,12 @@ def time_run(
 
 
 def random_operands(
-    rows: int, blocks: int, head_dim: int, dtype: torch.dtype
+    rows: int, blocks: int, head_dim: int, dtype: torch.dtype, block_n: int = TILE
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
     q, k, v = (
         torch.randn(1, 1, tokens, head_dim, generator=generator).to(dtype)
-        for tokens in (rows, blocks * TILE, blocks * TILE)
+        for tokens in (rows, blocks * block_n, blocks * block_n)
     )
     return q, k, v
 
@@ -104,29 +107,31 @@ def _spread(count: int, among: int) -> torch.Tensor:
 
 
 def _attend(spec: AttentionSpec, row: Row, backend: str) -> None:
-    blocks = round(row.tiles / row.kept)
-    kept = _spread(row.tiles, blocks)
+    tiles = row.tiles * TILE // spec.block_n
+    blocks = round(tiles / row.kept)
+    kept = _spread(tiles, blocks)
     positions = kept.nonzero()[:, 0]
-    weak = positions[_spread(round(row.skipped * row.tiles), row.tiles)]
+    weak = positions[_spread(round(row.skipped * tiles), tiles)]
     levels = torch.zeros(blocks)
     levels[weak] = _WEAK_LEVEL
     levels[~kept] = levels.min() + _DROPPED_STEP
-    q, k, v = random_operands(spec.block_m, blocks, spec.head_dim, dtype_of(spec))
-    q[..., 0], k[..., 0] = _QUERY_LEVEL, levels.repeat_interleave(TILE)
+    q, k, v = random_operands(spec.block_m, blocks, spec.head_dim, dtype_of(spec), spec.block_n)
+    q[..., 0], k[..., 0] = _QUERY_LEVEL, levels.repeat_interleave(spec.block_n)
 
     # Key padding selects the masked instance. Fill and 8 bits do so by themselves.
-    real = torch.ones(blocks, TILE, dtype=torch.bool)
-    real[positions[row.tiles - round(row.masked * row.tiles) :], -1] = False
+    real = torch.ones(blocks, spec.block_n, dtype=torch.bool)
+    real[positions[tiles - round(row.masked * tiles) :], -1] = False
     pads = spec.masked and (row.masked > 0 or not (spec.fill or spec.quant != "none"))
 
-    names = ("block_m", "pipeline", "pv_skip", "quant", "fill")
+    names = ("block_m", "block_n", "pipeline", "pv_skip", "quant", "fill")
     choices = {name: getattr(spec, name) for name in names}
     if spec.fill:  # A pattern is never filled in, and nor is a call with topk=1.
         choices |= {"predictor": "mean", "attention_sink": False, "keep_diagonal": False}
-        choices |= {"topk": (row.tiles + 0.5) / blocks if blocks > row.tiles else 0.0}
-        choices |= {"dense_tokens": [] if blocks > row.tiles else [(0, None)]}
-    pattern = BlockPattern.from_mask(kept[None, None, None], (spec.block_m, TILE))
-    attn(
+        choices |= {"topk": (tiles + 0.5) / blocks if blocks > tiles else 0.0}
+        choices |= {"dense_tokens": [] if blocks > tiles else [(0, None)]}
+    pattern = BlockPattern.from_mask(kept[None, None, None], (spec.block_m, spec.block_n))
+    attend_as(
+        spec,
         q,
         k,
         v,
@@ -135,3 +140,9 @@ def _attend(spec: AttentionSpec, row: Row, backend: str) -> None:
         attn_mask=real.view(1, 1, 1, -1) if pads else None,
         backend=backend,
     )
+
+
+def attend_as(spec: AttentionSpec, *operands: torch.Tensor, **arguments: Any) -> None:
+    """`attn` with the instance's wave shape, on an emulator that has not yet planned the call."""
+    with mock.patch.dict(os.environ, {wave_shape.VARIABLE: "16" if spec.mfma16 else "32"}):
+        attn(*operands, **arguments)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from sparge_rocm import BlockPattern, SpargeConfig, attn
+from sparge_rocm import BlockPattern, SpargeConfig
 from sparge_rocm.cli import _stock_dense
-from sparge_rocm.cli._row_timing import TILE, dtype_of, random_operands
+from sparge_rocm.cli._row_timing import TILE, attend_as, dtype_of, random_operands
 from sparge_rocm.codegen._attention import AttentionSpec, StockDenseSpec
 from sparge_rocm.emulator import _trace
 from sparge_rocm.emulator._assembly import Category
@@ -44,7 +44,7 @@ def _difference(
         run(gpu, 1 + more)
     short, long = (launch for launch in gpu.launches if launch.kernel == spec.name)
     before, after = (_trace.by_category(launch.instructions) for launch in (short, long))
-    tiles = more * sum(_KEPT) * spec.block_m / TILE
+    tiles = more * sum(_KEPT) * spec.block_m * getattr(spec, "block_n", TILE) / TILE**2
     instructions = {kind: (after[kind] - before[kind]) / tiles for kind in Category}
     return TileCost(instructions, _least_overlap(long))
 
@@ -64,17 +64,18 @@ def _run_stock(gpu: Emulator, spec: StockDenseSpec, repeats: int) -> None:
 
 def _run_sparse(spec: AttentionSpec, repeats: int) -> None:
     kept = torch.tensor(_KEPT * repeats)
-    names = ("block_m", "pipeline", "pv_skip", "quant", "fill")
+    names = ("block_m", "block_n", "pipeline", "pv_skip", "quant", "fill")
     choices = {name: getattr(spec, name) for name in names}
     # A pattern is never filled in. Instead, padding drops the blocks, and leaves nothing to fill.
     if spec.fill:
         choices |= {"topk": 0.0, "predictor": "mean", "dense_tokens": [(0, None)]}
-    pattern = BlockPattern.from_mask(kept[None, None, None], (spec.block_m, TILE))
-    attn(
-        *random_operands(spec.block_m, len(kept), spec.head_dim, dtype_of(spec)),
+    pattern = BlockPattern.from_mask(kept[None, None, None], (spec.block_m, spec.block_n))
+    attend_as(
+        spec,
+        *random_operands(spec.block_m, len(kept), spec.head_dim, dtype_of(spec), spec.block_n),
         pattern=None if spec.fill else pattern,
         config=SpargeConfig(pv_threshold=_NEVER_FIRES, **choices),
         # Key padding selects the masked instance, and leaves the kept tiles full.
-        attn_mask=kept.repeat_interleave(TILE)[None, None, None] if spec.masked else None,
+        attn_mask=kept.repeat_interleave(spec.block_n)[None, None, None] if spec.masked else None,
         backend="ck",
     )

@@ -186,8 +186,8 @@ def test_autotune_works_where_nothing_can_be_timed(runner):
 @pytest.mark.gpu
 def test_autotune_times_each_kind_once_and_never_under_capture():
     inputs = problem(ON_GPU, heads=6, seq_q=5)
-    timer = mock.Mock(wraps=tuning._milliseconds)
-    with mock.patch.object(tuning, "_milliseconds", timer):
+    timer = mock.Mock(wraps=tuning.device_milliseconds)
+    with mock.patch.object(tuning, "device_milliseconds", timer):
         expected, _ = check(ON_GPU, *inputs, autotune=True)
         assert timer.call_count == 3  # the table's tile, and 16 and 32 keys
         check(ON_GPU, *problem(ON_GPU, heads=6, seq_q=5, seq_k=60), autotune=True)

@@ -1,12 +1,12 @@
 """Prediction and the forward pass over whole blocks: what the CK kernels can serve."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from sparge_rocm import _C
 from sparge_rocm._core.problem import BlockProblem, strides_of
-from sparge_rocm.backends.ck import hip, self_check
+from sparge_rocm.backends.ck import hip, self_check, wave_shape
 from sparge_rocm.backends.ck.device import device_of
 from sparge_rocm.backends.ck.launch import DTYPE_NAMES, Launches
 from sparge_rocm.backends.kernel import OutOfScope, Plan
@@ -30,7 +30,16 @@ def unsupported(problem: BlockProblem) -> str | None:
 
 def plan(problem: BlockProblem) -> Plan:
     launches = Launches(problem)
-    return Plan(launches.workspace_bytes, launches.run)
+    if not wave_shape.has_choice(problem):
+        return Plan(launches.workspace_bytes, launches.run)
+    chosen: list[Launches] = []
+
+    def run(problem: BlockProblem, results: Sequence[torch.Tensor], space: torch.Tensor) -> None:
+        if not chosen:
+            chosen.append(Launches(problem, mfma16=wave_shape.prefers_mfma16(problem)))
+        chosen[0].run(problem, results, space)
+
+    return Plan(launches.workspace_bytes, run)
 
 
 def _unsupported_device(problem: BlockProblem) -> str | None:

@@ -30,17 +30,21 @@ class HeadGroup(NamedTuple):
 class Launches:
     """The kernels of all problems with one plan key. They are loaded by the first run."""
 
-    def __init__(self, problem: BlockProblem) -> None:
+    def __init__(self, problem: BlockProblem, mfma16: bool = False) -> None:
         stages = Stages.of(problem)
         self._sizes = _sizes(problem, stages)
         self._stages = list(_pre_passes(problem, stages))
-        self._groups = [] if problem.v is None else _head_groups(problem, stages.fills)
+        self._groups = [] if problem.v is None else _head_groups(problem, stages.fills, mfma16)
         self._loaded: tuple[Device, _C.Plan, list[torch.Tensor]] | None = None
         self.workspace_bytes = self._sizes.workspace_bytes()
 
     @property
     def specs(self) -> list[KernelSpec]:
         return [spec for _, spec in (*self._stages, *self._groups)]
+
+    @property
+    def attention_specs(self) -> list[AttentionSpec]:
+        return [group.spec for group in self._groups]
 
     def run(
         self, problem: BlockProblem, results: Sequence[torch.Tensor], workspace: torch.Tensor
@@ -186,7 +190,7 @@ def _pre_passes(problem: BlockProblem, stages: Stages) -> Iterator[tuple[str, Ke
     yield "block_map", _prediction.BlockMapSpec(dtype, head_dim, stages.int8_qk)
 
 
-def _head_groups(problem: BlockProblem, fills: bool) -> list[HeadGroup]:
+def _head_groups(problem: BlockProblem, fills: bool, mfma16: bool) -> list[HeadGroup]:
     """Heads that never skip run the plain instance, which does not pay for the vote."""
     options = problem.options
 
@@ -200,6 +204,7 @@ def _head_groups(problem: BlockProblem, fills: bool) -> list[HeadGroup]:
             pv_skip=pv_skip,
             quant=options.quant,
             fill=fills,
+            mfma16=mfma16,
         )
 
     heads: dict[str, list[int]] = {}

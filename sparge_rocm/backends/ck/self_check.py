@@ -4,7 +4,7 @@
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +60,7 @@ class Trial:
     tests_similarity: bool = False
     smooth_k: bool = True
     attends: bool = True
+    mfma16: bool = False
     size: str = "small"  # "large" has more batch items, heads and blocks than first use can afford
 
     @classmethod
@@ -92,13 +93,14 @@ class Trial:
         return TILES[self.block_m]
 
     def specs(self) -> list[KernelSpec]:
-        return Launches(self._problem(self._arguments(), torch.device("cpu"))).specs
+        problem = self._problem(self._arguments(), torch.device("cpu"))
+        return Launches(problem, mfma16=self.mfma16).specs
 
     def run(self, device: torch.device) -> Outcome:
         """Waits for the device, which must be the current one. The reference runs on the CPU."""
         arguments = self._arguments()
         problem = self._problem(arguments, device)
-        launches = Launches(problem)
+        launches = Launches(problem, mfma16=self.mfma16)
         # Whatever a kernel fails to write stays NaN.
         workspace = problem.q.new_full([launches.workspace_bytes], 255, dtype=torch.uint8)
         out = problem.q.new_full(problem.q.shape, math.nan)
@@ -225,9 +227,9 @@ class Trial:
         )
 
 
-def failure(problem: BlockProblem) -> str | None:
+def failure(problem: BlockProblem, mfma16: bool = False) -> str | None:
     """For a problem that CK supports. Only the first of its kind on a device does any work."""
-    device, trial = device_of(problem.q.device), Trial.like(problem)
+    device, trial = device_of(problem.q.device), replace(Trial.like(problem), mfma16=mfma16)
     assert device is not None
     if trial not in device.verdicts:
         require_no_capture(device.memory, "check its kernels")

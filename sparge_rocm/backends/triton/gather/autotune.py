@@ -2,30 +2,26 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 
-from sparge_rocm._core.device import require_no_capture
+from sparge_rocm._core.device import device_milliseconds, require_no_capture
 from sparge_rocm._core.options import TileConfig
 from sparge_rocm._core.problem import GatherProblem
-from sparge_rocm._core.torch_internals import keep_gpu_busy
 from sparge_rocm.backends import dispatch
 from sparge_rocm.backends.kernel import Plan
 from sparge_rocm.backends.triton.gather import common
 from sparge_rocm.backends.triton.gather.common import padded_rows
 
 _TRIALS = 5
-_HEAD_START_CYCLES = 5_000_000
 
 _winners: dict[Hashable, TileConfig] = {}
 """The number of keys is not part of a key here, so a growing cache is tuned for only once."""
 
 
 def unsupported(problem: GatherProblem) -> str | None:
-    if not (
-        problem.options.autotune and problem.q.is_cuda
-    ):  # the emulator says nothing about speed
+    if not (problem.options.autotune and problem.q.is_cuda):
         return "there is nothing to time"
     return common.unsupported(problem)
 
@@ -60,7 +56,8 @@ def _fastest(problem: GatherProblem, results: Sequence[torch.Tensor]) -> TileCon
     times = {}
     for tile in (TileConfig(), *candidates(problem)):
         with contextlib.suppress(ValueError):  # it does not fit
-            times[tile] = _milliseconds(functools.partial(_run_with, tile, problem, results))
+            run = functools.partial(_run_with, tile, problem, results)
+            times[tile] = device_milliseconds(run, _TRIALS)
     return min(times, key=times.__getitem__)
 
 
@@ -71,16 +68,3 @@ def candidates(problem: GatherProblem) -> list[TileConfig]:
     return [
         TileConfig(rows, keys) for rows in heads for keys in (16, 32, 64, 128) if keys <= longest
     ]
-
-
-def _milliseconds(run: Callable[[], object]) -> float:
-    """The device's time alone: it idles until the host has queued every trial."""
-    run()
-    start, stop = (torch.Event("cuda", enable_timing=True) for _ in range(2))
-    keep_gpu_busy(_HEAD_START_CYCLES)
-    start.record()
-    for _ in range(_TRIALS):
-        run()
-    stop.record()
-    stop.synchronize()
-    return start.elapsed_time(stop)
