@@ -125,8 +125,16 @@ class BlockMapSpec(_PredictionSpec):
     int8: bool = False
 
 
+@dataclass(frozen=True)
+class RowOrderSpec(_PredictionSpec):
+    family = "roworder"
+    header = "kernels/predict/row_order.hpp"
+    template = "RowOrderKernel"
+
+
 def instances() -> Iterator[KernelSpec]:
     yield KeyBitsSpec()
+    yield RowOrderSpec()
     for head_dim in HEAD_DIMS:
         yield KMeanSpec(head_dim)
         yield VScaleSpec(head_dim)

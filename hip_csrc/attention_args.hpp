@@ -71,6 +71,9 @@ struct AttentionArgs {
     float pv_threshold; // log2 units
 
     PooledKeys pooled; // fill instances only
+
+    const uint32_t* row_order; // each workgroup's row of [B, Hq, Nq]; null places them by heads
+    int32_t xcds;
 };
 
 static_assert(sizeof(AttentionOperand) == 32);
@@ -79,7 +82,7 @@ static_assert(offsetof(AttentionArgs, key_mask) == 152);
 static_assert(offsetof(AttentionArgs, q_scale) == 184);
 static_assert(offsetof(AttentionArgs, batch) == 216);
 static_assert(offsetof(AttentionArgs, scale) == 248);
-static_assert(offsetof(AttentionArgs, pooled) == 256 && sizeof(AttentionArgs) == 344);
+static_assert(offsetof(AttentionArgs, pooled) == 256 && sizeof(AttentionArgs) == 360);
 
 // One wave of 64 lanes per 32 query rows. All LDS is static.
 constexpr int32_t attention_threads(int32_t block_m) { return 2 * block_m; }

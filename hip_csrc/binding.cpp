@@ -55,6 +55,7 @@ void bind_problem(py::module_& module) {
         .def_readwrite("builds_lut", &Problem::builds_lut)
         .def_readwrite("int8_qk", &Problem::int8_qk)
         .def_readwrite("fp8_v", &Problem::fp8_v)
+        .def_readwrite("orders_rows", &Problem::orders_rows)
         .def("workspace_bytes", [](const Problem& problem) { return Workspace(problem, 0).bytes; })
         .def("workspace_layout", &workspace_layout, "seq_k"_a);
 }
@@ -80,6 +81,7 @@ void bind_arguments(py::module_& module) {
         .def_readwrite("out", &Arguments::out)
         .def_readwrite("key_mask", &Arguments::key_mask)
         .def_readwrite("block_mask", &Arguments::block_mask)
+        .def_readwrite("xcds", &Arguments::xcds)
         .def_readwrite("scale", &Arguments::scale)
         .def_readwrite("mean_query_scale", &Arguments::mean_query_scale)
         .def_readwrite("causal", &Arguments::causal)
@@ -99,7 +101,7 @@ void bind_plan(py::module_& module) {
     using Stages = std::vector<std::pair<std::string, Plan::Loaded>>;
     py::class_<Plan>(module, "Plan")
         .def(py::init<const Problem&, const Arguments&, const Stages&,
-                      std::vector<Plan::HeadGroup>>())
+                      std::vector<Plan::HeadGroup>, Plan::Loaded>())
         .def("launch", &Plan::launch, WithoutGil());
 }
 

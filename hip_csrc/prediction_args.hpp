@@ -1,6 +1,6 @@
 // Launch arguments of the prediction kernels. Plain C++: the host binding includes this too.
 // Every kernel takes one struct by value and runs on a grid of one dimension, all but the probe
-// with one wave per workgroup. Tables are contiguous; unused pointers are null.
+// and the row order with one wave per workgroup. Tables are contiguous; unused pointers are null.
 #pragma once
 
 #include <cstddef>
@@ -186,6 +186,28 @@ struct BlockMapArgs {
     int32_t max_offset;
     float scale;
     int32_t fills; // whether to mark the dropped blocks that the window does not cut as kFilled
+
+    uint32_t* kept; // [B, Hq, Nq], the number of kept blocks; may be null
+};
+
+constexpr int32_t kRowOrderThreads = 16 * kWaveSize;
+
+// The greatest length in the class after the one that ends at `longest`. Narrower classes balance
+// the XCDs better, and wider ones keep more of a head's rows together.
+constexpr uint32_t next_length_class(uint32_t longest) { return longest * 4 / 5; }
+
+// One workgroup per class of lengths, from `longest` down to `overhead`.
+struct RowOrderArgs {
+    const uint32_t* kept;      // [B, Hq, Nq]
+    const int32_t* head_remap; // this and the heads as in AttentionArgs
+    uint32_t* order;           // [rows]
+    uint32_t rows;             // the attention kernel's workgroups
+    uint32_t heads_q;
+    uint32_t launch_heads;
+    uint32_t blocks_q;
+    uint32_t overhead; // a row's length is this, at least 1, and its kept blocks
+    uint32_t longest;  // no row may be longer
+    uint32_t xcds;
 };
 
 static_assert(sizeof(KeyBits) == 16 && sizeof(PerHead) == 16);
@@ -196,9 +218,10 @@ static_assert(offsetof(VScaleArgs, blocks_k) == 16 && sizeof(VScaleArgs) == 24);
 static_assert(offsetof(KMeanArgs, heads_k) == 24 && sizeof(KMeanArgs) == 40);
 static_assert(offsetof(SelectionRule, dense_spans) == 40 && sizeof(SelectionRule) == 72);
 static_assert(offsetof(BlockMapArgs, rule) == 72 && offsetof(BlockMapArgs, scores) == 176);
-static_assert(offsetof(BlockMapArgs, heads_q) == 240 && sizeof(BlockMapArgs) == 280);
+static_assert(offsetof(BlockMapArgs, heads_q) == 240 && sizeof(BlockMapArgs) == 288);
 static_assert(offsetof(MeanQueryArgs, group_heads) == 40 && sizeof(MeanQueryArgs) == 56);
 static_assert(offsetof(GroupsArgs, heads_k) == 112 && sizeof(GroupsArgs) == 128);
-static_assert(offsetof(ProbeArgs, block_m) == 376 && sizeof(ProbeArgs) == 384);
+static_assert(offsetof(ProbeArgs, block_m) == 392 && sizeof(ProbeArgs) == 400);
+static_assert(offsetof(RowOrderArgs, rows) == 24 && sizeof(RowOrderArgs) == 56);
 
 } // namespace sparge

@@ -31,6 +31,7 @@ class Problem:
     builds_lut: bool
     int8_qk: bool
     fp8_v: bool
+    orders_rows: bool
     def workspace_bytes(self) -> int: ...
     def workspace_layout(self, seq_k: int) -> dict[str, tuple[int, int]]:
         """The first byte of each buffer, and the byte after its last."""
@@ -48,6 +49,7 @@ class Arguments:
     out: View
     key_mask: View
     block_mask: View
+    xcds: int
     scale: float
     mean_query_scale: float
     causal: bool
@@ -69,6 +71,7 @@ class Plan:
         arguments: Arguments,
         stages: Sequence[tuple[str, Kernel]],
         head_groups: Sequence[tuple[Kernel, int, int]],
+        row_order: Kernel | None,
         /,
     ) -> None: ...
     def launch(self, *call: int | Sequence[int]) -> None:

@@ -147,7 +147,29 @@ public:
         args.q8 = buffers_.q8;
         args.block_m = problem_.block_m;
         args.fills = problem_.fills;
+        args.kept = buffers_.kept;
         launch_waves(kernel, args, problem_.map_rows());
+    }
+
+    // For the `attention` that follows, with the same heads.
+    void row_order(const Kernel& kernel, Address head_remap, int32_t heads) const {
+        RowOrderArgs args{};
+        args.kept = buffers_.kept;
+        args.head_remap = pointer<const int32_t>(head_remap);
+        args.order = buffers_.row_order;
+        args.rows = problem_.batch * heads * problem_.blocks_q();
+        args.heads_q = problem_.heads_q;
+        args.launch_heads = heads;
+        args.blocks_q = problem_.blocks_q();
+        // A prologue and an epilogue take about as long as a tile.
+        args.overhead = 1 + (problem_.fills ? problem_.over_groups().blocks_k() : 0);
+        args.longest = args.overhead + problem_.blocks_k();
+        args.xcds = call_.xcds;
+        int32_t classes = 0;
+        for (uint32_t length = args.longest; length > 0; length = next_length_class(length)) {
+            classes += length >= args.overhead;
+        }
+        kernel.launch(args, classes, kRowOrderThreads, call_.stream);
     }
 
     // Runs `heads` query heads: those listed at `head_remap`, or all of them if that is 0.
@@ -175,6 +197,8 @@ public:
         args.v_scale = buffers_.v_scale;
         args.batch = problem_.batch;
         args.pooled = pooled_keys();
+        args.row_order = buffers_.row_order;
+        args.xcds = call_.xcds;
         kernel.launch(args, attention_workgroups(args, problem_.block_m),
                       attention_threads(problem_.block_m), call_.stream);
     }

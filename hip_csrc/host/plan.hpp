@@ -23,9 +23,12 @@ public:
     using HeadGroup = std::tuple<Loaded, Address, int32_t>;
 
     // `problem` has the most keys that a call may bring, and so sizes the workspace.
+    // `row_order` is null unless the problem orders its rows.
     Plan(const Problem& problem, const Arguments& arguments,
-         const std::vector<std::pair<std::string, Loaded>>& stages, std::vector<HeadGroup> groups)
-        : problem_(problem), arguments_(arguments), groups_(std::move(groups)) {
+         const std::vector<std::pair<std::string, Loaded>>& stages, std::vector<HeadGroup> groups,
+         Loaded row_order)
+        : problem_(problem), arguments_(arguments), groups_(std::move(groups)),
+          row_order_(std::move(row_order)) {
         for (const auto& [name, kernel] : stages) {
             stages_.emplace_back(stage_named(name), kernel);
         }
@@ -71,6 +74,9 @@ public:
             (launcher.*stage)(*kernel);
         }
         for (const auto& [kernel, head_remap, heads] : groups_) {
+            if (row_order_) {
+                launcher.row_order(*row_order_, head_remap, heads);
+            }
             launcher.attention(*kernel, head_remap, heads);
         }
     }
@@ -105,6 +111,7 @@ private:
     Arguments arguments_;
     std::vector<std::pair<Stage, Loaded>> stages_;
     std::vector<HeadGroup> groups_;
+    Loaded row_order_;
 };
 
 } // namespace sparge::host

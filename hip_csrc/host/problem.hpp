@@ -29,6 +29,7 @@ struct Problem {
     bool builds_lut = false; // VSA
     bool int8_qk = false;
     bool fp8_v = false;
+    bool orders_rows = false;
 
     KeyBlocks keys() const { return {seq_k, block_n}; }
     int64_t blocks_q() const { return cdiv(seq_q, block_m); }
@@ -70,6 +71,7 @@ struct Arguments {
     Address lse = 0;
     Address workspace = 0;
     Address stream = 0;
+    int32_t xcds = 1;
 
     float scale = 0.0f;
     float mean_query_scale = 0.0f; // 0 pools the groups by plain means

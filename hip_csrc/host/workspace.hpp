@@ -19,6 +19,8 @@ struct Workspace {
     uint8_t* map = nullptr;
     int32_t* indices = nullptr; // holds a row's scores before its list
     int32_t* counts = nullptr;
+    uint32_t* kept = nullptr;
+    uint32_t* row_order = nullptr; // of one group of heads at a time
     int8_t* q8 = nullptr;
     float* q_scale = nullptr;
     float* row_bias = nullptr;
@@ -67,6 +69,8 @@ struct Workspace {
         place(map, "map", true, cells);
         place(indices, "indices", problem.selects || problem.builds_lut, cells);
         place(counts, "counts", problem.builds_lut, 2 * problem.map_rows());
+        place(kept, "kept", problem.orders_rows, problem.map_rows());
+        place(row_order, "row_order", problem.orders_rows, problem.map_rows());
         place(q8, "q8", problem.int8_qk, queries * problem.head_dim);
         place(q_scale, "q_scale", problem.int8_qk, queries);
         place(row_bias, "row_bias", problem.int8_qk && problem.centres_k, queries);

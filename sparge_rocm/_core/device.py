@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -14,11 +14,21 @@ from sparge_rocm._core.torch_internals import keep_gpu_busy
 _HEAD_START_CYCLES = 5_000_000
 
 
+class Chip(NamedTuple):
+    """An AMD GPU, or one partition of it."""
+
+    xcds: int  # chiplets, to which workgroups are dealt in turn
+    compute_units: int  # of all of them
+
+
 class SimulatedDevice(Protocol):
     """An AMD GPU whose memory is host memory. Back ends never import the emulator itself."""
 
     @property
     def arch(self) -> str: ...
+
+    @property
+    def chip(self) -> Chip: ...
 
     @property
     def entry_points(self) -> Mapping[str, int]:

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from .._core.device import Chip
 from ._dispatch import Shape
 from ._program import Edit
 
 
 @dataclass(frozen=True)
 class Controls:
+    # What the device says it is: an MI300X.
+    chip: Chip = Chip(xcds=8, compute_units=304)  # noqa: RUF009
     # Given a kernel's name and grid, the workgroups to run, numbered with x fastest.
     workgroups: Callable[[str, Shape], Iterable[int]] | None = None
     # Keep each wave's instructions, in order.

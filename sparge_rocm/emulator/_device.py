@@ -46,6 +46,7 @@ class Emulator:
     def __init__(self, controls: Controls) -> None:
         self.launches: list[Launch] = []
         self.findings: list[Finding] = []
+        self.chip = controls.chip
         self._controls = controls
         self._reported: set[Finding] = set()
         self._tensors: list[Region] = []

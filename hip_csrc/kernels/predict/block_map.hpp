@@ -48,6 +48,9 @@ public:
             (args.rule.round_up && counts.visible - counts.kept <= 2 + counts.visible / 8)) {
             counts = take_given(args, place, row);
         }
+        if (args.kept && lane() == 0) {
+            args.kept[blockIdx.x] = counts.kept;
+        }
         if (args.counts) {
             publish_to_wave(); // the list overwrites the scores of other lanes
             write_lut(args.map + place.map_offset, row.visible_range(), counts.full,

@@ -7,17 +7,21 @@ from collections.abc import Hashable, Mapping, Sequence
 import torch
 
 from sparge_rocm import _C
-from sparge_rocm._core.device import SimulatedDevice, require_no_capture, simulator_of
+from sparge_rocm._core.device import Chip, SimulatedDevice, require_no_capture, simulator_of
 from sparge_rocm._core.torch_internals import current_stream
+from sparge_rocm._core.util import cdiv
 from sparge_rocm.backends.ck import hip
 from sparge_rocm.codegen import _build
 from sparge_rocm.codegen._spec import KernelSpec
 
+_MI300_XCD_UNITS = 38
+
 
 class Device:
-    def __init__(self, memory: torch.device, arch: str, entry_points: Mapping[str, int]) -> None:
+    def __init__(self, memory: torch.device, arch: str, chip: Chip, entry_points: Mapping[str, int]) -> None:
         self.memory = memory
         self.arch = arch
+        self.chip = chip
         self._index = memory.index if memory.type == "cuda" else None
         # For each trial that the self-check has run: what was wrong, or None.
         self.verdicts: dict[Hashable, str | None] = {}
@@ -53,12 +57,23 @@ def device_of(memory: torch.device) -> Device | None:
     if (simulator := simulator_of(memory)) is not None:
         with _lock:
             if simulator not in _simulated:
-                _simulated[simulator] = Device(memory, simulator.arch, simulator.entry_points)
+                _simulated[simulator] = Device(memory, simulator.arch, simulator.chip, simulator.entry_points)
             return _simulated[simulator]
     if memory.type != "cuda" or not torch.version.hip:
         return None
     with _lock:
         if memory not in _real:
-            target = torch.cuda.get_device_properties(memory).gcnArchName  # gfx942:sramecc+:xnack-
-            _real[memory] = Device(memory, target.partition(":")[0], hip.entry_points())
+            properties = torch.cuda.get_device_properties(memory)
+            arch = properties.gcnArchName.partition(":")[0]  # gfx942:sramecc+:xnack-
+            units = properties.multi_processor_count
+            chip = Chip(_count_xcds(memory, units), units)
+            _real[memory] = Device(memory, arch, chip, hip.entry_points())
         return _real[memory]
+
+
+def _count_xcds(memory: torch.device, compute_units: int) -> int:
+    """Only speed depends on it."""
+    if not str(torch.version.hip).startswith("6."):
+        return hip.xcds(memory.index)
+    # HIP 6 has no such attribute, and torch would raise the error that asking leaves behind.
+    return cdiv(compute_units, _MI300_XCD_UNITS)

@@ -16,14 +16,21 @@ _ENTRY_POINTS = (
 # torch's streams even if another package has loaded a second one.
 _LIBRARIES = ("libc10_hip.so", "libamdhip64")
 
+_NUMBER_OF_XCCS = 10018  # hipDeviceAttributeNumberOfXccs, from HIP 7.0 on
+
 
 def entry_points() -> dict[str, int]:
-    runtime = _loaded_runtime()
-    if runtime is None:
-        raise RuntimeError(
-            "No HIP runtime (libamdhip64) is loaded in this process; install a ROCm build of torch"
-        )
+    runtime = _required_runtime()
     return {name: ctypes.cast(runtime[name], ctypes.c_void_p).value or 0 for name in _ENTRY_POINTS}
+
+
+def xcds(device: int) -> int:
+    """The XCDs of a device, which may be a partition of a GPU."""
+    count = ctypes.c_int(0)
+    ask = _required_runtime()["hipDeviceGetAttribute"]
+    if status := ask(ctypes.byref(count), _NUMBER_OF_XCCS, device):
+        raise RuntimeError(f"HIP could not count the XCDs of device {device} (error {status})")
+    return max(count.value, 1)
 
 
 def missing_device() -> str | None:
@@ -42,6 +49,14 @@ def missing_device() -> str | None:
         f"the HIP runtime finds no device{detail}; "
         "check access to /dev/kfd and /dev/dri, and HIP_VISIBLE_DEVICES"
     )
+
+
+def _required_runtime() -> ctypes.CDLL:
+    if (runtime := _loaded_runtime()) is None:
+        raise RuntimeError(
+            "No HIP runtime (libamdhip64) is loaded in this process; install a ROCm build of torch"
+        )
+    return runtime
 
 
 def _loaded_runtime() -> ctypes.CDLL | None:

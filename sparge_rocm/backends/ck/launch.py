@@ -10,6 +10,7 @@ from sparge_rocm._core.device import constant_table, per_head, simulator_of
 from sparge_rocm._core.options import PV_SKIP_OFF
 from sparge_rocm._core.problem import BlockProblem, Stages, strides_of
 from sparge_rocm.backends.ck.device import Device, device_of
+from sparge_rocm.backends.ck.placement import orders_rows
 from sparge_rocm.codegen import _prediction
 from sparge_rocm.codegen._attention import AttentionSpec
 from sparge_rocm.codegen._spec import KernelSpec
@@ -30,9 +31,13 @@ class HeadGroup(NamedTuple):
 class Launches:
     """The kernels of all problems with one plan key. They are loaded by the first run."""
 
-    def __init__(self, problem: BlockProblem, mfma16: bool = False) -> None:
+    def __init__(
+        self, problem: BlockProblem, ordered: bool | None = None, mfma16: bool = False
+    ) -> None:
+        """`ordered` says whether to sort the rows by length. None means where that pays."""
         stages = Stages.of(problem)
         self._sizes = _sizes(problem, stages)
+        self._sizes.orders_rows = orders_rows(problem) if ordered is None else ordered
         self._stages = list(_pre_passes(problem, stages))
         self._groups = [] if problem.v is None else _head_groups(problem, stages.fills, mfma16)
         self._loaded: tuple[Device, _C.Plan, list[torch.Tensor]] | None = None
@@ -40,7 +45,8 @@ class Launches:
 
     @property
     def specs(self) -> list[KernelSpec]:
-        return [spec for _, spec in (*self._stages, *self._groups)]
+        specs = [spec for _, spec in (*self._stages, *self._groups)]
+        return [*specs, _prediction.RowOrderSpec()] if self._sizes.orders_rows else specs
 
     @property
     def attention_specs(self) -> list[AttentionSpec]:
@@ -103,7 +109,9 @@ class Launches:
             for heads, _ in self._groups
         ]
         out = None if problem.v is None else problem.heads_first(results[0])
-        plan = _C.Plan(self._sizes, _arguments(problem, out, tables), stages, groups)
+        arguments = _arguments(problem, out, tables)
+        arguments.xcds = device.chip.xcds
+        plan = _C.Plan(self._sizes, arguments, stages, groups, next(kernels, None))
         return device, plan, tables.tensors
 
 

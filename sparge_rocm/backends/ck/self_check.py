@@ -19,6 +19,7 @@ from sparge_rocm._patterns.block_pattern import BlockPattern
 from sparge_rocm._validate import parse
 from sparge_rocm.backends.ck.device import Device, device_of
 from sparge_rocm.backends.ck.launch import Launches
+from sparge_rocm.backends.ck.placement import orders_rows
 from sparge_rocm.codegen._prediction import TILES
 from sparge_rocm.codegen._spec import KernelSpec
 
@@ -61,6 +62,7 @@ class Trial:
     smooth_k: bool = True
     attends: bool = True
     mfma16: bool = False
+    ordered: bool = False  # the rows are sorted by length, though they are too few to gain by it
     size: str = "small"  # "large" has more batch items, heads and blocks than first use can afford
 
     @classmethod
@@ -86,6 +88,7 @@ class Trial:
             tests_similarity=stages.tests_similarity,
             smooth_k=options.smooth_k,
             attends=problem.v is not None,
+            ordered=orders_rows(problem),
         )
 
     @property
@@ -94,13 +97,13 @@ class Trial:
 
     def specs(self) -> list[KernelSpec]:
         problem = self._problem(self._arguments(), torch.device("cpu"))
-        return Launches(problem, mfma16=self.mfma16).specs
+        return Launches(problem, self.ordered, self.mfma16).specs
 
     def run(self, device: torch.device) -> Outcome:
         """Waits for the device, which must be the current one. The reference runs on the CPU."""
         arguments = self._arguments()
         problem = self._problem(arguments, device)
-        launches = Launches(problem, mfma16=self.mfma16)
+        launches = Launches(problem, self.ordered, self.mfma16)
         # Whatever a kernel fails to write stays NaN.
         workspace = problem.q.new_full([launches.workspace_bytes], 255, dtype=torch.uint8)
         out = problem.q.new_full(problem.q.shape, math.nan)
