@@ -62,10 +62,10 @@ def smollm_losses(text: str, attention: Attention) -> torch.Tensor:
 
 
 @torch.no_grad()
-def dino_features(picture: str, attention: Attention) -> torch.Tensor:
+def dino_features(picture: str, attention: Attention, pixels: int = PIXELS) -> torch.Tensor:
     """DINOv2's [tokens, channels] for one of scikit-image's sample pictures."""
     image = torch.from_numpy(getattr(skimage.data, picture)()).permute(2, 0, 1)[None] / 255
-    image = torch.nn.functional.interpolate(image, size=(PIXELS, PIXELS), mode="bicubic")
+    image = torch.nn.functional.interpolate(image, size=(pixels, pixels), mode="bicubic")
     mean, std = (torch.tensor(x)[:, None, None] for x in (_IMAGENET_MEAN, _IMAGENET_STD))
     model = _load(transformers.AutoModel, _VISION_MODEL, attention)
     features: torch.Tensor = model((image - mean) / std).last_hidden_state[0]

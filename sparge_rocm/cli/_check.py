@@ -111,7 +111,8 @@ def _trial_of(spec: AttentionSpec) -> Trial:
         fill=spec.fill,
         mfma16=spec.mfma16,
     )
-    return dataclasses.replace(trial, round_up=trial.rule == "cdf" and chance(0.4))
+    round_up = trial.rule == "cdf" and chance(0.4)
+    return dataclasses.replace(trial, round_up=round_up, ordered=chance(0.5))
 
 
 _Target = tuple[str, str, Callable[[Trial], Outcome]]  # architecture, description, runner

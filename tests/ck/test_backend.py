@@ -245,7 +245,7 @@ def test_first_use_under_graph_capture_names_warmup(backend, monkeypatch):
 
 def test_a_rocm_device_gives_its_architecture_and_current_stream(monkeypatch):
     """Torch's side is mocked, as no test machine has the GPU."""
-    properties = SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-")
+    properties = SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-", multi_processor_count=304)
     monkeypatch.setattr(ck_device, "_real", {})
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(ck_device, "current_stream", lambda index: index)

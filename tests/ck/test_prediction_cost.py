@@ -37,9 +37,10 @@ def test_prediction_executes_a_small_share_of_dense_attention(config, share):
 
 
 @pytest.mark.parametrize("filters", [("dtype=fp16", "head_dim=64"), ("dtype=bf16", "head_dim=128")])
-def test_prediction_uses_no_scratch_and_only_the_probe_uses_lds(filters):
+def test_prediction_uses_no_scratch_and_only_the_probe_and_the_row_order_use_lds(filters):
     specs = list(set(_catalog.select(filters)).intersection(_prediction.instances()))
     kernels = [CodeObject.parse(code).kernel() for code in _build.build_all(specs)]
     assert kernels
     assert [kernel.name for kernel in kernels if kernel.scratch_bytes] == []
-    assert [kernel.name.split("_")[1] for kernel in kernels if kernel.lds_bytes] == ["probe"]
+    with_lds = sorted(kernel.name.split("_")[1] for kernel in kernels if kernel.lds_bytes)
+    assert with_lds == ["probe", "roworder"]
