@@ -104,13 +104,13 @@ private:
     CK_TILE_DEVICE static void for_each_row(const Args& args, Visit visit) {
         constexpr uint32_t kStep = kLoadsInFlight * kWaveSize;
         const uint32_t share = cdiv(args.rows, kWaves * kStep) * kStep;
-        const uint32_t end = min((wave() + 1) * share, args.rows);
+        const uint32_t end = ck_tile::min((wave() + 1) * share, args.rows);
         for (uint32_t first = wave() * share; first < end; first += kStep) {
             uint32_t items[kLoadsInFlight], rows[kLoadsInFlight], kept[kLoadsInFlight];
 #pragma unroll
             for (uint32_t i = 0; i < kLoadsInFlight; ++i) {
                 items[i] = first + i * kWaveSize + threadIdx.x % kWaveSize;
-                rows[i] = map_row(args, min(items[i], end - 1));
+                rows[i] = map_row(args, ck_tile::min(items[i], end - 1));
                 kept[i] = args.kept[rows[i]];
             }
 #pragma unroll
