@@ -9,8 +9,9 @@ from typing import NamedTuple
 UNITS = 38  # compute units of an XCD, each of which holds two workgroups
 L2_TILES = (4 << 20) // (2 * 128 * 128 * 2)  # K and V, at d = 128 in 16 bits
 
-# Assumed, not measured.
-ALONE = 0.7  # a tile's time in a workgroup that has its unit to itself
+ALONE = 0.65  # a tile's time in a workgroup with a unit to itself, in the timing model at d = 64
+
+# Assumed.
 OVERHEAD = 1  # a workgroup's prologue and epilogue
 JITTER = 0.03  # of a workgroup's pace. Without any, all would stay in step and flatter the cache.
 
