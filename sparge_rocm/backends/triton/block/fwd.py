@@ -217,6 +217,9 @@ def block_fwd(
     row_counts = counts + 3 * flat_row
     full, kept = tl.load(row_counts), tl.load(row_counts + 1)
     state = _walk(row, k, v, k_scales, seq_k, 0, full, state, S, False, threshold, softcap)
+    # A full tile hides nothing, so a row that has no weight after one saw only scores of -inf.
+    row_sum = tl.where((state.row_sum == 0) & (full > 0), float("nan"), state.row_sum)
+    state = State(state.acc, state.row_max, state.base, row_sum)
     state = _walk(
         row,
         k,
@@ -288,6 +291,7 @@ def _walk(
     """Attend over entries start..stop of the list. `threshold=None` never skips."""
     K_CHANNELS: tl.constexpr = S.channels if k_scales is None else S.dim
     SPLIT: tl.constexpr = S.block_n // S.tile_n
+    FULL_INT8: tl.constexpr = k_scales is not None and not MASKED
     acc, row_max, base, row_sum = state
     columns = tl.arange(0, S.tile_n)
     for step in range(start * SPLIT, stop * SPLIT):
@@ -323,7 +327,7 @@ def _walk(
                 S.block_m,
                 S.block_n,
             )
-        tile_max, needed = softmax.max_of(scores, not MASKED, threshold is not None), True
+        tile_max, needed = softmax.max_of(scores, FULL_INT8, threshold is not None), True
         if threshold is not None:
             votes = softmax.needs_tile(tile_max, scale, row_max, threshold, row.queries < row.seq_q)
             needed = tl.max(votes.to(tl.int32)) != 0
