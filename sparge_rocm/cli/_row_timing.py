@@ -142,7 +142,7 @@ def _attend(spec: AttentionSpec, row: Row, backend: str) -> None:
     )
 
 
-def attend_as(spec: AttentionSpec, *operands: torch.Tensor, **arguments: Any) -> None:
+def attend_as(spec: AttentionSpec, *operands: torch.Tensor, **arguments: Any) -> Any:
     """`attn` with the instance's wave shape, on an emulator that has not yet planned the call."""
     with mock.patch.dict(os.environ, {wave_shape.VARIABLE: "16" if spec.mfma16 else "32"}):
-        attn(*operands, **arguments)
+        return attn(*operands, **arguments)

@@ -9,6 +9,7 @@ import torch
 from support import assert_attends, random_pattern, random_qkv, real_qkv, relative_l1
 
 from sparge_rocm import BlockPattern, SpargeConfig, attn, reference
+from sparge_rocm.cli._row_timing import attend_as
 from sparge_rocm.codegen._attention import AttentionSpec, instances
 from sparge_rocm.codegen._build import build
 from sparge_rocm.codegen._code_object import CodeObject
@@ -29,9 +30,14 @@ COVERING = [
     AttentionSpec("jenga", "bf16", 128, 64, True, "none", "int8_fp8"),
     AttentionSpec("vsa", "fp16", 64, 128, True, "warp", "int8_fp8"),
     AttentionSpec("vsa", "bf16", 64, 64, True, "block", "int8_fp8"),
+    AttentionSpec("vsa", "bf16", 128, 256, False, "none", "none", mfma16=True),
+    AttentionSpec("jenga", "fp16", 64, 256, True, "block", "int8"),
+    AttentionSpec("jenga", "fp16", 128, 64, True, "warp", "none", mfma16=True),
 ]
 FILLING = [
-    AttentionSpec("jenga", "bf16", 128, 128, True, "block", "none", fill=True),
+    AttentionSpec("jenga", "bf16", 128, 128, True, "block", "none", fill=True, mfma16=True),
+    AttentionSpec("vsa", "bf16", 128, 128, True, "none", "none", fill=True),
+    AttentionSpec("vsa", "bf16", 128, 256, True, "warp", "int8_fp8", fill=True),
     AttentionSpec("vsa", "fp16", 64, 64, True, "none", "none", fill=True),
     AttentionSpec("vsa", "fp16", 64, 128, True, "warp", "none", fill=True),
     AttentionSpec("vsa", "fp16", 64, 128, True, "none", "int8", fill=True),
@@ -47,7 +53,7 @@ def each(specs):
 
 
 def config_of(spec, **fields):
-    names = ("block_m", "pipeline", "pv_skip", "quant", "fill")
+    names = ("block_m", "block_n", "pipeline", "pv_skip", "quant", "fill")
     return SpargeConfig(**{name: getattr(spec, name) for name in names}, **fields)
 
 
@@ -57,14 +63,14 @@ def inputs(spec, *lengths, **options):
 
 def pattern_of(spec, kept):
     kept = torch.as_tensor(kept, dtype=torch.bool)
-    return BlockPattern.from_mask(kept[(None,) * (4 - kept.ndim)], (spec.block_m, 128))
+    return BlockPattern.from_mask(kept[(None,) * (4 - kept.ndim)], (spec.block_m, spec.block_n))
 
 
 def check(spec, q, k, v, **arguments):
     """Run the instance and compare it with the reference. Returns its launch."""
     arguments.setdefault("config", config_of(spec))
     with emulate() as gpu:
-        out, lse = attn(q, k, v, backend="ck", return_lse=True, **arguments)
+        out, lse = attend_as(spec, q, k, v, backend="ck", return_lse=True, **arguments)
     assert gpu.findings == []
     if spec.quant == "none":
         assert_attends((out, lse), q, k, v, **arguments)
@@ -99,7 +105,8 @@ def test_ragged_lengths_with_empty_and_full_rows(spec):
         [[1, 1, 1, 1], [0, 0, 0, 0], [1, 0, 1, 0]],
         [[0, 0, 0, 1], [0, 1, 0, 0], [1, 1, 1, 1]],
     ]
-    masks = {}
+    kept = torch.tensor(kept).repeat_interleave(128 // spec.block_n, -1)
+    kept, masks = kept[..., : -(-k.shape[2] // spec.block_n)], {}
     if spec.masked:
         real = torch.ones(k.shape[2], dtype=torch.bool)
         real[[3, 64, 126]] = real[390:400] = False
@@ -179,11 +186,11 @@ def faint_tiles(spec, faint):
     """Inputs where tile j is about 3 log2 units down for the 32 rows of group g if faint[g][j]."""
     faint = torch.tensor(faint, dtype=torch.float32)
     groups, blocks = faint.shape
-    q, k, v = inputs(spec, 32 * groups - 5, 128 * blocks)
+    q, k, v = inputs(spec, 32 * groups - 5, spec.block_n * blocks)
     q, k = q.mul_(0.15), k.mul_(0.15)
     size = math.sqrt(3 * math.log(2) * math.sqrt(spec.head_dim))
     q[..., :blocks] = -size * faint.repeat_interleave(32, 0)[:-5]
-    k[..., :blocks] = size * torch.eye(blocks).repeat_interleave(128, 0)
+    k[..., :blocks] = size * torch.eye(blocks).repeat_interleave(spec.block_n, 0)
     return q, k, v
 
 
@@ -196,7 +203,7 @@ def test_a_wave_that_skips_keeps_only_its_barriers(spec):
     q[:, :, 7, 3] = 0
     arguments = {"pattern": pattern_of(spec, [1, 1, 1, 1])}
     if spec.masked:
-        arguments["window"] = (None, 4 * 128 - 2)
+        arguments["window"] = (None, 4 * spec.block_n - 2)
     skipping, steady = (
         check(spec, q, k, v, config=config_of(spec, pv_threshold=x), **arguments).instructions
         for x in (1.0, 20.0)
@@ -206,8 +213,10 @@ def test_a_wave_that_skips_keeps_only_its_barriers(spec):
     saved = steady - skipping
     mfmas = sum(count for mnemonic, count in saved.items() if mnemonic.startswith("v_mfma"))
     exponentials = sum(count for mnemonic, count in saved.items() if mnemonic.startswith("v_exp"))
-    assert mfmas == skips * spec.head_dim // (4 if spec.quant == "int8_fp8" else 2)
-    assert exponentials == skips * (64 + 1)  # a lane's scores, and the factor on its sum
+    per_mfma = 32 * 32 * 8 * (2 if spec.quant == "int8_fp8" else 1) // (2 if spec.mfma16 else 1)
+    assert mfmas == skips * 32 * spec.block_n * spec.head_dim // per_mfma
+    # At most half of a lane's weights are computed before the vote.
+    assert exponentials >= skips * spec.block_n // 4
     assert skipping["s_barrier"] == steady["s_barrier"]
 
 

@@ -1,56 +1,71 @@
-"""What the attention kernels execute for each tile, against CK's own dense kernel."""
+"""The attention kernels' modelled cycles, at d = 128 over 8192 keys unless a test says otherwise."""
 
-import functools
+from dataclasses import replace
 
 import pytest
+from support.cycles import assembly_row, row_of, stock_row
 
-from sparge_rocm.cli import _tile_cost, main
-from sparge_rocm.codegen._attention import AttentionSpec, StockDenseSpec
-from sparge_rocm.emulator._assembly import Category
+from sparge_rocm.cli import main
+from sparge_rocm.codegen._attention import AttentionSpec
 
-measure = functools.cache(_tile_cost.measure)
-
-STOCK = StockDenseSpec()
-PLAIN = AttentionSpec("vsa", "fp16", head_dim=128, block_m=128)
+DEFAULT = AttentionSpec("vsa", "bf16", head_dim=128, block_m=128, masked=True, fill=True)
+LEAST_CYCLES = 2 * 128**3 / (32 * 32 * 8) * 32 / 4  # two products, on four matrix pipes
 
 
-def test_the_count_of_mfmas_is_that_of_two_products():
-    multiplications, per_mfma = 2 * 128**3, 32 * 32 * 8
-    assert measure(STOCK).instructions[Category.MFMA] == multiplications / per_mfma
+def cycles(spec, **row):
+    result = row_of(spec, **row)
+    assert result.findings == []
+    return result.tile_cycles
 
 
 @pytest.mark.parametrize(
-    ("spec", "baseline", "limit"),
+    ("fields", "products", "share"),
     [
-        (PLAIN, STOCK, 1.10),
-        (AttentionSpec(pipeline="jenga"), STOCK, 1.15),
-        (AttentionSpec(pv_skip="warp"), PLAIN, 1.05),
-        (AttentionSpec(pv_skip="block"), PLAIN, 1.08),
-        (AttentionSpec(masked=True, fill=True), STOCK, 1.10),
+        ({}, 1, 0.90),
+        ({"dtype": "fp16"}, 1, 0.90),
+        ({"mfma16": True}, 1, 0.81),
+        ({"block_m": 256}, 1, 0.78),
+        ({"quant": "int8"}, 0.75, 0.70),
+        ({"quant": "int8_fp8"}, 0.5, 0.60),
     ],
-    ids=["vsa", "jenga", "warp skip", "block skip", "fill"],
+    ids=str,
 )
-def test_lean_with_the_same_mfmas_and_prefetch(spec, baseline, limit):
-    cost, stock = measure(spec), measure(STOCK)
-    assert cost.total <= limit * measure(baseline).total
-    assert cost.instructions[Category.MFMA] == stock.instructions[Category.MFMA]
-    assert cost.least_overlap >= stock.least_overlap > 0
+def test_the_matrix_pipes_are_busy_and_no_mfma_is_wasted(fields, products, share):
+    """`products` is the MFMAs' time against that in 16 bits."""
+    spec = replace(DEFAULT, **fields)
+    assert row_of(spec).timing.mfma_busy >= share
+    assert row_of(spec).timing.mfma_busy * cycles(spec) == pytest.approx(products * LEAST_CYCLES)
 
 
-def report(capsys, *arguments):
-    assert main(["codegen", "report", *arguments]) == 0
-    table = capsys.readouterr().out.split("\n\n")[0]
-    return {name: cells for name, *cells in map(str.split, table.splitlines()[1:])}
+def test_fewer_cycles_than_amds_assembly():
+    assert cycles(DEFAULT) < assembly_row().tile_cycles
 
 
-def test_report_sets_instances_beside_stock_ck(capsys):
-    filters = ("pipeline=vsa", "dtype=fp16", "head_dim=128", "block_m=128", "masked=false")
-    rows = report(capsys, "attention", "keybits", "pv_skip=none", *filters)
-    assert list(rows) == ["stock_ck_dense_m128_mfma32", "keybits", "attention_vsa_fp16_d128_m128"]
-    stock, keybits, ours = rows.values()
-    assert float(stock[-3]) == measure(STOCK).total
-    assert float(ours[-2]) == pytest.approx(measure(PLAIN).total / measure(STOCK).total, abs=1e-3)
-    assert keybits[-1] == "-"
+def test_a_tenth_fewer_cycles_than_stock_ck_at_d64():
+    assert cycles(replace(DEFAULT, head_dim=64)) <= 0.9 * stock_row(64).tile_cycles
 
-    resources = report(capsys, "--no-counts", "attention", "pv_skip=none", *filters)
-    assert resources["attention_vsa_fp16_d128_m128"] == ours[:5]
+
+def test_a_short_row_loses_little_to_its_prologue_and_epilogue():
+    assert row_of(DEFAULT, tiles=12).timing.mfma_busy >= row_of(DEFAULT).timing.mfma_busy - 0.12
+
+
+def test_a_warp_skip_costs_little_when_idle():
+    assert cycles(replace(DEFAULT, pv_skip="warp")) <= 1.02 * cycles(DEFAULT)
+
+
+@pytest.mark.parametrize(("mode", "ratio"), [("warp", 0.9), ("block", 1.0)])
+def test_a_skip_pays_when_a_third_of_the_tiles_skip(mode, ratio):
+    assert cycles(replace(DEFAULT, pv_skip=mode), skipped=1 / 3) < ratio * cycles(DEFAULT)
+
+
+def test_report_sets_an_instance_beside_stock_ck_and_amds_assembly(capsys):
+    assert main(["codegen", "report", "--tiles", "12", DEFAULT.name, "mfma16=false"]) == 0
+    counts, _, modelled, _ = capsys.readouterr().out.split("\n\n")
+    name = DEFAULT.name.removeprefix("sparge_")
+    assert [line.split()[0] for line in counts.splitlines()[1:]] == [
+        "stock_ck_dense_m128_mfma32",
+        name,
+    ]
+    rows = {name: cells for name, *cells in map(str.split, modelled.splitlines()[1:])}
+    assert float(rows[name][1]) == round(cycles(DEFAULT, tiles=12))
+    assert len(rows) == 3

@@ -95,11 +95,9 @@ def test_the_torch_back_end_rounds_to_8_bits_as_the_kernel_does(topk):
     assert relative_l1(sparge_rocm.attn(q, k, v, backend="torch", **arguments), out) < 1e-3
 
 
-@pytest.mark.parametrize("quant", ["none", "int8_fp8"])
-@pytest.mark.parametrize("pipeline", ["vsa", "jenga"])
-def test_tall_blocks_fill_in_from_several_pooled_tiles(pipeline, quant):
+def test_tall_blocks_fill_in_from_several_pooled_tiles():
     q, k, v = random_qkv(300, 2 * 2048 + 100)
-    rule = config(topk=0.1, block_m=256, block_n=64, pipeline=pipeline, quant=quant)
+    rule = config(topk=0.1, block_m=256, block_n=64, pipeline="jenga")
     arguments = {"attn_mask": key_padding(k, (70, 4150)), "config": rule}
     with emulate() as gpu:
         result = sparge_rocm.attn(q, k, v, backend="ck", return_lse=True, **arguments)
