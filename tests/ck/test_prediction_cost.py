@@ -1,39 +1,47 @@
-"""What prediction costs, in executed instructions."""
+"""What prediction costs, in modelled cycles for one head at d = 128."""
 
 import pytest
-from support import random_qkv
+from support.cycles import TILE, prediction_cycles, row_of
 
-import sparge_rocm
 from sparge_rocm import SpargeConfig
 from sparge_rocm.codegen import _build, _catalog, _prediction
+from sparge_rocm.codegen._attention import AttentionSpec
 from sparge_rocm.codegen._code_object import CodeObject
-from sparge_rocm.emulator._device import Controls, emulate_with
 
 TOKENS = 16384
-STOCK_INSTRUCTIONS_PER_TILE = 3072  # CK's dense fp16 kernel at d = 128, as `codegen report` counts
+BLOCKS = TOKENS // TILE
+TOPK = 0.4
+DENSE_ROW_CYCLES = BLOCKS * 4373  # of our own kernel; fixed, so that a slower one loosens no gate
+
+
+def share_of_launches(config):
+    """Of dense attention's cycles, for the launches that precede attention."""
+    launches = prediction_cycles(config, TOKENS)
+    assert launches
+    return sum(cycles for _, cycles in launches) / (BLOCKS * DENSE_ROW_CYCLES)
+
+
+def row_cycles(fill):
+    spec = AttentionSpec(dtype="bf16", masked=True, fill=fill)
+    row = row_of(spec, tiles=int(TOPK * BLOCKS), kept=TOPK)
+    assert row.findings == []
+    return row.timing.total_cycles
+
+
+def test_the_probe_and_fill_add_at_most_7_percent_of_dense_attention():
+    launches = share_of_launches(SpargeConfig(topk=TOPK, predictor="probe", fill=True))
+    pooled_tiles = (row_cycles(fill=True) - row_cycles(fill=False)) / DENSE_ROW_CYCLES
+    assert pooled_tiles > 0
+    assert launches + pooled_tiles <= 0.07
 
 
 @pytest.mark.parametrize(
-    ("config", "share"),
-    [
-        (SpargeConfig(topk=0.4, predictor="mean", fill=False), 0.03),
-        (SpargeConfig(cdf=0.98, sim_threshold=0.0, predictor="mean", fill=False), 0.03),
-        (SpargeConfig(predictor="probe", fill=True, min_tokens=0), 0.05),
-    ],
-    ids=["topk", "cdf", "probe and fill"],
+    ("rule", "share"),
+    [({"topk": TOPK}, 0.01), ({"cdf": 0.98, "sim_threshold": 0.0}, 0.015)],
+    ids=["topk", "cdf"],
 )
-def test_prediction_executes_a_small_share_of_dense_attention(config, share):
-    """Every workgroup of one head is counted."""
-    q, k, v = random_qkv(TOKENS, dim=128)
-    controls = Controls(
-        workgroups=lambda kernel, grid: [] if "attention" in kernel else range(grid[0])
-    )
-    with emulate_with(controls) as gpu:
-        sparge_rocm.attn(q, k, v, config=config, backend="ck")
-    assert gpu.findings == []
-    executed = sum(launch.instructions.total() for launch in gpu.launches)
-    dense = STOCK_INSTRUCTIONS_PER_TILE * (TOKENS // 128) ** 2
-    assert 0 < executed < share * dense
+def test_the_mean_predictor_adds_a_small_share_of_dense_attention(rule, share):
+    assert share_of_launches(SpargeConfig(predictor="mean", fill=False, **rule)) <= share
 
 
 @pytest.mark.parametrize("filters", [("dtype=fp16", "head_dim=64"), ("dtype=bf16", "head_dim=128")])
@@ -42,5 +50,5 @@ def test_prediction_uses_no_scratch_and_only_the_probe_and_the_row_order_use_lds
     kernels = [CodeObject.parse(code).kernel() for code in _build.build_all(specs)]
     assert kernels
     assert [kernel.name for kernel in kernels if kernel.scratch_bytes] == []
-    with_lds = sorted(kernel.name.split("_")[1] for kernel in kernels if kernel.lds_bytes)
-    assert with_lds == ["probe", "roworder"]
+    with_lds = {kernel.name.split("_")[1] for kernel in kernels if kernel.lds_bytes}
+    assert with_lds == {"probe", "roworder"}

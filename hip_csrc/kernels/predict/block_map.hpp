@@ -118,7 +118,7 @@ private:
         // The rotation spreads a NaN over its row, whose scale then carries it to the scores.
         auto scales = filled<PerRow>(kNan);
         block_tile_reduce(scales, rotated, sequence<1>{}, AbsMax{});
-        block_tile_reduce_xor_sync(scales, Max{});
+        Slice::reduce_rows(scales, Max{});
         tile_elementwise_inout([](float& scale) { scale *= 1.0f / kInt8Max; }, scales);
         store_int8<Slice>(args.q8 + token * kHeadDim, rows, rotated, scales);
         // Q's scale also undoes the gain of the two rotations.
@@ -158,8 +158,10 @@ private:
             return seen && is_similar(block);
         });
         const float threshold = rule.threshold.of(place.head);
+        // In a scalar register, so that the search branches as a wave.
+        const index_t count = __builtin_amdgcn_readfirstlane(index_t(threshold * visible));
         Cutoff cutoff = rule.use_cdf ? selector.cdf(threshold, args.probe_lse ? 1.0f : args.scale)
-                                     : selector.top_k(floorf(threshold * visible));
+                                     : selector.top_k(count);
         return write_map(row, args.map + place.map_offset, args.fills, [&](index_t block) {
             const bool selected = cutoff.admits(selector.score(block));
             return row.visible_range().contains(block) &&

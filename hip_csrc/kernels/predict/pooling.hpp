@@ -28,13 +28,18 @@ struct TokenBlock {
     // The slice from row `start` on, less the centre, with zeros for tokens that are not real.
     CK_TILE_DEVICE Values load(index_t start) const {
         const auto tokens = load_tile(Slice::window(data + start * stride, rows - start, stride));
-        const uint64_t members = TokenSet::first(rows - start).low & ~padding.from(start % 128);
         Values values;
-        Slice::sweep([&](auto element, auto row, auto channel) {
-            // A select, not a product: padding may hold NaN.
-            const float value = type_convert<float>(tokens[element]) - centre[channel];
-            values(element) = members >> Slice::row_number(row) & 1 ? value : 0.0f;
+        Slice::sweep([&](auto element, auto, auto channel) {
+            values(element) = type_convert<float>(tokens[element]) - centre[channel];
         });
+        if (rows - start < Slice::kRows || padding.any()) [[unlikely]] {
+            const uint64_t real = TokenSet::first(rows - start).low & ~padding.from(start % 128);
+            asm volatile(""); // keeps this a branch
+            Slice::sweep([&](auto element, auto row, auto) {
+                // A select, not a product: padding may hold NaN.
+                values(element) = real >> Slice::row_number(row) & 1 ? values[element] : 0.0f;
+            });
+        }
         return values;
     }
 
@@ -54,7 +59,7 @@ struct FinitePart : Block {
     template <typename Visit>
     CK_TILE_DEVICE void for_each_slice(Visit visit) const {
         Block::for_each_slice([&](index_t start, const auto& values) {
-            visit(start, tile_elementwise_in(finite_or_zero<float>, values));
+            visit(start, tile_elementwise_in(finite_or_zero, values));
         });
     }
 };
@@ -114,7 +119,7 @@ struct SimilarityPool {
         Slice::sweep([&](auto element, auto row, auto) {
             lengths(row) += values[element] * values[element];
         });
-        block_tile_reduce_xor_sync(lengths, Sum{});
+        Slice::reduce_rows(lengths, Sum{});
         const auto inverses = tile_elementwise_in(
             [](float square) { return square > 0.0f ? __builtin_amdgcn_rsqf(square) : 0.0f; },
             lengths);

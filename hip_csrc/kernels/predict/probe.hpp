@@ -2,9 +2,8 @@
 // attention pipeline without V, on queries gathered from many blocks.
 #pragma once
 
-#include <cfloat>
-
 #include "kernels/predict/map_row.hpp"
+#include "kernels/predict/tile_mass.hpp"
 #include "pipelines/kv_pipeline.hpp"
 #include "pipelines/mask.hpp"
 
@@ -19,12 +18,13 @@ class ProbeKernel {
     using Scores = attention::TileScores<C>;
     using Mask = attention::RowMask<C>;
     using Pipeline = attention::KvPipeline<C, attention::NoLoader>;
+    using Mass = TileMass<C, Pipeline::kKeySteps>;
     using Queries = attention::PackedPanel<T>[C::kChannelPanels];
 
 public:
     using Args = ProbeArgs;
     static constexpr index_t kThreads = kProbeThreads;
-    static constexpr index_t kMinWavesPerSimd = 2;
+    static constexpr index_t kMinWavesPerSimd = 3;
 
     CK_TILE_DEVICE static void run(const Args& args) {
         const AttentionArgs& call = args.call;
@@ -55,23 +55,30 @@ public:
         pipeline.start();
         for (index_t block = range.begin; block < range.end; ++block) {
             Scores scores;
-            const index_t next_block = block + 1 < range.end ? block + 1 : -1;
-            pipeline.multiply_keys(scores.panels, queries, {block, next_block}, [](auto, auto) {});
             scores.factor[0] = call.scale * log2e_v<float>;
-            scores.apply_factor();
-            const TokenSet real = rows.keys.of_block(block);
-            if (real.size() < kBlockN) {
-                Mask::keep_only(scores, 0, 0, kBlockN, {real.low, real.high}, 0.0f);
-            }
-            // Before the window hides any, since the block's other queries may see that key.
-            const bool finite = is_finite(Shape::across_row(scores.lane_sum(), Sum{}));
-            if (!(real.size() == kBlockN && rows.covers(block))) {
-                mask.apply_mask(scores, 0, query, block, {real.low, real.high});
-            }
-            const float tile_lse = log_sum_exp(scores);
-            if (stores) {
-                lse[block].of_row[probe] = finite ? tile_lse : kNan;
-            }
+            Mass mass;
+            const index_t next_block = block + 1 < range.end ? block + 1 : -1;
+            pipeline.multiply_keys(
+                scores.panels, queries, {block, next_block},
+                [&](auto step, auto half) { mass.template behind<step, half>(scores); });
+            attention::giving_way([&] {
+                float tile_lse = mass.finish(scores);
+                const TokenSet real = rows.keys.of_block(block);
+                const index_t first = block * kBlockN - query, last = first + kBlockN - 1;
+                const bool whole = first >= call.min_offset && last <= call.max_offset;
+                const bool hidden = last < call.min_offset || first > call.max_offset;
+                // Each row chooses for itself, so that none depends on the rest of its wave.
+                const bool quick =
+                    (whole | hidden) & (real.size() == kBlockN) & !__builtin_isnan(tile_lse);
+                tile_lse = hidden ? -kInfinity : tile_lse;
+                if (attention::any_lane(!quick)) [[unlikely]] {
+                    const float exact = masked_lse(scores, mask, query, block, real);
+                    tile_lse = quick ? tile_lse : exact;
+                }
+                if (stores) {
+                    lse[block].of_row[probe] = tile_lse;
+                }
+            });
         }
     }
 
@@ -95,32 +102,56 @@ private:
         }
     };
 
-    CK_TILE_DEVICE static float log_sum_exp(Scores& scores) {
-        scores.find_largest();
-        const float origin[] = {fmaxf(Shape::across_row(scores.lane_max(0), Max{}), -FLT_MAX)};
-        float own = 0;
-#pragma unroll
-        for (index_t i = 0; i < Scores::kElements; ++i) {
-            own += __builtin_amdgcn_exp2f(scores[i] - origin[0]);
+    // NaN if a real key's score is not finite.
+    CK_TILE_DEVICE static float masked_lse(Scores& scores, const Mask& mask, index_t query,
+                                           index_t block, TokenSet real) {
+        scores.apply_factor();
+        if (real.size() < kBlockN) {
+            Mask::keep_only(scores, 0, 0, kBlockN, {real.low, real.high}, 0.0f);
         }
-        const float sum = Shape::across_row(own, Sum{});
-        return (origin[0] + __builtin_amdgcn_logf(sum)) * float(M_LN2);
+        // Before the window hides any, since the block's other queries may see that key.
+        const bool finite = is_finite(Shape::across_row(scores.lane_sum(), Sum{}));
+        mask.apply_mask(scores, 0, query, block, {real.low, real.high});
+        const float lse = Mass::from_maximum(scores);
+        return finite ? lse : kNan;
     }
 
     // The rows are not evenly strided where the last block is ragged, so no tile window fits them.
+    // Prediction reads NaN and infinity as 0. Only a wave that has one pays for that.
     CK_TILE_DEVICE static void gather(Queries& queries, const AttentionOperand& q,
                                       const Place& place, index_t query) {
         const T* own = token_of<T>(q, place.batch, place.head, query) + Shape::first_column();
 #pragma unroll
         for (index_t i = 0; i < C::kChannelPanels; ++i) {
-            T run[Shape::kRun];
-            __builtin_memcpy(run, __builtin_assume_aligned(own + i * attention::kPanel, 4),
-                             sizeof(run));
+            __builtin_memcpy(queries[i].words,
+                             __builtin_assume_aligned(own + i * attention::kPanel, 4),
+                             sizeof(queries[i].words));
+        }
+        uint32_t any = 0;
+        for_each_word(queries, [&](int32_t word) { any |= signs_if_not_finite(word); });
+        if (attention::any_lane(any & kSigns)) [[unlikely]] {
+            for_each_word(queries, [](int32_t& word) {
+                word &= ~(((signs_if_not_finite(word) & kSigns) >> 15) * 0xffff);
+            });
+        }
+    }
+
+    static constexpr uint32_t kSigns = 0x8000'8000; // of the two elements in a word
+
+    // An exponent of all ones carries into the sign.
+    CK_TILE_DEVICE static uint32_t signs_if_not_finite(uint32_t word) {
+        constexpr uint32_t kExponents = std::is_same_v<T, fp16_t> ? 0x7c00'7c00 : 0x7f80'7f80;
+        return (word & kExponents) + (kSigns - kExponents);
+    }
+
+    template <typename Visit>
+    CK_TILE_DEVICE static void for_each_word(Queries& queries, Visit visit) {
 #pragma unroll
-            for (T& element : run) {
-                element = finite_or_zero(element);
+        for (auto& panel : queries) {
+#pragma unroll
+            for (int32_t& word : panel.words) {
+                visit(word);
             }
-            __builtin_memcpy(queries[i].words, run, sizeof(run));
         }
     }
 };

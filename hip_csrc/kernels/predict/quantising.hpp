@@ -32,19 +32,16 @@ CK_TILE_DEVICE Values rotate(Values values) {
 
     // DPP can pair a lane with lane ^ 1, ^ 2, ^ 7 or ^ 8. These four are a basis, and `parity`
     // picks the lane bits whose sum is the lane's coordinate along each.
-    const auto butterfly = [&](auto control, index_t parity) {
+    const auto butterfly = [&]<Dpp kPartner>(constant<kPartner>, index_t parity) {
         const float sign = __builtin_popcount(lane() & parity) & 1 ? -1.0f : 1.0f;
-        static_for<0, kRegisters, 1>{}([&](auto i) {
-            const int32_t partner = __builtin_amdgcn_mov_dpp(bit_cast<int32_t>(registers[i]),
-                                                             control.value, 0xf, 0xf, true);
-            registers(i) += sign * bit_cast<float>(partner);
-        });
+        static_for<0, kRegisters, 1>{}(
+            [&](auto i) { registers(i) += sign * from_lane<kPartner>(registers[i]); });
     };
-    butterfly(number<0xb1>{}, 0b0101);  // quad_perm:[1,0,3,2]
-    butterfly(number<0x4e>{}, 0b0110);  // quad_perm:[2,3,0,1]
-    butterfly(number<0x141>{}, 0b0100); // row_half_mirror
+    butterfly(constant<Dpp::xor_1>{}, 0b0101);
+    butterfly(constant<Dpp::xor_2>{}, 0b0110);
+    butterfly(constant<Dpp::xor_7>{}, 0b0100);
     if constexpr (Slice::kChannelLanes == 16) {
-        butterfly(number<0x128>{}, 0b1000); // row_ror:8
+        butterfly(constant<Dpp::xor_8>{}, 0b1000);
     }
     return values;
 }
@@ -56,7 +53,8 @@ CK_TILE_DEVICE void store_int8(int8_t* target, index_t rows, const Values& value
     const auto inverses = tile_elementwise_in(inverse_of, scales);
     typename Slice::template Tile<int8_t> bytes;
     Slice::sweep([&](auto element, auto row, auto) {
-        bytes(element) = static_cast<int32_t>(rintf(values[element] * inverses[row]));
+        // At this magnitude a float's last place is 1, so its low byte is the rounded product.
+        bytes(element) = bit_cast<int32_t>(fmaf(values[element], inverses[row], 0x1.8p23f));
     });
     auto window = Slice::window(target, rows);
     store_tile(window, bytes);

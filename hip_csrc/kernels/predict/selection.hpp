@@ -49,23 +49,43 @@ public:
         return range_.contains(block) ? scores_[block] : kStruckOut;
     }
 
-    CK_TILE_DEVICE Cutoff top_k(float count) const {
-        return cutoff_at(fminf(count, candidates_), [](float) { return 1.0f; });
+    CK_TILE_DEVICE Cutoff top_k(index_t count) const {
+        if (candidates_ == 0) {
+            return {kInfinity, 0};
+        }
+        const index_t target = clamp(count, 1, candidates_);
+        const float last = find_bar(
+            target, [&](float bar) { return count_if([&](float score) { return score >= bar; }); });
+        return {last, target - count_if([&](float score) { return score > last; })};
     }
 
     // `fraction` is below 1, and `scale` turns a score into a logit.
     CK_TILE_DEVICE Cutoff cdf(float fraction, float scale) const {
+        if (candidates_ == 0) {
+            return {kInfinity, 0};
+        }
         const auto weight = [best = best_, log2_scale = scale * log2e_v<float>](float score) {
             return __builtin_amdgcn_exp2f((score - best) * log2_scale);
         };
-        return cutoff_at(
-            fraction * mass_above([](float score) { return score > kStruckOut; }, weight), weight);
+        // Adds in the same order every time, so the sum cannot grow when fewer scores are included.
+        const auto mass_if = [&](auto included) {
+            float sum = 0.0f;
+            for_each_score([&](float score) { sum += included(score) ? weight(score) : 0.0f; });
+            return wave_reduce(sum, Sum{});
+        };
+        // The best candidate weighs 1, and is always kept.
+        const float target =
+            fmaxf(fraction * mass_if([](float score) { return score > kStruckOut; }), 1.0f);
+        const float last = find_bar(
+            target, [&](float bar) { return mass_if([&](float score) { return score >= bar; }); });
+        const float missing = target - mass_if([&](float score) { return score > last; });
+        return {last, static_cast<index_t>(fminf(ceilf(missing / weight(last)), candidates_))};
     }
 
 private:
     static constexpr float kStruckOut = -kInfinity;
     static constexpr float kLargest = 1e38f; // differences of scores stay finite
-    // Scores per lane that stay in registers: all of a row of up to 32768 keys.
+    // Scores per lane that stay in registers: all of a row of up to 256 blocks.
     static constexpr index_t kResident = 4;
 
     // Floats in ascending order of `rank`, with NaN at both ends.
@@ -73,41 +93,41 @@ private:
         return bit_cast<float>(rank >> 31 ? rank & 0x7fffffff : ~rank);
     }
 
-    // Adds in the same order every time, so the sum cannot grow when fewer scores are included.
-    template <typename IsAbove, typename Weight>
-    CK_TILE_DEVICE float mass_above(IsAbove is_above, Weight weight) const {
-        float sum = 0.0f;
-        const auto add = [&](float score) { sum += is_above(score) ? weight(score) : 0.0f; };
-        static_for<0, kResident, 1>{}([&](auto i) { add(resident_[i]); });
+    // The highest bar for which passing(bar) reaches the target. A count may stop at a lower one
+    // that meets the target exactly, since the same scores pass both.
+    template <typename Amount, typename Passing>
+    CK_TILE_DEVICE static float find_bar(Amount target, Passing passing) {
+        uint32_t rank = 0;
+#pragma nounroll
+        for (uint32_t bit = 1u << 31; bit != 0; bit >>= 1) {
+            const Amount amount = passing(float_of_rank(rank | bit));
+            if (amount >= target) {
+                rank |= bit;
+            }
+            if (std::is_integral_v<Amount> && amount == target) {
+                break;
+            }
+        }
+        return float_of_rank(rank);
+    }
+
+    template <typename Visit>
+    CK_TILE_DEVICE void for_each_score(Visit visit) const {
+        static_for<0, kResident, 1>{}([&](auto i) { visit(resident_[i]); });
         constexpr index_t kStep = kResident * kWaveSize;
         for (index_t start = range_.begin + kStep; start < range_.end; start += kStep) {
             float loaded[kResident];
             static_for<0, kResident, 1>{}(
                 [&](auto i) { loaded[i] = score(start + i * kWaveSize + lane()); });
-            static_for<0, kResident, 1>{}([&](auto i) { add(loaded[i]); });
+            static_for<0, kResident, 1>{}([&](auto i) { visit(loaded[i]); });
         }
-        return wave_reduce(sum, Sum{});
     }
 
-    template <typename Weight>
-    CK_TILE_DEVICE Cutoff cutoff_at(float target, Weight weight) const {
-        if (candidates_ == 0) {
-            return {kInfinity, 0};
-        }
-        target = fmaxf(target, 1.0f); // the best candidate weighs 1, and is always kept
-        uint32_t rank = 0;
-#pragma nounroll
-        for (uint32_t bit = 1u << 31; bit != 0; bit >>= 1) {
-            const float bar = float_of_rank(rank | bit);
-            if (mass_above([&](float score) { return score >= bar; }, weight) >= target) {
-                rank |= bit;
-            }
-        }
-        const float last = float_of_rank(rank);
-        const float missing =
-            target - mass_above([&](float score) { return score > last; }, weight);
-        const float ties = ceilf(missing / weight(last));
-        return {last, static_cast<index_t>(fminf(ties, candidates_))};
+    template <typename Included>
+    CK_TILE_DEVICE index_t count_if(Included included) const {
+        index_t count = 0;
+        for_each_score([&](float score) { count += count_votes(ballot(included(score))); });
+        return count;
     }
 
     const float* scores_;

@@ -24,10 +24,7 @@ constexpr float kNan = __builtin_nanf("");
 
 CK_TILE_DEVICE bool is_finite(float x) { return __builtin_isfinite(x); }
 
-template <typename T>
-CK_TILE_DEVICE T finite_or_zero(T x) {
-    return is_finite(type_convert<float>(x)) ? x : T{};
-}
+CK_TILE_DEVICE float finite_or_zero(float x) { return is_finite(x) ? x : 0.0f; }
 
 // Not lambdas: in HIP, clang 20 gives lambdas of one signature the same symbol if they are declared
 // in different openings of a namespace, and silently runs the first for all of them.
@@ -52,12 +49,39 @@ CK_TILE_DEVICE index_t votes_before(uint64_t votes) {
     return __builtin_amdgcn_mbcnt_hi(votes >> 32, __builtin_amdgcn_mbcnt_lo(votes, 0));
 }
 
+// Which lane a DPP instruction reads.
+enum class Dpp {
+    xor_1 = 0xb1,        // quad_perm:[1,0,3,2]
+    xor_2 = 0x4e,        // quad_perm:[2,3,0,1]
+    xor_7 = 0x141,       // row_half_mirror
+    xor_8 = 0x128,       // row_ror:8
+    previous_16 = 0x142, // row_bcast:15, the last of the 16 lanes before
+    previous_32 = 0x143, // row_bcast:31
+};
+
+template <Dpp kSource>
+CK_TILE_DEVICE float from_lane(float value) {
+    return bit_cast<float>(
+        __builtin_amdgcn_mov_dpp(bit_cast<int32_t>(value), int32_t(kSource), 0xf, 0xf, true));
+}
+
+// Gives each run of 8 or 16 lanes the combination of its values, without a trip through LDS.
+template <index_t kLanes, typename Combine>
+CK_TILE_DEVICE float run_reduce(float value, Combine combine) {
+    static_assert(kLanes == 8 || kLanes == 16);
+    value = combine(value, from_lane<Dpp::xor_1>(value));
+    value = combine(value, from_lane<Dpp::xor_2>(value));
+    value = combine(value, from_lane<Dpp::xor_7>(value));
+    return kLanes == 16 ? combine(value, from_lane<Dpp::xor_8>(value)) : value;
+}
+
 // Combines one value from each lane. The result is in a scalar register, so branches on it are too.
 template <typename Combine>
 CK_TILE_DEVICE float wave_reduce(float value, Combine combine) {
-    static_for<0, integer_log2_floor(kWaveSize), 1>{}(
-        [&](auto stage) { value = combine(value, warp_shuffle(value, lane() ^ (1 << stage))); });
-    return bit_cast<float>(__builtin_amdgcn_readfirstlane(bit_cast<int32_t>(value)));
+    value = run_reduce<16>(value, combine);
+    value = combine(value, from_lane<Dpp::previous_16>(value));
+    value = combine(value, from_lane<Dpp::previous_32>(value));
+    return bit_cast<float>(__builtin_amdgcn_readlane(bit_cast<int32_t>(value), kWaveSize - 1));
 }
 
 // Over the whole wave.
@@ -128,6 +152,13 @@ struct WaveTile {
         return get_x_indices_from_distributed_indices(reduced_over<1>(), row)[number<0>{}];
     }
 
+    // Combines what the lanes hold of each row.
+    template <typename Combine>
+    CK_TILE_DEVICE static void reduce_rows(PerRow& values, Combine combine) {
+        tile_elementwise_inout([&](float& x) { x = run_reduce<kChannelLanes>(x, combine); },
+                               values);
+    }
+
     template <typename Values>
     CK_TILE_DEVICE static PerRow dot_rows(const Values& values, const PerChannel& vector) {
         auto products = filled<PerRow>(0.0f);
@@ -135,7 +166,7 @@ struct WaveTile {
             // Explicitly fused, so that equal rows tie whichever register they land in.
             products(row) = fmaf(values[element], vector[channel], products[row]);
         });
-        block_tile_reduce_xor_sync(products, Sum{});
+        reduce_rows(products, Sum{});
         return products;
     }
 
