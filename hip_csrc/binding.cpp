@@ -100,8 +100,8 @@ void bind_arguments(py::module_& module) {
 void bind_plan(py::module_& module) {
     using Stages = std::vector<std::pair<std::string, Plan::Loaded>>;
     py::class_<Plan>(module, "Plan")
-        .def(py::init<const Problem&, const Arguments&, const Stages&,
-                      std::vector<Plan::HeadGroup>, Plan::Loaded>())
+        .def(py::init<const Problem&, const Arguments&, const Stages&, std::vector<Plan::HeadGroup>,
+                      Plan::Loaded>())
         .def("launch", &Plan::launch, WithoutGil());
 }
 

@@ -33,10 +33,14 @@ public:
         bool exceeds = false;
 #pragma unroll
         for (int row = 0; row < Shape::kRows; ++row) {
-            const float score = scores.lane_max(row);
-            exceeds |= C::kFp8 ? !(__builtin_fabsf(score) < kHuge) : !(score <= limit_[row]);
+            exceeds |= exceeds_at(row, scores.lane_max(row));
         }
         return any_lane(exceeds);
+    }
+
+    // The others must round as if the wave had not taken the long way for their neighbours.
+    CK_TILE_DEVICE bool row_exceeds(const TileScores<C>& scores, int row) const {
+        return exceeds_at(row, Shape::across_row(scores.lane_max(row), Larger{}));
     }
 
     // Records whether this lane has a key to see, since scores of -inf look like hidden ones. The
@@ -52,7 +56,10 @@ public:
         for (int row = 0; row < Shape::kRows; ++row) {
             const float before = origin()[row];
             const float tile_max = Shape::across_row(scores.lane_max(row), Larger{});
-            const float reference = reference_[row] = __builtin_fmaxf(reference_[row], tile_max);
+            if (C::kFp8 || exceeds_at(row, tile_max)) {
+                reference_[row] = __builtin_fmaxf(reference_[row], tile_max);
+            }
+            const float reference = reference_[row];
             if constexpr (C::kFp8) {
                 // fp8 has so little range that a faint tile would round to zeros, so each tile's
                 // own largest weight is made 2^7, or 1 if that cannot be done exactly enough.
@@ -105,9 +112,13 @@ private:
     static constexpr float kNoKey = -FLT_MAX;
     static constexpr float kNoFiniteScore = -FLT_MAX * (1 - FLT_EPSILON);
     static constexpr float kSlack = 8; // how far a score may lie above the reference
-    static constexpr float kDeepestOrigin =
-        32;                                 // below the row's maximum; it keeps the sums in range
+    // Below the row's maximum. It keeps the sums in range.
+    static constexpr float kDeepestOrigin = 32;
     static constexpr float kHuge = 0x1p22f; // from here on, rounding a score loses 1/4 or more
+
+    CK_TILE_DEVICE bool exceeds_at(int row, float score) const {
+        return C::kFp8 ? !(__builtin_fabsf(score) < kHuge) : !(score <= limit_[row]);
+    }
 
     static CK_TILE_DEVICE void multiply(Output& output, const PerRow& factor) {
 #pragma unroll

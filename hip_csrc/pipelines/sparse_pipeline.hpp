@@ -113,14 +113,15 @@ private:
         scores.template admit<Order::admitted(kSteps), Scores::kElements>(products);
     }
 
-    // The long way to a tile's scores, which then have a factor of 1.
+    // The long way to a tile's scores.
     CK_TILE_DEVICE void adjust(Scores& scores, bool masked, bool pooled, uint32_t filled) {
         if (pooled) {
             const auto biases = fill_.biases(tile_.block, filled);
             scores.apply_factor();
             fill_.add_fill_bias(scores, biases);
         } else {
-            scores.apply_factor();
+            scores.apply_factor(
+                [&](int row) { return C::kFp8 || masked || softmax_.row_exceeds(scores, row); });
             if (masked) {
 #pragma unroll
                 for (int row = 0; row < Shape::kRows; ++row) {

@@ -64,20 +64,28 @@ struct TileScores {
         }
     }
 
-    // Makes the factor 1. Fused with the subtraction of a maximum, it would keep the maximum's
+    // Makes a row's factor 1. Fused with the subtraction of a maximum, it would keep the maximum's
     // rounding error, which for huge scores is enough to overflow the exponential.
-    CK_TILE_DEVICE void apply_factor() {
+    template <class Chosen>
+    CK_TILE_DEVICE void apply_factor(Chosen chosen) {
+        PerRow applied;
+#pragma unroll
+        for (int row = 0; row < Shape::kRows; ++row) {
+            const bool applies = chosen(row);
+            applied[row] = applies ? factor[row] : 1;
+            factor[row] = applies ? 1 : factor[row];
+        }
 #pragma unroll
         for (auto& panel : panels) {
             panel.update([&](float x, int i) {
 #pragma clang fp contract(off)
-                return x * factor[row_of(i)];
+                return x * applied[row_of(i)];
             });
         }
-#pragma unroll
-        for (float& each : factor) {
-            each = 1;
-        }
+    }
+
+    CK_TILE_DEVICE void apply_factor() {
+        apply_factor([](int) { return true; });
     }
 
     // After the scores have changed.

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from unittest import mock
@@ -66,6 +66,22 @@ def time_assembly(row: Row, variant: str = "rtna") -> RowTiming:
     operands = random_operands(rows, row.tiles, _amd_assembly.HEAD_DIM, torch.bfloat16)
     run = lambda gpu: _amd_assembly.amd_assembly(gpu, name, *operands)  # noqa: E731
     return time_run(run, rows, row, allow_amd_practice=True)
+
+
+def time_prediction(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, config: SpargeConfig, backend: str = "ck"
+) -> list[tuple[str, float]]:
+    """The kernel and the total cycles of each launch that precedes attention."""
+
+    def workgroups(kernel: str, grid: Sequence[int]) -> range:
+        attends = kernel.startswith(("sparge_attention", "block_fwd"))
+        return range(0 if attends else math.prod(grid))
+
+    with emulate_with(Controls(workgroups=workgroups, timed=lambda kernel: True)) as gpu:
+        attn(q, k, v, config=config, backend=backend)
+    if gpu.findings:
+        raise RuntimeError(f"The emulator found a fault in prediction: {gpu.findings[0]}")
+    return [(each.kernel, each.timing.total_cycles) for each in gpu.launches if each.timing]
 
 
 def time_run(

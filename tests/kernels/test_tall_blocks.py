@@ -1,13 +1,9 @@
 """Blocks of 256 queries and 64 keys."""
 
 import pytest
-import torch
-from support import key_padding, random_pattern, random_qkv, relative_l1
-from support.inputs import cells_of
-from support.runners import Runner
+from support import random_pattern, random_qkv
 
-import sparge_rocm
-from sparge_rocm import BlockPattern, SpargeConfig, reference
+from sparge_rocm import BlockPattern, SpargeConfig
 from sparge_rocm._api.attn import prepare
 
 TALL = (256, 64)

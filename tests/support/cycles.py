@@ -4,16 +4,13 @@ A row's result has `.tile_cycles`, `.timing` (`mfma_busy`, `stalls`), `.launch` 
 """
 
 import functools
-import math
 
 import torch
 from emulator.foreign_kernels import stock_ck_d64
 
-import sparge_rocm
 from sparge_rocm.cli import _row_timing
 from sparge_rocm.cli._row_timing import TILE, Row
 from sparge_rocm.codegen._attention import StockDenseSpec
-from sparge_rocm.emulator._device import Controls, emulate_with
 from support.inputs import random_qkv
 
 
@@ -41,12 +38,5 @@ def stock_row(head_dim=128, causal=False, **row):
 
 def prediction_cycles(config, tokens, head_dim=128, backend="ck"):
     """(kernel, total cycles) of each launch that precedes attention, for one head."""
-
-    def workgroups(kernel, grid):
-        attends = kernel.startswith(("sparge_attention", "block_fwd"))
-        return range(0 if attends else math.prod(grid))
-
-    with emulate_with(Controls(workgroups, timed=lambda kernel: True)) as gpu:
-        sparge_rocm.attn(*random_qkv(tokens, dim=head_dim), config=config, backend=backend)
-    assert gpu.findings == []
-    return [(each.kernel, each.timing.total_cycles) for each in gpu.launches if each.timing]
+    operands = random_qkv(tokens, dim=head_dim)
+    return _row_timing.time_prediction(*operands, config, backend)

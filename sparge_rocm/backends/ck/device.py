@@ -18,7 +18,9 @@ _MI300_XCD_UNITS = 38
 
 
 class Device:
-    def __init__(self, memory: torch.device, arch: str, chip: Chip, entry_points: Mapping[str, int]) -> None:
+    def __init__(
+        self, memory: torch.device, arch: str, chip: Chip, entry_points: Mapping[str, int]
+    ) -> None:
         self.memory = memory
         self.arch = arch
         self.chip = chip
@@ -57,7 +59,9 @@ def device_of(memory: torch.device) -> Device | None:
     if (simulator := simulator_of(memory)) is not None:
         with _lock:
             if simulator not in _simulated:
-                _simulated[simulator] = Device(memory, simulator.arch, simulator.chip, simulator.entry_points)
+                _simulated[simulator] = Device(
+                    memory, simulator.arch, simulator.chip, simulator.entry_points
+                )
             return _simulated[simulator]
     if memory.type != "cuda" or not torch.version.hip:
         return None
