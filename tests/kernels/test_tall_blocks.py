@@ -34,3 +34,15 @@ def test_a_tall_pattern_runs_whole_unless_that_would_widen_the_vote():
     problems = [prepare(q, k, v, pattern=pattern, config=x).problem for x in configs]
     assert [x.block_mask.shape[2:] for x in problems] == [(2, 5), (2, 5), (3, 5)]
     assert [x.options.block_m for x in problems] == [256, 256, 128]
+
+
+def test_a_tall_pattern_matches_the_reference(runner):
+    q, k, v = runner.qkv(400, 600, dim=128)
+    runner.check(q, k, v, pattern=random_pattern(q, k, 0.5, TALL), config=tall())
+
+
+def test_the_probe_and_fill_match_the_reference_under_a_causal_mask(runner):
+    q, k, v = runner.qkv(700, 1200)
+    options = {"is_causal": True, "align": "bottom_right", "config": tall(topk=0.2, min_tokens=0)}
+    runner.check(q, k, v, **options)
+    assert not runner.predict(q, k, **options).to_mask()[..., 0, :8].all()  # some are filled in

@@ -41,6 +41,7 @@ def compile_call(target, dim, dtype, settings, tokens=1000, only=""):
         (128, torch.float16, {**PROBE, "quant": "int8_fp8"}),
         (128, torch.bfloat16, {**MEAN, "quant": "int8", "block_m": 64}),
         (64, torch.bfloat16, {**PROBE, "block_m": 64, "block_n": 64}),
+        (72, torch.float16, MEAN),
         (256, torch.float16, PROBE),
     ],
     ids=str,

@@ -24,6 +24,13 @@ class Operand(NamedTuple):
         return cls(x, *strides_of(x)[:3])
 
 
+def is_aligned(x: torch.Tensor | None, step: int = 16) -> bool:
+    """Whether Triton can copy 16 bytes at a time. A `step` of 8 needs gather's `offsets_of`."""
+    if x is None:
+        return True
+    return not (x.data_ptr() % 16 or any(n % step for n in (x.shape[3], *Operand.of(x)[1:])))
+
+
 @triton.jit
 def split_index(
     index: tl.tensor, heads: tl.tensor, blocks: tl.tensor

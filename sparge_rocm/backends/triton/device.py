@@ -33,13 +33,14 @@ class Device:
     def __init__(self, target: GPUTarget, processors: int = 1) -> None:
         self.target, self.processors = target, processors
         self.is_amd = target.backend == "hip"
+        self.is_gfx942 = target.arch == "gfx942"
         self.is_hopper = target.backend == "cuda" and target.arch == 90
         self.name = f"sm{target.arch}" if target.backend == "cuda" else str(target.arch)
         nvidia = target.arch if target.backend == "cuda" else 0
         has_bf16 = self.is_amd or nvidia >= 80
         self.dtypes = (torch.float16, torch.bfloat16) if has_bf16 else (torch.float16,)
         self.fp8: torch.dtype | None = None
-        if target.arch == "gfx942":
+        if self.is_gfx942:
             self.fp8 = torch.float8_e4m3fnuz
         elif target.arch == "gfx950" or nvidia >= 89:
             self.fp8 = torch.float8_e4m3fn

@@ -21,6 +21,7 @@ from sparge_rocm.backends.triton.block.plan import (
 from sparge_rocm.backends.triton.block.plan import unsupported as unsupported
 from sparge_rocm.backends.triton.common import (
     Operand,
+    is_aligned,
     load_tokens,
     lut_index,
     lut_row,
@@ -58,6 +59,13 @@ def _tile_config(recorder: BlockRecorder) -> TileConfig:
     return TileConfig(64, 64, 1, 4, 2 + device.is_hopper)  # other cards may have under 100 KiB
 
 
+def _pairs_waves(recorder: BlockRecorder) -> bool:
+    """Whether a wave can do with 256 registers, so that each SIMD of a gfx942 runs two."""
+    problem, options = recorder.problem, recorder.problem.options
+    is_lean = recorder.dim <= 128 and not (options.skips or options.softcap)
+    return recorder.device.is_gfx942 and is_lean and all(map(is_aligned, problem[:3]))
+
+
 def _describe(recorder: BlockRecorder) -> None:
     predict.prepare(recorder)
     problem, options, tile = recorder.problem, recorder.problem.options, _tile_config(recorder)
@@ -67,13 +75,18 @@ def _describe(recorder: BlockRecorder) -> None:
         k, v, k_scales = recorder.source(pooled)
         return Operand.of(k), Operand.of(v), k_scales
 
-    sizes = (
-        options.block_m,
-        options.block_n,
-        tile.tile_m,
-        tile.tile_n,
-        problem.head_dim,
-        recorder.dim,
+    paired = _pairs_waves(recorder)
+    shape = Shape(
+        block_m=options.block_m,
+        block_n=options.block_n,
+        tile_m=tile.tile_m,
+        tile_n=tile.tile_n,
+        masked_tile_n=32 if paired else tile.tile_n,  # a mask on more keys would need scratch
+        channels=problem.head_dim,
+        dim=recorder.dim,
+        boost=recorder.weight_boost,
+        prefetches=paired,
+        rounds_by_hand=recorder.device.is_gfx942,
     )
     recorder.launch(
         block_fwd,
@@ -90,22 +103,26 @@ def _describe(recorder: BlockRecorder) -> None:
         options.softcap or None,
         options.scale,
         *recorder.geometry,
-        Shape(*map(tl.constexpr, (*sizes, recorder.weight_boost))),
+        Shape(*map(tl.constexpr, shape)),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
+        **({"waves_per_eu": 2, "kpack": 2} if paired else {}),
     )
 
 
 class Shape(NamedTuple):
-    """Compile-time sizes."""
+    """Compile-time sizes and choices."""
 
     block_m: tl.constexpr
     block_n: tl.constexpr
     tile_m: tl.constexpr
     tile_n: tl.constexpr
+    masked_tile_n: tl.constexpr
     channels: tl.constexpr
     dim: tl.constexpr
     boost: tl.constexpr
+    prefetches: tl.constexpr  # a full tile's V and the next one's K load while it computes
+    rounds_by_hand: tl.constexpr
 
 
 class Row(NamedTuple):
@@ -290,25 +307,41 @@ def _walk(
 ) -> State:
     """Attend over entries start..stop of the list. `threshold=None` never skips."""
     K_CHANNELS: tl.constexpr = S.channels if k_scales is None else S.dim
-    SPLIT: tl.constexpr = S.block_n // S.tile_n
+    TILE: tl.constexpr = S.masked_tile_n if MASKED and fill is None else S.tile_n
+    SPLIT: tl.constexpr = S.block_n // TILE
     FULL_INT8: tl.constexpr = k_scales is not None and not MASKED
+    PREFETCH: tl.constexpr = S.prefetches and not MASKED
     acc, row_max, base, row_sum = state
-    columns = tl.arange(0, S.tile_n)
+    columns = tl.arange(0, TILE)
+    if PREFETCH:
+        block = tl.load(row.indices + start, start < stop, 0)
+        listed = tl.full([TILE], start < stop, tl.int1)
+        keys = _load_tile(row, k, block * S.block_n, listed, TILE, K_CHANNELS, S)
     for step in range(start * SPLIT, stop * SPLIT):
-        block, part = tl.load(row.indices + step // SPLIT), tl.cast(step, tl.int32) % SPLIT
-        first = block * S.block_n + part * S.tile_n
+        if PREFETCH:  # the last step loads from its own block again
+            next_block = tl.load(row.indices + tl.minimum((step + 1) // SPLIT, stop - 1))
+        else:
+            block = tl.load(row.indices + step // SPLIT)
+        part = tl.cast(step, tl.int32) % SPLIT
+        first = block * S.block_n + part * TILE
         real = None
         if MASKED:
             real = real_keys(first + columns, tokens, key_mask, row.batch, row.mask_stride)
-        keys = load_tokens(k, row.batch, row.kv_head, first, real, S.tile_n, K_CHANNELS, S.dim)
+        if PREFETCH:
+            values = _load_values(row, v, block, part, real, TILE, S)
+        else:
+            keys = _load_tile(row, k, first, real, TILE, K_CHANNELS, S)
         scores, scale = tl.dot(row.q, keys.T), row.scale
+        if PREFETCH:
+            next_first = next_block * S.block_n + (part + 1) % SPLIT * TILE
+            keys = _load_tile(row, k, next_first, None, TILE, K_CHANNELS, S)
         if k_scales is not None:
             scale *= tl.load(k_scales + row.flat_kv_head * tl.cdiv(tokens, S.block_n) + block)
         if softcap is not None:
             scores = softmax.cap(scores, scale, softcap)[0]
         if fill is not None:
             word, biases = tl.load(fill.words + block), fill.biases + block * S.block_n
-            within = part * S.tile_n + columns
+            within = part * TILE + columns
             scores, scale = softmax.add_fill_bias(scores, scale, within, word, biases, S.block_n)
         elif MASKED:
             scores, scale = softmax.apply_mask(
@@ -336,23 +369,61 @@ def _walk(
                 scores, tile_max, scale, row_max, base, S.boost
             )
             row_sum, acc = row_sum * rescale + tl.sum(weights, 1), acc * rescale[:, None]
+            if not PREFETCH:
+                values = _load_values(row, v, block, part, real, TILE, S)
+            weights = _round(weights, values.dtype, S.rounds_by_hand)
             if S.boost:
-                values = _load_transposed(v, row.batch, row.kv_head, block, part, S)
                 # Hopper adds fp8 products in reduced precision, so sums leave it after a tile.
-                acc = tl.dot(weights.to(values.dtype), values, acc, max_num_imprecise_acc=S.tile_n)
+                acc = tl.dot(weights, values, acc, max_num_imprecise_acc=TILE)
             else:
-                values = load_tokens(
-                    v, row.batch, row.kv_head, first, real, S.tile_n, S.channels, S.dim
-                )
-                acc = tl.dot(weights.to(values.dtype), values, acc)
+                acc = tl.dot(weights, values, acc)
+        if PREFETCH:
+            block = next_block
     return State(acc, row_max, base, row_sum)
 
 
 @triton.jit
-def _load_transposed(
-    v: Operand, batch: tl.tensor, head: tl.tensor, block: tl.tensor, part: tl.tensor, S: Shape
+def _round(weights: tl.tensor, DTYPE: tl.constexpr, BY_HAND: tl.constexpr) -> tl.tensor:
+    """gfx942 has no instruction that converts to bf16, and the compiler's stand-in is slow.
+
+    By hand, ties round up. A NaN may be lost, but the row's sum keeps it.
+    """
+    if BY_HAND and tl.bfloat16 == DTYPE:
+        bits = weights.to(tl.uint32, bitcast=True) + 0x8000
+        rounded = (bits >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
+    else:
+        rounded = weights.to(DTYPE)
+    return rounded
+
+
+@triton.jit
+def _load_tile(
+    row: Row,
+    x: Operand,
+    first: tl.tensor,
+    real: tl.tensor,
+    TILE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    S: Shape,
 ) -> tl.tensor:
-    """[keys, dim] from fp8 V, whose blocks are stored as [dim, block_n]."""
-    keys = part * S.tile_n + tl.arange(0, S.tile_n)
-    offsets = keys[:, None] + tl.arange(0, S.dim)[None, :] * S.block_n
-    return tl.load(token_pointer(v, batch, head, block * S.dim) + offsets)
+    return load_tokens(x, row.batch, row.kv_head, first, real, TILE, CHANNELS, S.dim)
+
+
+@triton.jit
+def _load_values(
+    row: Row,
+    v: Operand,
+    block: tl.tensor,
+    part: tl.tensor,
+    real: tl.tensor,
+    TILE: tl.constexpr,
+    S: Shape,
+) -> tl.tensor:
+    """[keys, dim]. The blocks of fp8 V are stored as [dim, block_n]."""
+    if S.boost:
+        keys = part * TILE + tl.arange(0, TILE)
+        offsets = keys[:, None] + tl.arange(0, S.dim)[None, :] * S.block_n
+        values = tl.load(token_pointer(v, row.batch, row.kv_head, block * S.dim) + offsets)
+    else:
+        values = _load_tile(row, v, block * S.block_n + part * TILE, real, TILE, S.channels, S)
+    return values

@@ -16,7 +16,7 @@ from sparge_rocm._core.options import TileConfig
 from sparge_rocm._core.problem import GatherProblem, strides_of
 from sparge_rocm._core.util import cdiv
 from sparge_rocm.backends.triton import softmax
-from sparge_rocm.backends.triton.common import Operand, split_index, token_pointer
+from sparge_rocm.backends.triton.common import Operand, is_aligned, split_index, token_pointer
 from sparge_rocm.backends.triton.device import (
     MAX_POSITION,
     Device,
@@ -110,13 +110,6 @@ def shape_of(
         parts(0, dim_v),
         parts(0, 0 if problem.k_pe is None else problem.k_pe.shape[3]),
     )
-
-
-def is_aligned(x: torch.Tensor | None, step: int = 16) -> bool:
-    """Whether Triton can copy 16 bytes at a time. A `step` of 8 needs `offsets_of`."""
-    if x is None:
-        return True
-    return not (x.data_ptr() % 16 or any(n % step for n in (x.shape[3], *Operand.of(x)[1:])))
 
 
 def count_programs(problem: GatherProblem, tile: TileConfig) -> int:

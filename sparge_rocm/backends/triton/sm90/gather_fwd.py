@@ -15,7 +15,7 @@ from sparge_rocm._core.options import TileConfig
 from sparge_rocm._core.problem import GatherProblem
 from sparge_rocm.backends.kernel import Plan
 from sparge_rocm.backends.triton import softmax
-from sparge_rocm.backends.triton.common import Operand, token_pointer
+from sparge_rocm.backends.triton.common import Operand, is_aligned, token_pointer
 from sparge_rocm.backends.triton.gather import common as gather
 from sparge_rocm.backends.triton.gather import split_kv
 from sparge_rocm.backends.triton.gather.common import GEOMETRY, GatherRecorder, Job, Params
@@ -70,7 +70,7 @@ def unsupported(problem: GatherProblem) -> str | None:
         or index.group_size * problem.group <= 64
     ):
         return "it takes ranges, in groups of more than 64 rows"
-    aligned = all(gather.is_aligned(x, 8) for x in problem[:3])
+    aligned = all(is_aligned(x, 8) for x in problem[:3])
     if not (aligned and problem.q.shape[3] == problem.v.shape[3] <= 128):
         return "it takes aligned heads of one size, up to 128"
     return None

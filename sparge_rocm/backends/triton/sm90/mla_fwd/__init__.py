@@ -14,7 +14,7 @@ from sparge_rocm._core.options import TileConfig
 from sparge_rocm._core.problem import GatherProblem
 from sparge_rocm._core.util import cdiv
 from sparge_rocm.backends.kernel import Plan
-from sparge_rocm.backends.triton.common import Operand
+from sparge_rocm.backends.triton.common import Operand, is_aligned
 from sparge_rocm.backends.triton.device import Device, device_for
 from sparge_rocm.backends.triton.gather import common as gather
 from sparge_rocm.backends.triton.gather import split_kv
@@ -57,7 +57,7 @@ def unsupported(problem: GatherProblem) -> str | None:
         or pe_dim not in (0, _PE_DIM)
     ):
         return f"it takes head sizes of {_WIDTHS}, and {_PE_DIM} further channels"
-    if _slots(problem) < _MIN_SLOTS or not all(map(gather.is_aligned, problem[:5])):
+    if _slots(problem) < _MIN_SLOTS or not all(map(is_aligned, problem[:5])):
         return "it takes aligned heads that fit in shared memory"
     return None
 

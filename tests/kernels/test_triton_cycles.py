@@ -1,0 +1,35 @@
+"""The portable Triton forward kernel, in the timing model of gfx942."""
+
+import pytest
+import torch
+from support import key_padding
+from support.compiling import GFX942, assert_fit_gfx942, compiled_kernels
+from support.cycles import row_of
+
+from sparge_rocm import SpargeConfig
+from sparge_rocm.codegen._attention import AttentionSpec
+
+
+@pytest.mark.parametrize(
+    ("dtype", "row", "least_busy"),
+    [
+        ("bf16", {}, 0.62),
+        ("fp16", {}, 0.62),
+        ("bf16", {"tiles": 16, "kept": 0.25, "masked": 0.1}, 0.5),
+    ],
+    ids=str,
+)
+def test_default_calls_run_two_waves_and_keep_the_matrix_pipes_busy(dtype, row, least_busy):
+    result = row_of(AttentionSpec(dtype=dtype, masked=True, fill=True), backend="triton", **row)
+    assert result.findings == []
+    assert result.timing.resident == 2  # workgroups, each with a wave on every SIMD
+    assert result.timing.mfma_busy >= least_busy
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("padded", [False, True])
+def test_default_calls_need_no_scratch(dtype, padded):
+    q = torch.empty(1, 2, 8192, 128, dtype=dtype)
+    mask = key_padding(q, (0, 8000)) if padded else None
+    config = SpargeConfig(min_tokens=0)
+    assert_fit_gfx942(compiled_kernels(GFX942, q, q, q, mask, config=config, only="block_fwd"))
