@@ -1,16 +1,18 @@
 """Every private torch function that the package calls, each with a public fallback.
 
 A fallback gives the same result more slowly. It takes over when torch lacks the private name.
-Those that reach into gradient checkpoints have none, and are in `integrations/_recompute.py`.
+Where no public function can do the work, the fallback says so.
 """
 
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch.autograd import forward_ad
+from torch.utils.module_tracker import ModuleTracker
 
 if torch.__version__ < "2.11":  # not a requirement in the metadata: pip would replace a ROCm build
     raise ImportError(f"sparge_rocm needs torch 2.11 or later, and found {torch.__version__}")
@@ -42,6 +44,12 @@ def _multiply(cycles: int) -> None:
         torch.mm(square, square)
 
 
+def _cannot_follow_checkpoints() -> NoReturn:
+    raise NotImplementedError(
+        f"sparge_rocm cannot follow gradient checkpoints in torch {torch.__version__}"
+    )
+
+
 current_stream: Callable[[int], int] = _private(
     "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
@@ -62,6 +70,24 @@ cpu_flash_attention: Callable[..., tuple[torch.Tensor, torch.Tensor]] | None = _
     "ops.aten._scaled_dot_product_flash_attention_for_cpu", None
 )
 """The kernel behind SDPA on a CPU, which also gives lse. Without it, scores are written out."""
+
+backward_pass: Callable[[], int] = _private(
+    "_C._current_graph_task_id", lambda: 0 if ModuleTracker().is_bw else -1
+)
+"""The number of the backward pass that this thread works for, or -1."""
+
+forward_ad_is_on: Callable[[], bool] = _private("_C._is_fwd_grad_enabled", lambda: False)
+"""False within an autograd Function's `forward`."""
+
+function_modes: Callable[[], list[object]] = _private(
+    "overrides._get_current_function_mode_stack", _cannot_follow_checkpoints
+)
+
+SET_GRAD_ENABLED: object = _private("_C._set_grad_enabled", None)
+"""What a function mode sees of a checkpoint's `no_grad`, even if the module inside is compiled."""
+
+CHECKPOINT_FRAME: Any = _private("utils.checkpoint._CheckpointFrame", None)
+"""The class whose constructor gets a non-reentrant checkpoint's function, as its first argument."""
 
 _OBSERVERS: tuple[Callable[[], object], ...] = tuple(
     _private(f"_C.{name}", lambda: True)
@@ -104,6 +130,20 @@ def run_while_tracing(function: _Function) -> _Function:
         return torch.compiler.assume_constant_result(function)
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@run_while_tracing
+def needs_one_graph() -> bool:
+    """Whether this trace is for `fullgraph=True`. If not known, a graph break will say so."""
+    tracer = _private("_dynamo.symbolic_convert.InstructionTranslator.current_tx", None)
+    return tracer is not None and bool(getattr(tracer(), "one_graph", False))
+
+
+def break_graph() -> None:
+    if hasattr(torch._dynamo, "graph_break"):
+        torch._dynamo.graph_break()
+    else:
+        torch.compiler.disable(lambda: None)()
 
 
 def call_on_base_class(

@@ -16,7 +16,7 @@ from sparge_rocm._calibration.config_file import FilePath
 from sparge_rocm._calibration.search import calibrate
 from sparge_rocm._core import checks
 from sparge_rocm._core.config import SpargeConfig
-from sparge_rocm.integrations._recompute import backward_pass
+from sparge_rocm._core.torch_internals import backward_pass
 
 Tensors = tuple[torch.Tensor, ...]
 """(q, k, v)"""

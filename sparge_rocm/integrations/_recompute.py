@@ -17,16 +17,12 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch.autograd.function import BackwardCFunction, Function
-from torch.overrides import _get_current_function_mode_stack
 
-from sparge_rocm._core.torch_internals import run_while_tracing
+from sparge_rocm._core import torch_internals
 from sparge_rocm._core.util import warn_once
 
 Resume = Callable[[], contextlib.AbstractContextManager[object]]
 """Brings back a saved state for the length of a block."""
-
-SET_GRAD_ENABLED = torch._C._set_grad_enabled
-"""What a function mode sees of a checkpoint's `no_grad`, even if the module inside is compiled."""
 
 _savers: list[Callable[[], list[Resume]]] = []
 _thread = threading.local()
@@ -40,43 +36,29 @@ def preserve(save: Callable[[], list[Resume]]) -> None:
         _savers.append(save)
 
 
-def function_modes() -> list[object]:
-    return _get_current_function_mode_stack()
-
-
 def untrace_checkpoint(function: object) -> None:
     """If it is `checkpoint`, leave the graph: `torch.compile` would trace it with modes off."""
     if function is not torch.ops.higher_order.tag_activation_checkpoint:
         return
-    if _needs_one_graph():
+    if torch_internals.needs_one_graph():
         warn_once(
             "under fullgraph=True, attention inside a checkpoint is not redirected and runs dense; "
             "allow graph breaks, or compile the module inside the checkpoint"
         )
     else:
-        torch._dynamo.graph_break()
-
-
-@run_while_tracing
-def _needs_one_graph() -> bool:
-    return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().one_graph)
-
-
-def backward_pass() -> int:
-    """The number of the backward pass that this thread works for, or -1."""
-    return torch._C._current_graph_task_id()
+        torch_internals.break_graph()
 
 
 def was_missed() -> bool:
     """Whether this is the recomputation of a checkpoint whose state was not saved."""
-    return backward_pass() != -1 and not getattr(_thread, "resumed", False)
+    return torch_internals.backward_pass() != -1 and not getattr(_thread, "resumed", False)
 
 
 def in_function() -> bool:
     """Whether an autograd Function's `forward` is running, which turns forward-mode AD off."""
     return not (
         torch.compiler.is_compiling()
-        or torch._C._is_fwd_grad_enabled()
+        or torch_internals.forward_ad_is_on()
         or torch.is_inference_mode_enabled()
     )
 
@@ -115,7 +97,7 @@ def _watch_function(forward: FrameType, attends: bool) -> None:
 def _watch_torchs_checkpoints() -> None:
     """As they begin, since a compiled module inside one cannot call `watch_functions`."""
     module: Any = torch.utils.checkpoint
-    forward, begin = module.CheckpointFunction.forward, module._CheckpointFrame.__init__
+    forward = module.CheckpointFunction.forward
 
     @functools.wraps(forward)
     def reentrant(ctx: Any, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -124,12 +106,20 @@ def _watch_torchs_checkpoints() -> None:
         ctx.run_function = recompute
         return outputs
 
+    module.CheckpointFunction.forward = staticmethod(reentrant)
+    if torch_internals.CHECKPOINT_FRAME is None:
+        warn_once(
+            f"in torch {torch.__version__}, gradient checkpoints need use_reentrant=True, or they "
+            "recompute other attention than their forward pass ran"
+        )
+        return
+    begin = torch_internals.CHECKPOINT_FRAME.__init__
+
     @functools.wraps(begin)
     def non_reentrant(frame: Any, recompute: Callable[..., Any], *more: Any, **named: Any) -> None:
         begin(frame, _resuming(recompute), *more, **named)
 
-    module.CheckpointFunction.forward = staticmethod(reentrant)
-    module._CheckpointFrame.__init__ = non_reentrant
+    torch_internals.CHECKPOINT_FRAME.__init__ = non_reentrant
 
 
 def _resuming(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from sparge_rocm._core import checks
+from sparge_rocm._core.torch_internals import SET_GRAD_ENABLED, backward_pass, function_modes
 from sparge_rocm._core.util import warn_once
 from sparge_rocm.integrations import _recompute
 from sparge_rocm.integrations._layers import Layer, Layers
@@ -67,7 +68,7 @@ class Redirect(TorchFunctionMode):
 
 
 def save_redirects() -> list[_recompute.Resume]:
-    return [x.save() for x in _recompute.function_modes() if isinstance(x, Redirect)]
+    return [x.save() for x in function_modes() if isinstance(x, Redirect)]
 
 
 @contextlib.contextmanager
@@ -110,7 +111,7 @@ class _Named(Redirect):
         self._modules = _by_path(model, layers) if model is not None and self.needs_names else {}
         self._follows = False
         self._thread = threading.local()
-        self._thread.backward_pass = _recompute.backward_pass()
+        self._thread.backward_pass = backward_pass()
         self._thread.running = [["", 0]]  # the path of each running module, and its calls so far
 
     @contextlib.contextmanager
@@ -135,20 +136,20 @@ class _Named(Redirect):
                 mode = copy.copy(self)
                 mode._thread = threading.local()
                 stack.enter_context(mode.following())
-            state = {"running": copy.deepcopy(running), "backward_pass": _recompute.backward_pass()}
+            state = {"running": copy.deepcopy(running), "backward_pass": backward_pass()}
             with _recompute.setting(mode._thread, **state), mode:
                 yield
 
     def _strayed(self) -> bool:
         """Whether the mode was carried into a backward pass, where it knows nothing of a call."""
-        return getattr(self._thread, "backward_pass", -1) != _recompute.backward_pass()
+        return getattr(self._thread, "backward_pass", -1) != backward_pass()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if torch.compiler.is_compiling():
             _recompute.untrace_checkpoint(func)
-        elif func is _SDPA or func is _recompute.SET_GRAD_ENABLED:
+        elif func is _SDPA or func is SET_GRAD_ENABLED:
             if self._strayed():
                 return func(*args, **(kwargs or {}))
             if _recompute.in_function():

@@ -39,6 +39,7 @@ def name_of(path):
 
 
 FILES = {name_of(x): x for x in (*PACKAGE.rglob("*.py"), *PACKAGE.glob("codegen/*.py"))}
+EXTENSIONS = {name_of(stub) for stub in PACKAGE.rglob("*.pyi")}
 
 
 def imports_of(module):
@@ -52,7 +53,7 @@ def imports_of(module):
             source = importlib.util.resolve_name("." * node.level + (node.module or ""), parent)
             for alias in node.names if source.startswith("sparge_rocm") else ():
                 member = f"{source}.{alias.name}"
-                yield member if member in (*FILES, "sparge_rocm._C") else source
+                yield member if member in FILES or member in EXTENSIONS else source
 
 
 IMPORTS = {module: set(imports_of(module)) for module in FILES}

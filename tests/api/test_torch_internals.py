@@ -29,6 +29,18 @@ def test_an_assertion_is_then_checked_at_once(fallbacks):
         fallbacks["assert_async"](torch.tensor(False), "malformed")
 
 
+def test_a_backward_pass_is_still_noticed(fallbacks):
+    seen, x = [fallbacks["backward_pass"]()], torch.ones((), requires_grad=True)
+    x.register_hook(lambda grad: seen.append(fallbacks["backward_pass"]()))
+    x.exp().backward()
+    assert seen == [-1, 0]
+
+
+def test_checkpoints_are_then_refused(fallbacks):
+    with pytest.raises(NotImplementedError, match="cannot follow gradient checkpoints"):
+        fallbacks["function_modes"]()
+
+
 def test_the_cpu_then_writes_its_scores_out(fallbacks, monkeypatch):
     assert fallbacks["cpu_flash_attention"] is None
     monkeypatch.setattr(block_fwd, "cpu_flash_attention", None)
