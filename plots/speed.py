@@ -1,4 +1,4 @@
-"""Draw the speed charts from CSV files written by `sparge-rocm bench`.
+"""Draw the speed charts from CSV files written by `sparge-rocm bench` and modelled.py.
 
 usage: python plots/speed.py [CSV ...] [--out DIRECTORY]
 """
@@ -26,6 +26,10 @@ PLAIN = {
     "block_m": "128",
 }
 STAGES = {"ms_pool": "pool and quantise", "ms_select": "score and select", "ms_attend": "attend"}
+
+
+def read(path: Path) -> list[Row]:
+    return list(csv.DictReader(path.read_text().splitlines()))
 
 
 def modes(row: Row) -> str:
@@ -58,15 +62,20 @@ def sparsity(row: Row) -> float:
 
 def draw_sparsity(axes: Axes, rows: list[Row]) -> None:
     """Speed-up of every sparse method, over the dense line."""
-    for name, curve in grouped((r for r in rows if r["method"] != "dense"), label).items():
+    dense = min((r for r in rows if r["method"] == "dense"), key=lambda r: float(r["ms"]))
+    curves = grouped((r for r in rows if r["method"] != "dense"), label)
+    draw_speedups(axes, curves, f"dense ({dense['backend']})")
+    axes.set(ylabel="speed-up over dense", title=title(rows[0]))
+
+
+def draw_speedups(axes: Axes, curves: dict[str, list[Row]], dense: str) -> None:
+    for name, curve in curves.items():
         points = np.array(sorted((sparsity(row), float(row["speedup"])) for row in curve))
         colour = "dimgray" if name.startswith("Flex") else None
         axes.plot(*points.T, "o-", markersize=4, color=colour, label=name)
-    dense = min((r for r in rows if r["method"] == "dense"), key=lambda r: float(r["ms"]))
-    axes.axhline(1, color="black", linewidth=1, label=f"dense ({dense['backend']})")
-    axes.set(ylabel="speed-up over dense", title=title(rows[0]))
+    axes.axhline(1, color="black", linewidth=1, label=dense)
     axes.grid(alpha=0.3)
-    kept = np.linspace(min(float(row["density"]) for row in rows), 1, 200)
+    kept = np.linspace(min(float(r["density"]) for rows in curves.values() for r in rows), 1, 200)
     axes.plot(1 - kept, 1 / kept, ":", color="black", label="ideal, 1 / kept")
     ticks = [tick for tick in (1, 1.5, 2, 3, 4, 6, 8, 10, 15, 20) if tick < 1.3 / kept[0]]
     axes.set(xlabel="sparsity: share of the visible blocks dropped", yscale="log")
@@ -87,6 +96,21 @@ def speedup(rows: list[Row]) -> Figure | None:
     figure, axes = panels(len(cases))
     for panel, case in zip(axes, cases.values(), strict=True):
         draw_sparsity(panel, case)
+    return figure
+
+
+def modelled(rows: list[Row]) -> Figure | None:
+    """gfx942 in the timing model, beside what was measured."""
+    measured = [row for row in rows if row["suite"] == "sparsity"]
+    if not measured:
+        return None
+    figure, (left, right) = panels(2)
+    curves = grouped(read(HERE / "modelled.csv"), lambda r: f"probe and fill, quant={r['quant']}")
+    draw_speedups(left, curves, "dense (AMD's assembly)")
+    left.set_ylabel("dense cycles over ours, with prediction")
+    left.set_title("MODELLED, not measured: gfx942\nCK kernels, bf16, s=16384 d=128")
+    draw_sparsity(right, measured)
+    right.set_title(f"Measured: {right.get_title()}")
     return figure
 
 
@@ -146,8 +170,8 @@ def main() -> None:
     parser.add_argument("csv", nargs="*", type=Path, default=sorted(HERE.glob("hopper*.csv")))
     parser.add_argument("--out", type=Path, default=HERE)
     args = parser.parse_args()
-    rows = [row for path in args.csv for row in csv.DictReader(path.read_text().splitlines())]
-    for chart in (speedup, stages, pv_skip):
+    rows = [row for path in args.csv for row in read(path)]
+    for chart in (speedup, modelled, stages, pv_skip):
         if figure := chart(rows):
             path = args.out / f"{chart.__name__}.png"
             figure.savefig(path, dpi=120)

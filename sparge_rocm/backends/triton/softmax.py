@@ -161,6 +161,15 @@ def max_of(scores: tl.tensor, FULL: tl.constexpr = False, VOTES: tl.constexpr = 
 
 
 @triton.jit
+def after_full_tiles(row_sum: tl.tensor, tiles: tl.tensor) -> tl.tensor:
+    """A full tile hides nothing, so a row that has no weight after one saw only scores of -inf.
+
+    This spares a loop over float scores `max_of`'s FULL.
+    """
+    return tl.where((row_sum == 0) & (tiles > 0), float("nan"), row_sum)
+
+
+@triton.jit
 def needs_tile(
     tile_max: tl.tensor, scale: tl.tensor, row_max: tl.tensor, threshold: tl.tensor, real: tl.tensor
 ) -> tl.tensor:

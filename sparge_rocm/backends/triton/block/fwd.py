@@ -234,8 +234,7 @@ def block_fwd(
     row_counts = counts + 3 * flat_row
     full, kept = tl.load(row_counts), tl.load(row_counts + 1)
     state = _walk(row, k, v, k_scales, seq_k, 0, full, state, S, False, threshold, softcap)
-    # A full tile hides nothing, so a row that has no weight after one saw only scores of -inf.
-    row_sum = tl.where((state.row_sum == 0) & (full > 0), float("nan"), state.row_sum)
+    row_sum = softmax.after_full_tiles(state.row_sum, full)
     state = State(state.acc, state.row_max, state.base, row_sum)
     state = _walk(
         row,

@@ -172,7 +172,7 @@ def mask(
     if p.softcap is not None:
         scores = softmax.cap(scores, scale, p.softcap)[0]
     VOTES: gl.constexpr = p.pv_thresholds is not None
-    tile_max = softmax.max_of(scores, True, VOTES)
+    tile_max = softmax.max_of(scores, scores.dtype.is_int(), VOTES)
     if i >= row.job.unmasked:
         columns = gl.arange(0, BLOCK, gl.SliceLayout(0, scores.type.layout))
         if p.filled is None or i < row.job.kept:
@@ -315,6 +315,7 @@ def consume(
         )
         acc, row_max, row_sum = walk(p, row, keys, values, M)
         ring_buffer.release(jobs.ring, n)
+        row_sum = softmax.after_full_tiles(row_sum, job.unmasked)
         result, lse = softmax.finish(acc, row_max, row_sum, M.boost)
         _store(p, job, first, flat_head, kv_head, result, lse, out, staging.index(M.half))
         n, received = n + 1, received + job.listed
