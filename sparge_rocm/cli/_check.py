@@ -60,11 +60,15 @@ def check_kernels(
         else:
             failures += 1
             write(f"    FAILED: {outcome.fault}")
-            tqdm.write(f"FAILED {trial.specs()[-1].name}: {outcome.fault}")
+            tqdm.write(f"FAILED {_main_kernel(trial)}: {outcome.fault}")
     summary = f"{len(instances)} instances {where}: {failures} of {len(trials)} trials failed"
     write(f"\n{summary}")
     print(f"{summary}. The report is in {report}")
     return 1 if failures else 0
+
+
+def _main_kernel(trial: Trial) -> str:
+    return next(spec.name for spec in trial.specs() if isinstance(spec, AttentionSpec))
 
 
 def _append(report: Path, line: object) -> None:

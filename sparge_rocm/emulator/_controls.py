@@ -8,7 +8,7 @@ from ._dispatch import Shape
 from ._program import Edit
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Controls:
     # What the device says it is: an MI300X.
     chip: Chip = Chip(xcds=8, compute_units=304)  # noqa: RUF009

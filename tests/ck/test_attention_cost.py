@@ -58,14 +58,11 @@ def test_a_skip_pays_when_a_third_of_the_tiles_skip(mode, ratio):
     assert cycles(replace(DEFAULT, pv_skip=mode), skipped=1 / 3) < ratio * cycles(DEFAULT)
 
 
-def test_report_sets_an_instance_beside_stock_ck_and_amds_assembly(capsys):
-    assert main(["codegen", "report", "--tiles", "12", DEFAULT.name, "mfma16=false"]) == 0
-    counts, _, modelled, _ = capsys.readouterr().out.split("\n\n")
+def test_report_sets_an_instances_resources_beside_stock_cks(capsys):
+    assert main(["codegen", "report", "--no-counts", DEFAULT.name, "keybits", "mfma16=false"]) == 0
+    rows = {
+        name: cells for name, *cells in map(str.split, capsys.readouterr().out.splitlines()[1:])
+    }
     name = DEFAULT.name.removeprefix("sparge_")
-    assert [line.split()[0] for line in counts.splitlines()[1:]] == [
-        "stock_ck_dense_m128_mfma32",
-        name,
-    ]
-    rows = {name: cells for name, *cells in map(str.split, modelled.splitlines()[1:])}
-    assert float(rows[name][1]) == round(cycles(DEFAULT, tiles=12))
-    assert len(rows) == 3
+    assert list(rows) == ["stock_ck_dense_m128_mfma32", "keybits", name]
+    assert rows[name][-2:] == ["0", "2"]  # scratch, and waves a SIMD

@@ -1,3 +1,4 @@
+import re
 import subprocess
 
 import pytest
@@ -93,4 +94,4 @@ def test_the_report_of_a_check_begins_with_the_environment(cli, tmp_path):
     assert outcome.status == 0, outcome.out
     report = (tmp_path / "sparge_rocm_check.txt").read_text()
     assert outcome.field("toolchain") in report
-    assert "sparge_attention_vsa_fp16_d64_m128_masked\n    passed" in report
+    assert re.search(r"sparge_attention_vsa_fp16_d64_m128_masked\b.*\n    passed", report)

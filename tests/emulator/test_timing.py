@@ -157,7 +157,7 @@ def test_a_launch_reports_its_longest_workgroup_and_the_sum_of_all():
     )
     assert timing.total_cycles == pytest.approx(12 * (shortest.cycles + timing.cycles), rel=0.01)
 
-    first_only = Controls(lambda *_: [0], timed=lambda _: True)
+    first_only = Controls(workgroups=lambda *_: [0], timed=lambda _: True)
     assert timing_of(loop, groups=24, controls=first_only).total_cycles == 24 * shortest.cycles
 
 
@@ -231,12 +231,14 @@ FILLING = "attention_vsa_fp16_d128_m128_masked_fill"
 
 
 def report(capsys, *arguments):
-    assert main(["codegen", "report", FILLING, "--tiles", "6", *arguments]) == 0
+    assert main(["codegen", "report", FILLING, "mfma16=false", "--tiles", "6", *arguments]) == 0
     return capsys.readouterr().out.split("\n\n")
 
 
 def test_report_sets_cycles_beside_amds_assembly_and_stock_ck(capsys):
-    rows = {name: cells for name, *cells in map(str.split, report(capsys)[2].splitlines()[1:])}
+    counts, _, modelled, _ = report(capsys)
+    assert [line.split()[6] for line in counts.splitlines()[1:]] == ["512"] * 2  # MFMAs
+    rows = {name: cells for name, *cells in map(str.split, modelled.splitlines()[1:])}
     assert list(rows) == ["amd_assembly_bf16_d128", "stock_ck_dense_m128_mfma32", FILLING]
     for _, cycles, busy, *stalls, _, findings in rows.values():
         assert float(cycles) * float(busy) / 100 == pytest.approx(4096, rel=0.002)

@@ -1,6 +1,6 @@
 """Prediction and the forward pass over whole blocks: what the CK kernels can serve."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 
@@ -29,17 +29,8 @@ def unsupported(problem: BlockProblem) -> str | None:
 
 
 def plan(problem: BlockProblem) -> Plan:
-    launches = Launches(problem)
-    if not wave_shape.has_choice(problem):
-        return Plan(launches.workspace_bytes, launches.run)
-    chosen: list[Launches] = []
-
-    def run(problem: BlockProblem, results: Sequence[torch.Tensor], space: torch.Tensor) -> None:
-        if not chosen:
-            chosen.append(Launches(problem, mfma16=wave_shape.prefers_mfma16(problem)))
-        chosen[0].run(problem, results, space)
-
-    return Plan(launches.workspace_bytes, run)
+    launches = Launches(problem, prefers_mfma16=wave_shape.prefers_mfma16)
+    return Plan(launches.workspace_bytes, launches.run)
 
 
 def _unsupported_device(problem: BlockProblem) -> str | None:

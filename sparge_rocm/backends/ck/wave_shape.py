@@ -27,12 +27,10 @@ _ROUNDS, _REPEATS = 5, 40  # long enough for the clock to follow the power
 _LEAST_GAIN = 0.02  # any less is noise
 
 
-def has_choice(problem: BlockProblem) -> bool:
-    return problem.v is not None and _attention.has_mfma16(problem.head_dim, problem.options.quant)
-
-
 def prefers_mfma16(problem: BlockProblem) -> bool:
     """The first call for an instance on a model of GPU takes a few seconds."""
+    if problem.v is None or not _attention.has_mfma16(problem.head_dim, problem.options.quant):
+        return False
     if size := os.environ.get(VARIABLE):
         if size not in ("16", "32"):
             raise ValueError(f"{VARIABLE}={size!r} must be 16, 32 or unset")
