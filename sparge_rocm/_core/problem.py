@@ -66,9 +66,6 @@ class BlockProblem(NamedTuple):
             _kv_layouts(k, v, key_mask),
         )
 
-    def with_unit_strides(self) -> "BlockProblem":
-        return _with_unit_strides(self, 4)
-
     def heads_first(self, result: torch.Tensor) -> torch.Tensor:
         """out or a gradient as a [B, H, S, D] view."""
         return result.transpose(1, 2) if self.bshd else result
@@ -197,12 +194,6 @@ class GatherProblem(NamedTuple):
             self.v_is_k,
         )
 
-    def with_unit_strides(self) -> "GatherProblem":
-        problem, index = _with_unit_strides(self, 5), self.key_index
-        if index.indices.stride()[-1] == 1:
-            return problem
-        return problem._replace(key_index=index._replace(indices=with_unit_stride(index.indices)))
-
     def heads_first(self, result: torch.Tensor) -> torch.Tensor:
         """A result as a [B, H, S, ...] view."""
         return result.transpose(1, 2) if self.bshd else result
@@ -301,7 +292,9 @@ def with_unit_stride(x: torch.Tensor) -> torch.Tensor:
 _Problem = TypeVar("_Problem", BlockProblem, GatherProblem)
 
 
-def _with_unit_strides(problem: _Problem, operands: int) -> _Problem:
+def with_unit_strides(problem: _Problem) -> _Problem:
+    """Applies `with_unit_stride` to the tensors before the problem's pattern."""
+    operands = 4 if isinstance(problem, BlockProblem) else 5
     leading: Any = problem[:operands]
     for x in leading:
         if x is not None and x.stride()[-1] != 1:  # faster than stride(-1), which parses

@@ -7,7 +7,7 @@ import torch
 
 from sparge_rocm._core.block_mask import count_visible, hide_unseen_keys
 from sparge_rocm._core.options import Options
-from sparge_rocm._core.problem import BlockProblem, Grads
+from sparge_rocm._core.problem import BlockProblem, Grads, with_unit_strides
 from sparge_rocm._core.workspace import share_memory, used_part, within_reach
 from sparge_rocm._ops.library import (
     as_kernels_read,
@@ -32,7 +32,7 @@ def forward_problem(problem: BlockProblem) -> BlockProblem:
     if problem.kv_to_q is not None:
         q_to_kv = problem.q_to_kv if problem.block_mask is None else None
         problem = BlockProblem(*problem[:7], q_to_kv)
-    return hide_unseen_keys(problem).with_unit_strides()
+    return with_unit_strides(hide_unseen_keys(problem))
 
 
 def require_exact(options: Options) -> None:
@@ -142,7 +142,7 @@ def _backward(problem: BlockProblem) -> list[torch.Tensor]:
     assert problem.grads is not None
     problem = problem._replace(options=options, grads=as_kernels_read(problem.grads))
     dispatch.run(
-        "block_bwd", _without_empty_rows(hide_unseen_keys(problem)).with_unit_strides(), gradients
+        "block_bwd", with_unit_strides(_without_empty_rows(hide_unseen_keys(problem))), gradients
     )
     return gradients
 

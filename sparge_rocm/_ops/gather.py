@@ -6,7 +6,7 @@ import torch
 
 from sparge_rocm._core.key_index import KeyIndex
 from sparge_rocm._core.options import GatherOptions
-from sparge_rocm._core.problem import GatherProblem, Grads
+from sparge_rocm._core.problem import GatherProblem, Grads, with_unit_stride, with_unit_strides
 from sparge_rocm._ops.library import (
     as_kernels_read,
     define_backward_op,
@@ -64,7 +64,12 @@ def _empty_results(problem: GatherProblem) -> Tensors:
 def _kernel_problem(problem: GatherProblem) -> GatherProblem:
     if problem.q_pe is not None and not problem.q_pe.shape[3]:
         problem = problem._replace(q_pe=None, k_pe=None)
-    return problem.with_unit_strides()
+    index = problem.key_index
+    if index.indices.stride()[-1] != 1:
+        problem = problem._replace(
+            key_index=index._replace(indices=with_unit_stride(index.indices))
+        )
+    return with_unit_strides(problem)
 
 
 def _attend(problem: GatherProblem) -> Tensors:

@@ -1,4 +1,4 @@
-"""The attention kernels' modelled cycles, at d = 128 over 8192 keys unless a test says otherwise."""
+"""The attention kernels' modelled cycles, at d = 128 over 8192 keys unless a test differs."""
 
 from dataclasses import replace
 
