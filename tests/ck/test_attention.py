@@ -90,6 +90,11 @@ def test_no_scratch_and_two_waves_per_simd(spec):
     assert kernel.occupancy() >= 2
 
 
+@each(FILLING[:3])
+def test_gfx950_builds_without_scratch(spec):
+    assert CodeObject.parse(build(spec, "gfx950")).kernel().scratch_bytes == 0
+
+
 def test_the_covering_set_has_every_pair_of_choices():
     def pairs(specs):
         fields = (dataclasses.asdict(spec).items() for spec in specs)

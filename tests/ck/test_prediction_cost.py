@@ -44,10 +44,14 @@ def test_the_mean_predictor_adds_a_small_share_of_dense_attention(rule, share):
     assert share_of_launches(SpargeConfig(predictor="mean", fill=False, **rule)) <= share
 
 
-@pytest.mark.parametrize("filters", [("dtype=fp16", "head_dim=64"), ("dtype=bf16", "head_dim=128")])
-def test_prediction_uses_no_scratch_and_only_the_probe_and_the_row_order_use_lds(filters):
+@pytest.mark.parametrize(
+    ("arch", "dtype", "dim"),
+    [("gfx942", "fp16", 64), ("gfx942", "bf16", 128), ("gfx950", "bf16", 128)],
+)
+def test_prediction_uses_no_scratch_and_only_the_probe_and_the_row_order_use_lds(arch, dtype, dim):
+    filters = [f"dtype={dtype}", f"head_dim={dim}"]
     specs = list(set(_catalog.select(filters)).intersection(_prediction.instances()))
-    kernels = [CodeObject.parse(code).kernel() for code in _build.build_all(specs)]
+    kernels = [CodeObject.parse(code).kernel() for code in _build.build_all(specs, arch)]
     assert kernels
     assert [kernel.name for kernel in kernels if kernel.scratch_bytes] == []
     with_lds = {kernel.name.split("_")[1] for kernel in kernels if kernel.lds_bytes}
