@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
 
-from sparge_rocm._core import checks
+from sparge_rocm._core import causal_bias, checks
 from sparge_rocm._core.checks import Threshold
 from sparge_rocm._core.config import SpargeConfig, check_threshold, default_cdf, require_one_rule
 from sparge_rocm._core.options import UNBOUNDED, Options
@@ -67,7 +68,10 @@ def parse(
     if layout == "bshd":
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), None if v is None else v.transpose(1, 2)
     key_mask = general_mask = block_mask = element_masks = tile_size = None
-    if attn_mask is not None:
+    if type(attn_mask) not in (NoneType, torch.Tensor) and causal_bias.is_causal_bias(attn_mask):
+        causal_bias.check(attn_mask, q.shape[2], k.shape[2], is_causal, align)
+        is_causal, align = True, causal_bias.alignment(attn_mask)
+    elif attn_mask is not None:
         key_mask, general_mask = _split_mask(attn_mask, q, k)
     if pattern is not None:
         _check_pattern(pattern, topk, cdf)

@@ -146,7 +146,8 @@ def _read(
     chosen: BlockPattern | None = None,
     **options: Any,
 ) -> _Call:
-    if parse(q, k, v, attn_mask, is_causal=is_causal, **options).general_mask is not None:
+    problem = parse(q, k, v, attn_mask, is_causal=is_causal, **options).problem
+    if attn_mask is not None and problem.key_mask is None:
         raise NotImplementedError("attn_mask must be key padding: a bool [B, 1, 1, Sk] mask")
     if options.get("layout") == "bshd":
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), None if v is None else v.transpose(1, 2)

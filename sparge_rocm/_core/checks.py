@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from sparge_rocm._core.causal_bias import is_causal_bias
+
 Threshold = float | Sequence[float] | torch.Tensor
 """A number, or one number per query head."""
 
@@ -68,9 +70,8 @@ def autocast(*operands: Any) -> tuple[Any, ...]:
         return operands
     dtype, cast = torch.get_autocast_dtype(device), []
     for x in operands:
-        cast.append(
-            x.to(dtype) if isinstance(x, torch.Tensor) and x.dtype in _AUTOCAST_DTYPES else x
-        )
+        is_float = isinstance(x, torch.Tensor) and x.dtype in _AUTOCAST_DTYPES
+        cast.append(x.to(dtype) if is_float and x.dtype != dtype and not is_causal_bias(x) else x)
     return tuple(cast)
 
 

@@ -3,6 +3,7 @@
 import torch
 
 from sparge_rocm._core import checks
+from sparge_rocm._core.causal_bias import is_causal_bias
 from sparge_rocm._core.checks import Threshold
 from sparge_rocm._core.config import SpargeConfig
 from sparge_rocm._core.util import cdiv
@@ -44,7 +45,7 @@ def spas_sage2_attn_meansim_topk_cuda(
         pvthreshd,
         smooth_k=smooth_k,
         attention_sink=attention_sink,
-        is_causal=is_causal,
+        is_causal=is_causal_bias(attn_mask) or is_causal,
     )
     tensors = _translate.operands(q, k, v)
     return _translate.attend(

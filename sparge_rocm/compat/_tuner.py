@@ -12,6 +12,7 @@ from sparge_rocm._calibration import search
 from sparge_rocm._calibration.budget import Budget
 from sparge_rocm._calibration.sample import Sample
 from sparge_rocm._core import checks
+from sparge_rocm._core.causal_bias import is_causal_bias
 from sparge_rocm._core.config import SpargeConfig
 from sparge_rocm.compat import _translate
 from sparge_rocm.compat._translate import PV_OFF, Result
@@ -114,6 +115,7 @@ class SparseAttentionMeansim(torch.nn.Module):
         checks.flag("tune_mode", tune_mode)
         tensors, layout = _translate.operands(q, k, v), _translate.layout(tensor_layout)
         arguments = {"attn_mask": mask, "is_causal": is_causal, "scale": scale, "layout": layout}
+        is_causal = is_causal_bias(mask) or is_causal
         if tune_mode or os.environ.get("TUNE_MODE"):
             base = _config(-1.0, 1.0, PV_OFF, smooth_k, is_causal)
             self._tune(tensors, base, arguments)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from sparge_rocm._core import checks
+from sparge_rocm._core import causal_bias, checks
 from sparge_rocm._core.torch_internals import SET_GRAD_ENABLED, backward_pass, function_modes
 from sparge_rocm._core.util import warn_once
 from sparge_rocm.integrations import _recompute
@@ -210,11 +210,9 @@ def _by_path(model: torch.nn.Module, layers: Layers) -> dict[str, torch.nn.Modul
 def _run(call: Call, layer: Layer) -> torch.Tensor:
     q, k, v, mask = call[:4]
     causal, align = call.is_causal, "top_left"
-    if type(mask).__name__ == "CausalBias" and not causal:  # importing it would load the compiler
-        bias: Any = mask
-        if (bias.seq_len_q, bias.seq_len_kv) == (q.shape[-2], k.shape[-2]):
-            mask, causal = None, True
-            align = "bottom_right" if bias.variant.name == "LOWER_RIGHT" else "top_left"
+    is_bias = causal_bias.is_causal_bias(mask)
+    if is_bias and not causal and causal_bias.fits(mask, q.shape[-2], k.shape[-2]):
+        mask, causal, align = None, True, causal_bias.alignment(mask)
     if not all(x is None or _is_plain(x) for x in (q, k, v, mask)):
         warn_once("calls with nested tensors or tensor subclasses run dense")
         layer.ran_dense()
