@@ -19,7 +19,7 @@ from sparge_rocm.emulator._device import Controls, emulate_with
 def causal_assembly(tokens):
     """All its workgroups are equally long."""
     inputs = random_qkv(tokens, dim=HEAD_DIM, dtype=torch.bfloat16)
-    with emulate_with(Controls(lambda *_: [0], timed=lambda _: True)) as gpu:
+    with emulate_with(Controls(workgroups=lambda *_: [0], timed=lambda _: True)) as gpu:
         amd_assembly(gpu, "fwd_hd128_bf16_causal_rtna", *inputs)
     return gpu.launches[0].timing
 
