@@ -73,6 +73,10 @@ void bind_arguments(py::module_& module) {
     py::class_<View>(module, "View").def(py::init(&make_view), "strides"_a);
     py::class_<Threshold>(module, "Threshold")
         .def(py::init<Address, float>(), "table"_a = 0, "value"_a = 0.0f);
+    py::enum_<sparge::Rule>(module, "Rule")
+        .value("topk", sparge::Rule::topk)
+        .value("cdf", sparge::Rule::cdf)
+        .value("recall", sparge::Rule::recall);
     py::class_<Arguments>(module, "Arguments")
         .def(py::init())
         .def_readwrite("q", &Arguments::q)
@@ -85,7 +89,7 @@ void bind_arguments(py::module_& module) {
         .def_readwrite("scale", &Arguments::scale)
         .def_readwrite("mean_query_scale", &Arguments::mean_query_scale)
         .def_readwrite("causal", &Arguments::causal)
-        .def_readwrite("use_cdf", &Arguments::use_cdf)
+        .def_readwrite("rule", &Arguments::rule)
         .def_readwrite("attention_sink", &Arguments::attention_sink)
         .def_readwrite("keep_diagonal", &Arguments::keep_diagonal)
         .def_readwrite("round_up", &Arguments::round_up)

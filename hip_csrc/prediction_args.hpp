@@ -115,6 +115,11 @@ constexpr int32_t kProbeRows = 4;     // evenly spaced queries of each Q block
 constexpr int32_t kProbedBlocks = 32; // Q blocks to a workgroup
 constexpr int32_t kProbeThreads = attention_threads(kProbeRows * kProbedBlocks);
 
+constexpr int32_t probing_query(int32_t block, int32_t probe, int32_t block_m, int32_t seq_q) {
+    const int32_t query = block * block_m + (2 * probe + 1) * block_m / (2 * kProbeRows);
+    return query < seq_q ? query : seq_q - 1;
+}
+
 // For each probing query, the natural log-sum-exp of its scores in one tile. It is NaN if the
 // score of any real key is not finite, even one outside the window.
 struct alignas(16) ProbeLse {
@@ -140,13 +145,17 @@ struct BlockMask {
     int64_t column_stride;
 };
 
+enum class Rule : int32_t { topk, cdf, recall };
+
+constexpr float kFlat = 0.9f; // as FLAT in sparge_rocm/_core/options.py
+
 // How a row chooses its blocks.
 struct SelectionRule {
     PerHead threshold;
     PerHead sim_threshold;       // negative: every block counts as similar
     const int32_t* dense_tokens; // [dense_spans, 2], the bounds of Python slices
     int32_t dense_spans;
-    int32_t use_cdf; // `threshold` is a CDF rather than a top-k fraction
+    Rule kind; // what `threshold` is
     int32_t attention_sink;
     int32_t keep_diagonal;
     int32_t diagonal;        // query r's diagonal key is r + diagonal
@@ -188,6 +197,10 @@ struct BlockMapArgs {
     int32_t fills; // whether to mark the dropped blocks that the window does not cut as kFilled
 
     uint32_t* kept; // [B, Hq, Nq], the number of kept blocks; may be null
+
+    // For Rule::recall, as GroupsArgs has them.
+    const void* group_k;
+    const float* group_biases;
 };
 
 constexpr int32_t kRowOrderThreads = 16 * kWaveSize;
@@ -218,7 +231,7 @@ static_assert(offsetof(VScaleArgs, blocks_k) == 16 && sizeof(VScaleArgs) == 24);
 static_assert(offsetof(KMeanArgs, heads_k) == 24 && sizeof(KMeanArgs) == 40);
 static_assert(offsetof(SelectionRule, dense_spans) == 40 && sizeof(SelectionRule) == 72);
 static_assert(offsetof(BlockMapArgs, rule) == 72 && offsetof(BlockMapArgs, scores) == 176);
-static_assert(offsetof(BlockMapArgs, heads_q) == 240 && sizeof(BlockMapArgs) == 288);
+static_assert(offsetof(BlockMapArgs, heads_q) == 240 && sizeof(BlockMapArgs) == 304);
 static_assert(offsetof(MeanQueryArgs, group_heads) == 40 && sizeof(MeanQueryArgs) == 56);
 static_assert(offsetof(GroupsArgs, heads_k) == 112 && sizeof(GroupsArgs) == 128);
 static_assert(offsetof(ProbeArgs, block_m) == 392 && sizeof(ProbeArgs) == 400);

@@ -42,6 +42,11 @@ class View:
 class Threshold:
     def __init__(self, table: int = 0, value: float = 0.0) -> None: ...
 
+class Rule:
+    topk: Rule
+    cdf: Rule
+    recall: Rule
+
 class Arguments:
     q: View
     k: View
@@ -53,7 +58,7 @@ class Arguments:
     scale: float
     mean_query_scale: float
     causal: bool
-    use_cdf: bool
+    rule: Rule
     attention_sink: bool
     keep_diagonal: bool
     round_up: bool

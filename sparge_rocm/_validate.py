@@ -3,13 +3,20 @@
 import functools
 from collections.abc import Sequence
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from sparge_rocm._core import causal_bias, checks
 from sparge_rocm._core.checks import Threshold
-from sparge_rocm._core.config import SpargeConfig, check_threshold, default_cdf, require_one_rule
+from sparge_rocm._core.config import (
+    DEFAULT_RECALL,
+    SpargeConfig,
+    check_threshold,
+    default_cdf,
+    require_one_rule,
+    rule_of,
+)
 from sparge_rocm._core.options import UNBOUNDED, Options
 from sparge_rocm._core.problem import BlockProblem
 from sparge_rocm._patterns.block_pattern import BlockPattern
@@ -23,6 +30,10 @@ _INT32_MAX = 2**31 - 1
 # The length below which the default config runs dense, as measured in docs/results/benchmarks.md.
 _BREAK_EVEN_CPU = 4096
 _BREAK_EVEN_GPU = 8192
+
+# The length from which `regroup=None` regroups, as measured on the same page. It is one for all
+# devices, so that thresholds calibrated on one hold on another.
+_REGROUP_FROM = 6144
 
 
 class Request(NamedTuple):
@@ -61,13 +72,14 @@ def parse(
     backend: str = "auto",
     workspace: torch.Tensor | None = None,
     return_lse: bool = False,
+    fill: bool = False,
 ) -> Request:
     """Without a V, the problem only predicts."""
     checks.choice("layout", layout, ("bhsd", "bshd"))
     checks.operands(q, k, v, layout, enable_gqa is not False)
     if layout == "bshd":
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), None if v is None else v.transpose(1, 2)
-    key_mask = general_mask = block_mask = element_masks = tile_size = None
+    key_mask = general_mask = block_mask = element_masks = tile_size = orders = None
     if type(attn_mask) not in (NoneType, torch.Tensor) and causal_bias.is_causal_bias(attn_mask):
         causal_bias.check(attn_mask, q.shape[2], k.shape[2], is_causal, align)
         is_causal, align = True, causal_bias.alignment(attn_mask)
@@ -77,7 +89,12 @@ def parse(
         _check_pattern(pattern, topk, cdf)
         tile_size = pattern._tile_for(config)
         block_mask = pattern._table_for(q, k, tile_size)
-        element_masks = pattern._masks_for(q)
+        element_masks, orders = pattern._masks_for(q), pattern._orders
+        if element_masks is not None and fill is True:
+            raise NotImplementedError(
+                "fill=True stands in for whole blocks, but pattern has a mask_mod or finer blocks, "
+                "whose hidden keys would come back; leave fill out"
+            )
     if workspace is not None:
         _check_workspace(workspace, q)
 
@@ -85,9 +102,13 @@ def parse(
     left, right = (UNBOUNDED, UNBOUNDED) if window is None else _window(window)
     if isinstance(topk, list | tuple) or isinstance(cdf, list | tuple):
         topk, cdf = _Floats.of(topk), _Floats.of(cdf)
+    is_long = False  # set by a branch, since under torch.compile a comparison is symbolic
+    if v is not None and seq_q >= _REGROUP_FROM and k.shape[2] >= _REGROUP_FROM:
+        is_long = True
     settings: tuple[Any, ...] = (
         *(dropout_p, is_causal, scale, enable_gqa, topk, cdf, config, left, right, align, backend),
-        *(return_lse, heads, head_dim, q.is_cpu, *(tile_size or ())),
+        *(return_lse, fill, heads, head_dim, q.is_cpu, is_long, orders is not None),
+        *(tile_size or ()),
     )
     repeatable = not torch.compiler.is_compiling() and _IMMUTABLE.issuperset(map(type, settings))
     options, sign, min_tokens, dropout_p = (_recall if repeatable else _read_settings)(*settings)
@@ -100,7 +121,13 @@ def parse(
         block_mask,
         keeping_all(options) if too_short else options,
         layout == "bshd",
+        orders=orders,
     )
+    if orders is not None and key_mask is not None and len(options.pv_threshold) > 1:
+        raise NotImplementedError(
+            "pv_threshold has a value for each head, which a regrouped pattern under key padding "
+            "cannot honour; give one number"
+        )
     return Request(problem, general_mask, dropout_p, too_short, pattern, element_masks, return_lse)
 
 
@@ -110,7 +137,8 @@ def keeping_all(options: Options) -> Options:
         predictor="mean",
         fill=False,
         round_up=False,
-        use_cdf=False,
+        rule="topk",
+        regroup=False,
         threshold=(1.0,),
         pv_skip="none",
         quant="none",
@@ -134,14 +162,18 @@ def _read_settings(
     align: str,
     backend: str,
     return_lse: bool,
+    fill: bool,
     heads: int,
     head_dim: int,
     on_cpu: bool,
+    is_long: bool,
+    has_orders: bool,
     *pattern_tile: int,
 ) -> tuple[Options, int, int, float]:
     """The options, the scale's sign, min_tokens and dropout_p."""
     checks.choice("align", align, ("top_left", "bottom_right"))
     checks.settings(backend, is_causal=is_causal, enable_gqa=enable_gqa, return_lse=return_lse)
+    checks.flag("fill", fill)
     dropout_p = checks.number("dropout_p", dropout_p, 0.0, 1.0)
     config = _DEFAULT_CONFIG if config is None else config
     if not isinstance(config, SpargeConfig):
@@ -149,7 +181,18 @@ def _read_settings(
     scale, sign = checks.split_scale(scale, head_dim)
     right, predicts = 0 if is_causal else right, len(pattern_tile) == 0
     block_m, block_n = pattern_tile or (config.block_m, config.block_n)
-    rule, threshold = _rule(topk, cdf, config)
+    if fill and predicts and not config.fill:
+        raise ValueError("fill=True is for pattern=; without one, set SpargeConfig(fill=True)")
+    rule, given = _rule(topk, cdf, config) if predicts else ("cdf", None)
+    threshold = _per_head(rule, default_cdf(right == 0) if given is None else given, heads)
+    windowed = left != UNBOUNDED or right != UNBOUNDED
+    probes_and_fills = predicts and config.predictor == "probe" and config.fill
+    pays = is_long and probes_and_fills and not windowed and min(threshold) < 1
+    regroup = (pays if config.regroup is None else config.regroup) if predicts else has_orders
+    if regroup and probes_and_fills and given is None:
+        rule, threshold = "recall", (DEFAULT_RECALL,)
+    if windowed and (regroup or rule == "recall"):
+        _refuse_window("a regrouped pattern" if has_orders else "regroup=True" if regroup else rule)
     similarity = -1.0 if config.sim_threshold is None else config.sim_threshold
     options = Options(
         backend=backend,
@@ -160,12 +203,10 @@ def _read_settings(
         is_part=False,
         shift=0,
         predictor=config.predictor,
-        fill=config.fill and predicts,
-        round_up=threshold is None and config.predictor == "probe" and predicts,
-        use_cdf=rule == "cdf",
-        threshold=_per_head(
-            rule, default_cdf(right == 0) if threshold is None else threshold, heads
-        ),
+        fill=config.fill if predicts else fill,
+        round_up=given is None and config.predictor == "probe" and predicts,
+        rule=rule,
+        threshold=threshold,
         sim_threshold=_per_head("sim_threshold", similarity, heads),
         smooth_k=config.smooth_k,
         attention_sink=config.attention_sink,
@@ -179,11 +220,19 @@ def _read_settings(
         quant=config.quant,
         softcap=0.0,
         deterministic=False,
+        regroup=regroup,
     )
     min_tokens = config.min_tokens
     if min_tokens is None:
-        min_tokens = break_even(on_cpu) if threshold is None else 0
+        min_tokens = break_even(on_cpu) if given is None else 0
     return options, sign, min_tokens if predicts else 0, dropout_p
+
+
+def _refuse_window(setting: str) -> NoReturn:
+    raise NotImplementedError(
+        f"{setting} cannot go with is_causal or window, which act on the tokens' own order; "
+        "use topk or cdf, and leave regroup as None"
+    )
 
 
 class _Floats(tuple[float, ...]):
@@ -260,7 +309,8 @@ def _rule(
         return "topk", check_threshold("topk", topk)
     if cdf is not None:
         return "cdf", check_threshold("cdf", cdf)
-    return ("cdf", config.cdf) if config.topk is None else ("topk", config.topk)
+    rule = rule_of(config) or "cdf"
+    return rule, getattr(config, rule)
 
 
 def _per_head(name: str, value: Threshold, heads: int) -> tuple[float, ...]:

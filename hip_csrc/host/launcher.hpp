@@ -72,7 +72,7 @@ public:
     void groups(const Kernel& kernel) const {
         GroupsArgs args{};
         args.k = call_.k.operand();
-        args.v = call_.v.operand();
+        args.v = (call_.v.address ? call_.v : call_.k).operand(); // prediction needs K alone
         args.key_bits = buffers_.key_bits;
         args.mean_query = buffers_.mean_query;
         args.centre = buffers_.k_centre;
@@ -148,6 +148,8 @@ public:
         args.block_m = problem_.block_m;
         args.fills = problem_.fills;
         args.kept = buffers_.kept;
+        args.group_k = buffers_.group_k;
+        args.group_biases = buffers_.group_biases;
         launch_waves(kernel, args, problem_.map_rows());
     }
 
@@ -248,7 +250,7 @@ private:
         rule.sim_threshold = call_.sim_threshold.per_head();
         rule.dense_tokens = pointer<const int32_t>(call_.dense_tokens);
         rule.dense_spans = call_.dense_spans;
-        rule.use_cdf = call_.use_cdf;
+        rule.kind = call_.rule;
         rule.attention_sink = call_.attention_sink;
         rule.keep_diagonal = call_.keep_diagonal;
         rule.diagonal = call_.diagonal;

@@ -80,7 +80,7 @@ struct Arguments {
     int32_t diagonal = 0;
     bool causal = false;
 
-    bool use_cdf = false;
+    Rule rule = Rule::topk;
     bool attention_sink = false;
     bool keep_diagonal = false;
     bool round_up = false;

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from sparge_rocm._api import dense
-from sparge_rocm._core import checks
+from sparge_rocm._core import checks, regrouping
 from sparge_rocm._core.checks import Threshold
 from sparge_rocm._core.config import SpargeConfig
 from sparge_rocm._core.problem import BlockProblem
@@ -39,6 +39,7 @@ def attn(
     backend: str = "auto",
     workspace: torch.Tensor | None = None,
     return_lse: bool = False,
+    fill: bool = False,
 ) -> Result:
     """Attention that skips the blocks predicted not to matter.
 
@@ -57,11 +58,13 @@ def attn(
         backend: "ck", "triton", "torch", or "auto" for the first that supports the call.
         workspace: A uint8 vector of `workspace_size(...)` bytes, to use in place of allocating.
         return_lse: Also return the natural log-sum-exp of each row, as fp32 [B, Hq, Sq].
+        fill: Let pooled keys and values stand in for the blocks that `pattern` drops.
 
     Returns:
         A contiguous tensor in q's dtype and layout. A row that sees no key is 0, with lse = -inf.
     """
     plain = attn_mask is None and window is None and pattern is None and workspace is None
+    plain = plain and fill is False
     if plain and topk is None and cdf is None and config is None:
         settings = (dropout_p, enable_gqa, align, backend, return_lse)
         if settings == (0, True, "top_left", "auto", False):
@@ -98,6 +101,7 @@ def attn(
         backend=backend,
         workspace=workspace,
         return_lse=return_lse,
+        fill=fill,
     )
     if request.by_sdpa:
         out = dense.attend(request)
@@ -125,7 +129,7 @@ def predict(
     layout: str = "bhsd",
     backend: str = "auto",
 ) -> BlockPattern:
-    """The blocks that `attn` keeps with the same arguments.
+    """The blocks that `attn` keeps with the same arguments, but `regroup=None` counts as False.
 
     To attend over them, give `attn` the pattern together with the same masks.
     """
@@ -152,12 +156,22 @@ def predict(
             f"attn_mask is {request.general_mask.dtype} {tuple(request.general_mask.shape)}; "
             "predict takes only key padding, a bool [B, 1, 1, Sk] mask"
         )
-    problem, options = request.problem, request.problem.options
+    return _pattern_of(request.problem)
+
+
+def used_pattern(*arguments: Any, **options: Any) -> BlockPattern:
+    """The blocks that `attn` predicts for these arguments, regrouped wherever it regroups."""
+    problem = prepare(*arguments, **options).problem
+    return _pattern_of(problem._replace(q=problem.q.detach(), k=problem.k.detach(), v=None))
+
+
+def _pattern_of(problem: BlockProblem) -> BlockPattern:
+    problem, options = block.with_orders(problem), problem.options
     block_mask, visible = block.predict(problem)
     lengths = problem.seq_q, problem.seq_k
     predicted_under = problem.window if options.has_window else None
     block_size = options.block_m, options.block_n
-    return BlockPattern(block_mask, block_size, lengths, visible, predicted_under)
+    return BlockPattern(block_mask, block_size, lengths, visible, predicted_under, problem.orders)
 
 
 def workspace_size(*arguments: Any, **options: Any) -> int:
@@ -204,11 +218,26 @@ def execute(
     q, k, v = problem[:3]
     assert v is not None
     records = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    if request.element_masks is not None or (records and not problem.options.approximations):
+    trains = records and not problem.options.approximations
+    if trains and problem.options.regroup:
+        return _train_regrouped(request)
+    if request.element_masks is not None or trains:
         problem = with_luts(request)
     if workspace is None or records:
         return block.attn(problem)
     return block.attn_with_workspace(block.WithWorkspace(workspace, problem))
+
+
+def _train_regrouped(request: Request) -> tuple[torch.Tensor, torch.Tensor]:
+    """With copies that autograd follows. It takes the orders as given."""
+    problem = block.with_orders(request.problem)
+    if (orders := problem.orders) is None:  # the call is empty
+        return execute(request.with_problem(options=regrouping.within_blocks(problem.options)))
+    results = execute(request._replace(problem=regrouping.regrouped(problem), pattern=None))
+    out, lse = (
+        regrouping.put_back(x.reshape(*orders.q.shape, *x.shape[3:]), orders.q) for x in results
+    )
+    return problem.heads_first(out).contiguous(), lse
 
 
 def with_luts(request: Request) -> BlockProblem:

@@ -13,7 +13,7 @@ from sparge_rocm._core.config import SpargeConfig
 from sparge_rocm._core.files import write_files
 
 _FORMAT = "sparge_rocm configs"
-_VERSION = 1
+_VERSION = 2
 _HEADER = ("format", "version", "layers")
 # A file holds every field, so that it means the same whatever the defaults become. A new field
 # needs a new version, and a value to give it in older files.
@@ -34,7 +34,11 @@ _FIELDS = (
     "pv_skip",
     "pv_threshold",
     "quant",
+    "recall",
+    "regroup",
 )
+# Version 1's thresholds were calibrated on tokens in their own order.
+_SINCE_VERSION_2 = {"recall": None, "regroup": False}
 _INFINITY = "inf"  # JSON has no number for it
 
 FilePath = str | os.PathLike[str]
@@ -58,7 +62,8 @@ def load_configs(path: FilePath) -> dict[str, SpargeConfig]:
     """Read {layer name: config}. A damaged, mistyped or newer file raises `ValueError`."""
     data = _path(path).read_bytes()
     try:
-        return {name: _config(name, fields) for name, fields in _layers(_parse(data)).items()}
+        version, layers = _contents(_parse(data))
+        return {name: _config(name, fields, version) for name, fields in layers.items()}
     except ValueError as error:
         raise ValueError(f"Cannot load configs from {path}: {error}") from None
 
@@ -124,7 +129,8 @@ def _without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return result
 
 
-def _layers(document: object) -> dict[str, object]:
+def _contents(document: object) -> tuple[int, dict[str, object]]:
+    """The format's version, and the layers."""
     if not isinstance(document, dict) or "format" not in document:
         raise ValueError(f'it lacks "format": "{_FORMAT}", which save_configs writes at the top')
     if document["format"] != _FORMAT:
@@ -133,7 +139,7 @@ def _layers(document: object) -> dict[str, object]:
     version = document.get("version")
     if not checks.is_integer(version) or document["version"] < 1:
         raise ValueError(
-            f'its "version" is {json.dumps(version)}; it must be the number {_VERSION}'
+            f'its "version" is {json.dumps(version)}; it must be a number from 1 to {_VERSION}'
         )
     if document["version"] > _VERSION:
         raise ValueError(
@@ -141,12 +147,19 @@ def _layers(document: object) -> dict[str, object]:
             "that this release reads; upgrade sparge_rocm"
         )
     _require_keys("the file", document, _HEADER)
-    return _object('"layers"', document["layers"])
+    return document["version"], _object('"layers"', document["layers"])
 
 
-def _config(name: str, saved: object) -> SpargeConfig:
+def _config(name: str, saved: object, version: int) -> SpargeConfig:
     subject = f"layer {name!r}"
     fields = _object(subject, saved)
+    if version == 1:
+        if newer := [key for key in _SINCE_VERSION_2 if key in fields]:
+            raise ValueError(
+                f'{subject} has {newer[0]!r}, but the file\'s "version" is 1; make that 2, and give '
+                f"every layer {' and '.join(_SINCE_VERSION_2)}"
+            )
+        fields |= _SINCE_VERSION_2
     _require_keys(subject, fields, _FIELDS)
     fields["pv_threshold"] = _substitute(fields["pv_threshold"], _INFINITY, math.inf)
     try:

@@ -8,8 +8,8 @@ import torch
 
 from sparge_rocm._api.attn import attn
 from sparge_rocm._calibration.budget import row_quantiles
-from sparge_rocm._core import checks
-from sparge_rocm._core.config import SpargeConfig
+from sparge_rocm._core import checks, regrouping
+from sparge_rocm._core.config import RULES, SpargeConfig, with_rule
 from sparge_rocm._core.options import PV_SKIP_OFF
 from sparge_rocm._ops import block
 from sparge_rocm._validate import parse
@@ -55,10 +55,15 @@ class Sample:
             raise ValueError(
                 f"q is {tuple(q.shape)} and k is {tuple(k.shape)}; neither may be empty"
             )
-        self._problem = block.forward_problem(request.problem._replace(bshd=False))
+        problem = block.with_orders(request.problem._replace(bshd=False))
+        self._orders = problem.orders
+        self._problem = block.forward_problem(
+            problem if problem.orders is None else regrouping.regrouped(problem)
+        )
         self.heads = self._problem.heads_q
+        exact = with_rule(config, "cdf", 1.0)
         self.dense = self._attn(
-            replace(config, topk=None, cdf=1.0, fill=False, pv_skip="none", quant="none")
+            replace(exact, fill=False, regroup=False, pv_skip="none", quant="none")
         )
         self._size = _sum_per_head(self.dense)
         if not self._size.isfinite().all():
@@ -77,7 +82,7 @@ class Sample:
     def errors_over(
         self, block_mask: torch.Tensor, pv_thresholds: list[float] | None = None
     ) -> torch.Tensor:
-        """Unlike `attn` with a pattern, this fills in if the config does."""
+        """It fills in if the config does."""
         problem = self._problem
         if pv_thresholds is None:
             options = problem.options._replace(pv_skip="none")
@@ -86,7 +91,7 @@ class Sample:
                 pv_threshold=tuple(min(value, 2 * PV_SKIP_OFF) for value in pv_thresholds)
             )
         out, _ = block.attn(problem._replace(block_mask=block_mask, options=options))
-        return self._errors(out)
+        return self._errors(regrouping.put_back(out, self._orders.q) if self._orders else out)
 
     def errors_with(self, config: SpargeConfig) -> torch.Tensor:
         return self._errors(self._attn(config))
@@ -137,7 +142,7 @@ def read_samples(
 
 def _check_arguments(arguments: Mapping[str, Any]) -> None:
     for name in arguments:
-        if name in ("topk", "cdf"):
+        if name in RULES:
             raise TypeError(
                 f"{name}={arguments[name]!r} is what calibrate finds; "
                 f"choose that rule with config=SpargeConfig({name}=1)"

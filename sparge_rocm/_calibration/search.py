@@ -9,14 +9,16 @@ import torch
 
 from sparge_rocm._calibration.budget import ROW_QUANTILE, Budget
 from sparge_rocm._calibration.sample import Sample, Tensors, read_samples
-from sparge_rocm._core.config import SpargeConfig
+from sparge_rocm._core.config import SpargeConfig, rule_of, with_rule
 from sparge_rocm._core.util import warn_once
 
 # A ladder holds a threshold's values from the most approximate up to the exact one. A head's
-# *rung* is its index in it. The mass that cdf drops runs through all numbers of two digits.
+# *rung* is its index in it. The mass that a rule drops runs through all numbers of two digits.
 _DROPPED = (digits / 10**places for places in range(2, 7) for digits in range(99, 9, -1))
+_MASSES = (0.0, *(round(1 - mass, 6) for mass in _DROPPED), 1.0)
 _LADDERS = {
-    "cdf": (0.0, *(round(1 - mass, 6) for mass in _DROPPED), 1.0),
+    "cdf": _MASSES,
+    "recall": _MASSES,
     "topk": tuple(rung / 500 for rung in range(501)),
     "pv_threshold": (*(rung / 2 for rung in range(63)), math.inf),
 }
@@ -55,8 +57,9 @@ def calibrate(
         max_row_l1: A limit on the same ratio for single rows, which a head's sums can hide.
         row_quantile: The share of the rows, in each head of each sample, that must meet
             `max_row_l1`. 1 is all of them.
-        config: All other settings. Its `topk` is calibrated if it has one, and otherwise `cdf`;
-            so is `pv_threshold`, unless `pv_skip` is "none".
+        config: All other settings. Its rule is calibrated if it has one; otherwise `recall` if it
+            probes, fills and has `regroup=True`, and else `cdf`. So is `pv_threshold`, unless
+            `pv_skip` is "none".
         attn_arguments: `attn_mask` (key padding), `is_causal`, `scale`, `enable_gqa`, `window`,
             `align`, `layout` and `backend`, as `attn` will get them.
 
@@ -79,7 +82,8 @@ def fit(
     config = SpargeConfig() if config is None else config
     if not isinstance(config, SpargeConfig):
         raise TypeError(f"config must be a SpargeConfig, not {type(config).__name__}")
-    rule = "cdf" if config.topk is None else "topk"
+    recalls = config.regroup and config.predictor == "probe" and config.fill
+    rule = rule_of(config) or ("recall" if recalls else "cdf")
     # Samples shorter than min_tokens would run dense, and so pass any threshold.
     base = _with(replace(config, min_tokens=0), {rule: 0.5})
     if base.pv_skip != "none":
@@ -134,7 +138,7 @@ def _quantisation_errors(
     """The part of each head's errors that no threshold removes."""
     if base.quant == "none":
         return budget.limits.new_zeros(())
-    errors = _worst(x.errors_with(replace(base, topk=None, cdf=1.0)) for x in samples)
+    errors = _worst(x.errors_with(with_rule(base, "cdf", 1.0)) for x in samples)
     for name, limit, found in zip(budget._fields, budget.limits, errors, strict=False):
         if heads := (found > limit).nonzero()[:, 0].tolist():
             raise ValueError(

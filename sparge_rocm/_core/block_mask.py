@@ -94,7 +94,8 @@ def hide_unseen_keys(problem: BlockProblem) -> BlockProblem:
             reached = problem.q.new_zeros(1, seq_k, dtype=torch.bool)
             reached[:, max(first, 0) : max(stop, 0)] = True
             seen = reached if seen is None else seen & reached
-    if options.quant != "none" and problem.block_mask is not None and not options.fill:
+    in_place = not (options.fill or options.regroup)  # or the blocks' keys count, or lie elsewhere
+    if options.quant != "none" and problem.block_mask is not None and in_place:
         kept = problem.block_mask.any((1, 2)).repeat_interleave(options.block_n, 1)
         seen = kept[:, : problem.seq_k] if seen is None else seen & kept[:, : problem.seq_k]
     if seen is problem.key_mask or seen is None:

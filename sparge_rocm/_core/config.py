@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from sparge_rocm._core import checks
 from sparge_rocm._core.checks import Threshold
@@ -14,11 +14,15 @@ BLOCK_SIZES = (64, 128)
 TALL_BLOCK = (256, 64)
 """The one shape with a longer side."""
 
+RULES = ("topk", "cdf", "recall")
+DEFAULT_RECALL = 0.9
+
 Span = tuple[int | None, int | None]
 
 _RANGES = {
     "topk": (0.0, 1.0),
     "cdf": (0.0, 1.0),
+    "recall": (0.0, 1.0),
     "sim_threshold": (-1.0, 1.0),
     "pv_threshold": (0.0, math.inf),
 }
@@ -38,21 +42,27 @@ class SpargeConfig:
 
     Attributes:
         topk: Keep max(1, floor(topk * visible blocks)) in each row. 1 keeps all.
-        cdf: Keep the fewest blocks whose predicted mass reaches this. 1 keeps all. With neither
-            `topk` nor `cdf`, the rule is cdf=0.94 (0.99 if causal), and under "probe" a row that
-            would keep nearly everything keeps everything.
+        cdf: Keep the fewest blocks whose predicted mass reaches this. 1 keeps all.
+        recall: Keep the blocks where fill would miss most, so that the two together account for
+            this share of the probed mass. 1 keeps all. It needs "probe" and `fill`, and no causal
+            mask or window. With none of the three rules, a call that regroups, probes and fills
+            has recall=0.9, and any other cdf=0.94 (0.99 if causal). Under "probe", a row that
+            would then keep nearly everything keeps everything.
+        regroup: Sort each head's queries and keys by content, so that blocks hold tokens that are
+            alike. None does so in long calls that probe and fill, but not in `predict`. It cannot
+            go with a causal mask or window.
         predictor: "probe" scores a block by the true softmax mass that four of its queries give
             it; "mean" by the product of its mean Q and mean K, as SpargeAttn does.
         fill: Let each dropped block that no mask cuts join the softmax as one pooled key and
-            value for every 32 keys. Calls with a pattern never fill.
+            value for every 32 keys. A call with a pattern reads `attn`'s own `fill` instead.
         sim_threshold: Blocks whose mean cosine self-similarity is at most this are always kept.
         smooth_k: Subtract K's mean before measuring similarity and before quantising.
         attention_sink: Always keep the first key block.
         keep_diagonal: Always keep the blocks on the diagonal and, under a causal mask, the block
-            before them.
+            before them. Regrouped blocks have no diagonal.
         dense_tokens: (start, stop) pairs, read as slices. These rows and columns stay dense.
         min_tokens: A call with fewer queries or keys runs dense. None means the device's
-            break-even, or 0 when `topk`, `cdf` or a pattern was given.
+            break-even, or 0 when a rule or a pattern was given.
         block_m: Queries in a block: 64 or 128, or 256 with block_n=64.
         block_n: Keys in a block: 64 or 128.
         pipeline: Whether a CK kernel walks a list ("vsa") or a map ("jenga"). Results are equal.
@@ -77,9 +87,11 @@ class SpargeConfig:
     pv_skip: Literal["none", "warp", "block"] = "none"
     pv_threshold: Threshold = 20.0
     quant: Literal["none", "int8", "int8_fp8"] = "none"
+    recall: Threshold | None = None
+    regroup: bool | None = None
 
     def __post_init__(self) -> None:
-        require_one_rule(self.topk, self.cdf)
+        require_one_rule(self.topk, self.cdf, self.recall)
         for name in _RANGES:
             value = getattr(self, name)
             if value is not None or name == "pv_threshold":
@@ -92,6 +104,13 @@ class SpargeConfig:
             )
         for name in ("fill", "smooth_k", "attention_sink", "keep_diagonal"):
             checks.flag(name, getattr(self, name))
+        if self.regroup is not None:
+            checks.flag("regroup", self.regroup)
+        if self.recall is not None and not (self.predictor == "probe" and self.fill):
+            raise ValueError(
+                f"recall={self.recall!r} measures what fill misses of the probed mass, but "
+                f"predictor={self.predictor!r} and fill={self.fill}; use topk or cdf"
+            )
         object.__setattr__(self, "dense_tokens", _spans(self.dense_tokens))
         tokens = self.min_tokens
         if tokens is not None and not (checks.is_integer(tokens) and tokens >= 0):
@@ -107,9 +126,24 @@ def check_threshold(name: str, value: object) -> float | tuple[float, ...]:
     return checks.threshold(name, value, *_RANGES[name])
 
 
-def require_one_rule(topk: object, cdf: object) -> None:
-    if topk is not None and cdf is not None:
-        raise ValueError(f"topk={topk!r} and cdf={cdf!r} are two selection rules; give only one")
+def require_one_rule(topk: object, cdf: object, recall: object = None) -> None:
+    rules = zip(RULES, (topk, cdf, recall), strict=True)
+    if len(given := [(name, value) for name, value in rules if value is not None]) > 1:
+        first, second = (f"{name}={value!r}" for name, value in given[:2])
+        raise ValueError(f"{first} and {second} are two selection rules; give only one")
+
+
+def rule_of(config: SpargeConfig) -> str | None:
+    """The name of the selection rule that it states."""
+    for name in RULES:
+        if getattr(config, name) is not None:
+            return name
+    return None
+
+
+def with_rule(config: SpargeConfig, rule: str, threshold: Threshold) -> SpargeConfig:
+    rules: dict[str, Any] = {**dict.fromkeys(RULES), rule: threshold}
+    return replace(config, **rules)
 
 
 def _spans(value: object) -> tuple[Span, ...]:

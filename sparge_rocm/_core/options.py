@@ -19,6 +19,12 @@ MASS_FLOOR = 2.0**-64
 EXACT_ROWS = 128
 """The last queries of a causal sequence decide what comes next, so the probe keeps them exact."""
 
+FLAT = 0.9
+"""Under `recall`, a row is dense if its mass is spread as evenly as over this share of its blocks.
+
+Fill gets the mass of nearly equal scores right, yet loses all that tells their queries apart.
+"""
+
 FILL_GROUP = 32
 """Keys that one pooled key stands in for."""
 
@@ -43,9 +49,9 @@ class Options(NamedTuple):
     is_part: bool
     shift: int
     predictor: str
-    fill: bool  # applies to a given block mask too, but the API turns it off for a user's pattern
+    fill: bool  # applies to a given block mask too
     round_up: bool  # a row that would keep nearly everything keeps everything
-    use_cdf: bool  # `threshold` is a cdf rather than a top-k fraction
+    rule: str  # what `threshold` is: "topk", "cdf" or "recall"
     threshold: tuple[float, ...]
     sim_threshold: tuple[float, ...]  # -1 turns the test off
     smooth_k: bool
@@ -61,6 +67,7 @@ class Options(NamedTuple):
     softcap: float  # 0 is off; only with a given LUT
     deterministic: bool  # of the backward pass
     empty_rows: bool = False  # a LUT's element masks may leave a query without a key
+    regroup: bool = False  # blocks are those of the problem's orders, or of ones to be found
 
     @property
     def has_window(self) -> bool:
@@ -103,7 +110,7 @@ EXACT = Options(
     predictor="mean",
     fill=False,
     round_up=False,
-    use_cdf=False,
+    rule="topk",
     threshold=(1.0,),
     sim_threshold=(-1.0,),
     smooth_k=False,

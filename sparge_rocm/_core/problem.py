@@ -38,10 +38,18 @@ class Grads(NamedTuple):
     d_lse: torch.Tensor
 
 
+class Orders(NamedTuple):
+    """Which token takes each place when a call is regrouped. Both are contiguous int32."""
+
+    q: torch.Tensor  # [B, Hq, Sq]
+    k: torch.Tensor  # [B, Hk, Sk]
+
+
 class BlockProblem(NamedTuple):
     """Attention over blocks: those of `block_mask`, those of `q_to_kv`, or else predicted ones.
 
     Its results are the block mask when it only predicts; out and lse [B, Hq, Sq]; or dq, dk and dv.
+    The steps of a regrouped call give its orders, and its tensors in those orders.
     """
 
     q: torch.Tensor  # [B, Hq, Sq, D], any strides
@@ -54,15 +62,18 @@ class BlockProblem(NamedTuple):
     q_to_kv: BlockLut | None = None  # with the masks already taken into account
     kv_to_q: BlockLut | None = None  # for the backward pass
     grads: Grads | None = None
+    orders: Orders | None = None
 
     def plan_key(self) -> Hashable:
-        q, k, v, key_mask, block_mask, options, bshd, q_to_kv, kv_to_q, grads = self
+        q, k, v, key_mask, block_mask, options, bshd, q_to_kv, kv_to_q, grads, orders = self
         seq_k, block = k.shape[2], options.block_n
+        may_grow = grads is None and not options.regroup
+        tables = *(q_to_kv or ()), *(kv_to_q or ()), *(orders or ())
         return (
             options,
             bshd,
-            (seq_k // block, seq_k % block == 0, seq_k == 1) if grads is None else seq_k,
-            _layouts(q, block_mask, *(q_to_kv or ()), *(kv_to_q or ()), *(grads or ())),
+            (seq_k // block, seq_k % block == 0, seq_k == 1) if may_grow else seq_k,
+            _layouts(q, block_mask, *tables, *(grads or ())),
             _kv_layouts(k, v, key_mask),
         )
 
@@ -141,7 +152,7 @@ class Stages(NamedTuple):
     selects: bool  # some head scores its blocks
     probes: bool  # by the probe rows, rather than by the blocks' means
     tests_similarity: bool
-    fills: bool
+    fills: bool  # or only pools the keys, to predict by `recall`
     int8_qk: bool
     fp8_v: bool
     centres_k: bool
@@ -157,12 +168,27 @@ class Stages(NamedTuple):
             selects=selects,
             probes=selects and options.predictor == "probe",
             tests_similarity=tests_similarity,
-            fills=attends and options.fill and (selects or problem.block_mask is not None),
+            fills=(attends or options.rule == "recall")
+            and options.fill
+            and (selects or problem.block_mask is not None),
             int8_qk=int8_qk,
             fp8_v=attends and options.quant == "int8_fp8",
             # K's mean shifts all of a row's scores alike, so only these two stages notice it.
             centres_k=options.smooth_k and (tests_similarity or int8_qk),
         )
+
+
+class RestoreProblem(NamedTuple):
+    """The contiguous results of a regrouped call. Its own are the same in the caller's order."""
+
+    out: torch.Tensor  # [B, Hq, Sq, Dv]
+    lse: torch.Tensor  # [B, Hq, Sq]
+    order: torch.Tensor  # of the queries
+    options: Options  # only the back end counts
+    bshd: bool
+
+    def plan_key(self) -> Hashable:
+        return self.options.backend, self.bshd, _layouts(self.out, self.lse, self.order)
 
 
 class GatherProblem(NamedTuple):

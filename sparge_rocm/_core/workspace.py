@@ -40,11 +40,21 @@ def spans_of(buffers: Mapping[str, Buffer]) -> dict[str, slice]:
     return spans
 
 
+class Carver:
+    """Lays the buffers out once, for a plan that needs their views in every run."""
+
+    def __init__(self, buffers: Mapping[str, Buffer]) -> None:
+        self._layout = [(name, span, *buffers[name]) for name, span in spans_of(buffers).items()]
+
+    def carve(self, workspace: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {
+            name: workspace[span].view(dtype).view(shape)
+            for name, span, shape, dtype in self._layout
+        }
+
+
 def carve(workspace: torch.Tensor, buffers: Mapping[str, Buffer]) -> dict[str, torch.Tensor]:
-    return {
-        name: workspace[span].view(buffers[name].dtype).view(buffers[name].shape)
-        for name, span in spans_of(buffers).items()
-    }
+    return Carver(buffers).carve(workspace)
 
 
 def used_part(workspace: torch.Tensor, size: int) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The ops over blocks: prediction, attention and its backward pass."""
+"""The ops over blocks: regrouping, prediction, attention and its backward pass."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,7 +7,8 @@ import torch
 
 from sparge_rocm._core.block_mask import count_visible, hide_unseen_keys
 from sparge_rocm._core.options import Options
-from sparge_rocm._core.problem import BlockProblem, Grads, with_unit_strides
+from sparge_rocm._core.problem import BlockProblem, Grads, Orders, with_unit_strides
+from sparge_rocm._core.regrouping import as_sorted
 from sparge_rocm._core.workspace import share_memory, used_part, within_reach
 from sparge_rocm._ops.library import (
     as_kernels_read,
@@ -45,6 +46,26 @@ def require_exact(options: Options) -> None:
         )
 
 
+def _empty_orders(problem: BlockProblem) -> Tensors:
+    q, k = (x.new_empty(x.shape[:3], dtype=torch.int32) for x in (problem.q, problem.k))
+    return q, k
+
+
+def _regroup(problem: BlockProblem) -> Tensors:
+    orders = _empty_orders(problem)
+    dispatch.run("regroup", with_unit_strides(problem), orders)
+    return orders
+
+
+def with_orders(problem: BlockProblem) -> BlockProblem:
+    """A problem that regroups, with the orders that it would find."""
+    if not problem.options.regroup or problem.orders is not None or problem.is_empty:
+        return problem
+    q, k, _, key_mask, _, options = problem[:6]
+    orders = _find_orders(BlockProblem(q.detach(), k.detach(), None, key_mask, None, options))
+    return problem._replace(orders=Orders(*orders))
+
+
 def _empty_prediction(problem: BlockProblem) -> Tensors:
     q = problem.q
     return q.new_zeros(problem.map_shape, dtype=torch.bool), q.new_zeros((), dtype=torch.int64)
@@ -53,10 +74,10 @@ def _empty_prediction(problem: BlockProblem) -> Tensors:
 def _predict(problem: BlockProblem) -> Tensors:
     if problem.is_empty:
         return _empty_prediction(problem)
-    problem = forward_problem(problem)
+    problem = with_orders(forward_problem(problem))
     block_mask = problem.q.new_zeros(problem.map_shape, dtype=torch.bool)
     dispatch.run("predict", problem, (block_mask,))
-    return block_mask, count_visible(problem)
+    return block_mask, count_visible(as_sorted(problem))
 
 
 def _empty_results(problem: BlockProblem) -> Tensors:
@@ -146,6 +167,8 @@ def _backward(problem: BlockProblem) -> list[torch.Tensor]:
     )
     return gradients
 
+
+_find_orders = define_op("regroup", BlockProblem, "(Tensor, Tensor)", _regroup, _empty_orders)
 
 predict = define_op("predict", BlockProblem, "(Tensor, Tensor)", _predict, _empty_prediction)
 """The block mask, and the number of visible blocks."""

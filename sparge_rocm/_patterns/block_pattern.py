@@ -11,6 +11,7 @@ from sparge_rocm._core.block_lut import BlockLut
 from sparge_rocm._core.block_mask import count_listed, true_first
 from sparge_rocm._core.config import TALL_BLOCK, SpargeConfig
 from sparge_rocm._core.options import Window
+from sparge_rocm._core.problem import Orders
 from sparge_rocm._core.util import cdiv, warn_once
 from sparge_rocm._patterns import flex
 from sparge_rocm._patterns.element_masks import ElementMasks
@@ -27,6 +28,8 @@ class BlockPattern:
     `from_flex` masks within a block; otherwise such masks are arguments of `attn`.
     """
 
+    _orders: Orders | None = None  # as in patterns that were pickled without
+
     def __init__(
         self,
         _mask: torch.Tensor,
@@ -34,8 +37,9 @@ class BlockPattern:
         _seq_lengths: tuple[int, int] | None,
         _visible: torch.Tensor | None = None,
         _window: Window | None = None,
+        _orders: Orders | None = None,
     ) -> None:
-        self._mask = _mask
+        self._mask, self._orders = _mask, _orders
         self._block_size = _block_size
         self._seq_lengths = _seq_lengths
         self._visible = _visible  # the number of visible blocks; None means all
@@ -143,11 +147,21 @@ class BlockPattern:
         visible = self._mask.numel() if self._visible is None else int(self._visible)
         return int(self._mask.count_nonzero()) / max(visible, 1)
 
+    @property
+    def orders(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Which query [B, Hq, Sq] and key [B, Hk, Sk] takes each place, as int64 copies.
+
+        None unless the pattern was predicted with `regroup=True`. Its blocks, and so `to_mask` and
+        `to_lut`, are then runs of these places.
+        """
+        return None if self._orders is None else (self._orders.q.long(), self._orders.k.long())
+
     def to(self, device: torch.device | str | int) -> "BlockPattern":
         """The same pattern on another device."""
         moved = copy.copy(self)
         moved._mask, moved._luts = self._mask.to(device=device), {}
         moved._tiles = flex.in_tiles(moved._mask, self._block_size, self._seq_lengths)
+        moved._orders = self._orders and Orders(*(x.to(device=device) for x in self._orders))
         moved._element_masks = {
             key: x and x.to(moved._mask.device) for key, x in self._element_masks.items()
         }
@@ -167,6 +181,11 @@ class BlockPattern:
 
     def to_flex(self) -> "BlockMask":
         """A FlexAttention `BlockMask` that selects the same cells, compiled or eager."""
+        if self._orders is not None:
+            raise NotImplementedError(
+                "pattern is regrouped, so its blocks are not runs of tokens as a BlockMask's are; "
+                "predict it with regroup=False"
+            )
         return flex.to_block_mask(
             self._mask, self._flex_blocks, self._block_size, self._seq_lengths
         )
@@ -220,6 +239,15 @@ class BlockPattern:
                 f"pattern has shape {tuple(mask.shape)}; its batch must be 1 or {batch}, "
                 f"and its heads 1 or {heads} (the query heads)"
             )
+        if self._orders is not None:
+            made_for, given = (
+                (x.shape[0], x.shape[1], y.shape[1]) for x, y in (self._orders, (q, k))
+            )
+            if made_for != given:
+                raise ValueError(
+                    f"pattern is regrouped for (batch, query heads, KV heads) = {made_for}, "
+                    f"but q and k have {given}"
+                )
         if mask.device != q.device:
             raise ValueError(
                 f"pattern is on {mask.device} but q is on {q.device}; use pattern.to(q.device)"

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from sparge_rocm._core.device import simulated_device
+from sparge_rocm._core.problem import BlockProblem
 from sparge_rocm._core.torch_internals import enter_device, leave_device
 from sparge_rocm._core.util import warn_once
 from sparge_rocm._core.workspace import ALIGNMENT
+from sparge_rocm.backends import regrouped
 from sparge_rocm.backends.kernel import Kernel, OutOfScope, Plan, Problem
 from sparge_rocm.backends.triton import has_gluon_hopper
 
@@ -40,6 +42,9 @@ KERNELS: dict[str, tuple[Row, ...]] = {
         Row("triton.block.bwd"),
         Row("torch.block_bwd"),
     ),
+    "regroup": (Row("triton.regroup"), Row("torch.regroup")),
+    "reorder": (Row("triton.regroup.reorder"), Row("torch.reorder")),
+    "restore": (Row("triton.regroup.restore"), Row("torch.restore")),
     "gather_fwd": (
         Row("triton.gather.autotune"),
         Row("triton.gather.dense_scan"),
@@ -54,7 +59,8 @@ KERNELS: dict[str, tuple[Row, ...]] = {
 }
 """Each operation's kernels, fastest first. A back end's most general kernel is its last."""
 
-_BACKWARD = ("block_bwd", "gather_bwd")
+_REGROUPED = ("predict", "block_fwd")
+_ANY_BACK_END = ("block_bwd", "gather_bwd", "regroup", "reorder", "restore")
 _NO_WORKSPACE = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
@@ -106,9 +112,15 @@ def _look_up(operation: str, problem: Problem) -> tuple[str, Plan]:
     slot = plan_slot((operation, device_key(problem[0]), problem.plan_key()))
     if not slot:
         with torch.cuda.device_of(problem[0]):
-            row = _choose(operation, problem)
-            slot.append((row.backend, _load(row.module).plan(problem)))
+            slot.append(_plan(operation, problem))
     return slot[0]
+
+
+def _plan(operation: str, problem: Problem) -> tuple[str, Plan]:
+    if operation in _REGROUPED and isinstance(problem, BlockProblem) and problem.options.regroup:
+        return regrouped.plan(operation, problem, _look_up)
+    row = _choose(operation, problem)
+    return row.backend, _load(row.module).plan(problem)
 
 
 def _aligned(given: torch.Tensor | None, needed: int, beside: torch.Tensor) -> torch.Tensor:
@@ -126,7 +138,8 @@ def _aligned(given: torch.Tensor | None, needed: int, beside: torch.Tensor) -> t
 def _choose(operation: str, problem: Problem) -> Row:
     """The first kernel that serves, of the named back end or of those native to the device.
 
-    A backward pass only prefers the named one: that may have none, or have been emulated.
+    A backward pass or a step of regrouping only prefers the named one: that may have none, or have
+    been emulated.
     """
     named, rows = problem.options.backend, KERNELS[operation]
     backends = list(dict.fromkeys(row.backend for row in rows))
@@ -137,7 +150,7 @@ def _choose(operation: str, problem: Problem) -> Row:
         )
         if isinstance(found, Row):
             return found
-        if operation not in _BACKWARD:
+        if operation not in _ANY_BACK_END:
             raise NotImplementedError(f"backend={named!r} cannot serve this call: {found}")
     for backend in backends:
         if not _load(backend).is_native(problem[0].device):

@@ -116,7 +116,11 @@ def _trial_of(spec: AttentionSpec) -> Trial:
         mfma16=spec.mfma16,
     )
     round_up = trial.rule == "cdf" and chance(0.4)
-    return dataclasses.replace(trial, round_up=round_up, ordered=chance(0.5))
+    trial = dataclasses.replace(trial, round_up=round_up, ordered=chance(0.5))
+    may_recall = trial.fill and trial.predictor == "probe" and trial.rule != "pattern"
+    if may_recall and chance(0.5):
+        return dataclasses.replace(trial, rule="recall", windowed=False)
+    return trial
 
 
 _Target = tuple[str, str, Callable[[Trial], Outcome]]  # architecture, description, runner

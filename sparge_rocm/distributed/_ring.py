@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from sparge_rocm._api.attn import execute, with_luts
 from sparge_rocm._api.merge import merge
 from sparge_rocm._core import checks
 from sparge_rocm._core.block_mask import exact_queries, rows_holding
+from sparge_rocm._core.config import SpargeConfig
 from sparge_rocm._core.problem import Grads
 from sparge_rocm._core.util import cdiv
 from sparge_rocm._ops import block
@@ -37,7 +39,8 @@ def ring_attn(
     """Attention of this rank's queries over every rank's keys. Arguments are `ulysses_attn`'s.
 
     With everything kept, or with a pattern, it equals `attn` on one device. Otherwise it selects
-    blocks within each shard of keys. Masks other than key padding, and dropout, are refused.
+    blocks within each shard of keys. It never regroups. Masks other than key padding, and dropout,
+    are refused.
 
     Args:
         zigzag: The sequence is cut into 2n chunks, and rank r of n holds chunk r followed by chunk
@@ -46,8 +49,17 @@ def ring_attn(
     arguments = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
     arguments |= attn_arguments
     own = {"the function": "ring_attn", "zigzag": zigzag}
+    config = arguments.get("config")
+    config = SpargeConfig() if config is None else config
+    if isinstance(config, SpargeConfig) and config.regroup is None:
+        arguments["config"] = replace(config, regroup=False)
     call = agree(checks.autocast(q, k, v), group, shards, arguments, own)
     checks.flag("zigzag", zigzag)
+    if call.whole.problem.options.regroup:
+        raise NotImplementedError(
+            "regroup=True and regrouped patterns sort the whole sequence, which no rank of a ring "
+            "holds; use ulysses_attn"
+        )
     if cause := dense.only_sdpa_serves(call.whole):
         raise NotImplementedError(
             f"{cause} runs on dense SDPA, which gives no lse to merge; use ulysses_attn"

@@ -9,9 +9,10 @@ import torch.distributed as dist
 
 from sparge_rocm._api import dense
 from sparge_rocm._api.attn import execute
-from sparge_rocm._core import checks
+from sparge_rocm._core import checks, regrouping
 from sparge_rocm._core.block_mask import classify_all
 from sparge_rocm._core.options import Options
+from sparge_rocm._core.problem import Orders
 from sparge_rocm._core.util import warn_once
 from sparge_rocm._ops import block
 from sparge_rocm._validate import Request
@@ -96,7 +97,7 @@ def _kept_blocks(call: Shards) -> list[int]:
     if whole.is_empty:
         return [0] * count
     if whole.block_mask is not None or whole.options.keeps_all:
-        kept = classify_all(whole)[0].expand(whole.map_shape)
+        kept = classify_all(regrouping.as_sorted(whole))[0].expand(whole.map_shape)
         return (
             (kept if whole.block_mask is None else kept & whole.block_mask).sum((0, 2, 3)).tolist()
         )
@@ -125,12 +126,13 @@ def _assignment(call: Shards, costs: Sequence[float]) -> Assignment:
     whole, options = call.whole.problem, call.whole.problem.options
     group = max(1, whole.q.shape[1] // max(1, whole.k.shape[1]))
     # Fill pools a KV head's keys by a query that is the mean over all of its query heads.
-    whole_groups = options.fill and not options.keeps_all and whole.mean_query_scale != 0
-    heads = assign(costs, group, call.ranks, whole_groups)
+    # Regrouping sorts them by all of those too.
+    pools = options.fill and not options.keeps_all and whole.mean_query_scale != 0
+    heads = assign(costs, group, call.ranks, pools or options.regroup)
     if not all(heads.q):
         warn_once(
             "ulysses_attn leaves ranks idle: there are fewer heads than ranks (KV heads, for a "
-            "call that fills and is not causal); use fewer ranks, fill=False or ring_attn"
+            "call that regroups, or fills and is not causal); use fewer ranks, fill=False or ring_attn"
         )
     return heads
 
@@ -147,13 +149,16 @@ def _my_heads(
     def pick(values: tuple[float, ...]) -> tuple[float, ...]:
         return tuple(values[head] for head in mine) if len(values) > 1 and mine else values[:1]
 
-    def cut(table: torch.Tensor) -> torch.Tensor:
+    def cut(table: torch.Tensor, own: list[int] = mine) -> torch.Tensor:
         if table.shape[1] == 1:
-            return table[:, : len(mine)]
-        return torch.cat([table[:, :0], *(table[:, run] for _, run in runs(mine))], 1)
+            return table[:, : len(own)]
+        return torch.cat([table[:, :0], *(table[:, run] for _, run in runs(own))], 1)
 
     mask, options = whole.general_mask, whole.problem.options
     request = with_tables(whole, cut)._replace(general_mask=None if mask is None else cut(mask))
+    if (orders := whole.problem.orders) is not None:
+        own_orders = Orders(cut(orders.q), cut(orders.k, heads.kv[call.rank]))
+        request = request.with_problem(orders=own_orders)
     return request.with_problem(
         q=q,
         k=k,

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from tqdm import tqdm
 
-from sparge_rocm._api.attn import backend_for, predict
+from sparge_rocm._api.attn import backend_for, used_pattern
 from sparge_rocm._calibration.budget import Budget
 from sparge_rocm._calibration.config_file import FilePath
 from sparge_rocm._calibration.search import calibrate
 from sparge_rocm._core import checks
-from sparge_rocm._core.config import SpargeConfig
+from sparge_rocm._core.config import RULES, SpargeConfig
 from sparge_rocm._core.torch_internals import backward_pass
 
 Tensors = tuple[torch.Tensor, ...]
@@ -132,7 +132,7 @@ class Log:
             config = None
         options = {"config": config, "backend": layer.backend, **masks}
         sparse = config is not None and backend_for(q, k, v, **options) != "sdpa"
-        self._count(name, predict(q, k, **options).density if sparse else 1.0)
+        self._count(name, used_pattern(q, k, v, **options).density if sparse else 1.0)
         return config
 
 
@@ -154,7 +154,7 @@ def _calibrate_layer(samples: list[Sample], budget: Budget) -> SpargeConfig:
     ]
     highest: dict[str, Any] = {
         field: tuple(map(max, zip(*(getattr(config, field) for config in found), strict=True)))
-        for field in ("topk", "cdf", "pv_threshold")
+        for field in (*RULES, "pv_threshold")
         if isinstance(getattr(found[0], field), tuple)
     }
     given = samples[0].layer.config  # without the text, whose length each call knows

@@ -5,6 +5,7 @@
 #include "kernels/predict/block_lut.hpp"
 #include "kernels/predict/pooling.hpp"
 #include "kernels/predict/quantising.hpp"
+#include "kernels/predict/recall.hpp"
 #include "kernels/predict/scoring.hpp"
 #include "kernels/predict/selection.hpp"
 
@@ -39,8 +40,12 @@ public:
         TileCounts counts;
         if (selects) {
             if (args.probe_lse) {
-                score_by_probe(args.probe_lse + place.map_offset, row.visible_range(),
-                               args.scores + place.map_offset);
+                const float lse =
+                    score_by_probe(args.probe_lse + place.map_offset, row.visible_range(),
+                                   args.scores + place.map_offset);
+                if (args.rule.kind == Rule::recall) {
+                    mark_missed(args, place, row, lse);
+                }
             }
             counts = select(args, place, row);
         }
@@ -126,6 +131,18 @@ private:
         Slice::store_rows(args.q_scale + token, rows, scales);
     }
 
+    CK_TILE_DEVICE static void mark_missed(const Args& args, const Place& place, const MapRow& row,
+                                           float lse) {
+        const index_t query =
+            probing_query(place.block, lane() % kProbeRows, args.block_m, args.seq_q);
+        const int64_t first_group = place.k_sequence * count_groups(args.keys.seq_k);
+        const Recall<T, kHeadDim> recall(token_of<T>(args.q, place.batch, place.head, query),
+                                         static_cast<const T*>(args.group_k) +
+                                             first_group * kHeadDim,
+                                         args.group_biases + first_group, row, args.scale);
+        recall.mark(args.scores + place.map_offset, lse, args.rule.threshold.of(place.head));
+    }
+
     // This and `select` write the row of the map. Without a block mask, the row is dense.
     CK_TILE_DEVICE static TileCounts take_given(const Args& args, const Place& place,
                                                 const MapRow& row) {
@@ -160,8 +177,10 @@ private:
         const float threshold = rule.threshold.of(place.head);
         // In a scalar register, so that the search branches as a wave.
         const index_t count = __builtin_amdgcn_readfirstlane(index_t(threshold * visible));
-        Cutoff cutoff = rule.use_cdf ? selector.cdf(threshold, args.probe_lse ? 1.0f : args.scale)
-                                     : selector.top_k(count);
+        Cutoff cutoff = rule.kind == Rule::recall ? Recall<T, kHeadDim>::cutoff(selector, visible)
+                        : rule.kind == Rule::cdf
+                            ? selector.cdf(threshold, args.probe_lse ? 1.0f : args.scale)
+                            : selector.top_k(count);
         return write_map(row, args.map + place.map_offset, args.fills, [&](index_t block) {
             const bool selected = cutoff.admits(selector.score(block));
             return row.visible_range().contains(block) &&

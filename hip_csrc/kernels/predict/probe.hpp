@@ -40,9 +40,7 @@ public:
 
         const index_t row = get_warp_id() * attention::kPanel + Shape::row(0);
         const index_t q_block = place.first_block + row / kProbeRows, probe = row % kProbeRows;
-        const index_t query =
-            min(q_block * args.block_m + (2 * probe + 1) * args.block_m / (2 * kProbeRows),
-                call.seq_q - 1);
+        const index_t query = probing_query(q_block, probe, args.block_m, call.seq_q);
         const int64_t map_row = place.q_sequence * place.blocks_q + q_block;
         ProbeLse* const lse = args.lse + map_row * cdiv(call.seq_k, kBlockN);
         const bool stores = q_block < place.blocks_q && Shape::first_column() == 0;
@@ -128,20 +126,10 @@ private:
                              sizeof(queries[i].words));
         }
         uint32_t any = 0;
-        for_each_word(queries, [&](int32_t word) { any |= signs_if_not_finite(word); });
-        if (attention::any_lane(any & kSigns)) [[unlikely]] {
-            for_each_word(queries, [](int32_t& word) {
-                word &= ~(((signs_if_not_finite(word) & kSigns) >> 15) * 0xffff);
-            });
+        for_each_word(queries, [&](int32_t word) { any |= signs_if_not_finite<T>(word); });
+        if (attention::any_lane(any & kPairSigns)) [[unlikely]] {
+            for_each_word(queries, [](int32_t& word) { word = finite_pair_or_zero<T>(word); });
         }
-    }
-
-    static constexpr uint32_t kSigns = 0x8000'8000; // of the two elements in a word
-
-    // An exponent of all ones carries into the sign.
-    CK_TILE_DEVICE static uint32_t signs_if_not_finite(uint32_t word) {
-        constexpr uint32_t kExponents = std::is_same_v<T, fp16_t> ? 0x7c00'7c00 : 0x7f80'7f80;
-        return (word & kExponents) + (kSigns - kExponents);
     }
 
     template <typename Visit>

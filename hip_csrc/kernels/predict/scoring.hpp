@@ -20,8 +20,9 @@ CK_TILE_DEVICE void score_by_means(const typename Slice::PerChannel& pooled_q,
     publish_to_wave();
 }
 
-// The log of the softmax mass that the probing queries give to a block.
-CK_TILE_DEVICE void score_by_probe(const ProbeLse* lse, BlockRange range, float* scores) {
+// The log of the softmax mass that the probing queries give to a block. Returns the lse of
+// probing query lane % kProbeRows.
+CK_TILE_DEVICE float score_by_probe(const ProbeLse* lse, BlockRange range, float* scores) {
     constexpr float kMassFloor = 0x1p-64f; // fainter blocks tie, whatever exp does near underflow
     const auto for_each_row = [](auto visit) { static_for<0, kProbeRows, 1>{}(visit); };
     const auto for_each_tile = [&](auto visit) {
@@ -57,6 +58,12 @@ CK_TILE_DEVICE void score_by_probe(const ProbeLse* lse, BlockRange range, float*
         scores[block] =
             finite ? __builtin_amdgcn_logf(fmaxf(mass, kMassFloor)) * float(M_LN2) : kNan;
     });
+    float own = 0.0f;
+    for_each_row([&](auto row) {
+        const float row_lse = fmaf(__builtin_amdgcn_logf(row_sum[row]), M_LN2, row_max[row]);
+        own = lane() % kProbeRows == row ? row_lse : own;
+    });
+    return own;
 }
 
 } // namespace sparge::prediction

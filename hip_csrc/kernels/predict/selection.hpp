@@ -49,6 +49,8 @@ public:
         return range_.contains(block) ? scores_[block] : kStruckOut;
     }
 
+    CK_TILE_DEVICE float best() const { return best_; }
+
     CK_TILE_DEVICE Cutoff top_k(index_t count) const {
         if (candidates_ == 0) {
             return {kInfinity, 0};

@@ -26,6 +26,20 @@ CK_TILE_DEVICE bool is_finite(float x) { return __builtin_isfinite(x); }
 
 CK_TILE_DEVICE float finite_or_zero(float x) { return is_finite(x) ? x : 0.0f; }
 
+constexpr uint32_t kPairSigns = 0x8000'8000; // of the two 16-bit elements in a word
+
+// An exponent of all ones carries into the sign.
+template <typename T>
+CK_TILE_DEVICE uint32_t signs_if_not_finite(uint32_t pair) {
+    constexpr uint32_t kExponents = std::is_same_v<T, fp16_t> ? 0x7c00'7c00 : 0x7f80'7f80;
+    return (pair & kExponents) + (kPairSigns - kExponents);
+}
+
+template <typename T>
+CK_TILE_DEVICE uint32_t finite_pair_or_zero(uint32_t pair) {
+    return pair & ~(((signs_if_not_finite<T>(pair) & kPairSigns) >> 15) * 0xffff);
+}
+
 // Not lambdas: in HIP, clang 20 gives lambdas of one signature the same symbol if they are declared
 // in different openings of a namespace, and silently runs the first for all of them.
 struct Sum {

@@ -167,7 +167,7 @@ def _arguments(problem: BlockProblem, out: torch.Tensor | None, tables: _Tables)
         setattr(arguments, name, _C.View(() if x is None else strides_of(x)))
     arguments.scale, arguments.mean_query_scale = options.scale, problem.mean_query_scale
     arguments.causal = problem.causal
-    arguments.use_cdf = options.use_cdf
+    arguments.rule = getattr(_C.Rule, options.rule)
     arguments.attention_sink = options.attention_sink
     arguments.keep_diagonal = options.keep_diagonal
     arguments.round_up = options.round_up

@@ -21,7 +21,7 @@ def _lengths_may_differ(problem: BlockProblem) -> bool:
     options, stages = problem.options, Stages.of(problem)
     if problem.masked or problem.block_mask is not None:
         return True
-    one_topk = not options.use_cdf and len(set(options.threshold)) == 1
+    one_topk = options.rule == "topk" and len(set(options.threshold)) == 1
     return stages.selects and (
         not one_topk or stages.tests_similarity or bool(options.dense_tokens)
     )

@@ -77,7 +77,7 @@ def _large_like(problem: BlockProblem) -> BlockProblem:
         right=UNBOUNDED,
         scale=problem.head_dim**-0.5,
         fill=Stages.of(problem).fills,
-        use_cdf=False,
+        rule="topk",
         threshold=(_KEPT,),
         sim_threshold=(-1.0,),
         pv_threshold=options.pv_threshold[:1],

@@ -22,12 +22,12 @@ class Groups(NamedTuple):
 
 def pool_groups(problem: BlockProblem) -> Groups:
     """Averages under the softmax that the mean query gives a group's keys, and its entropy."""
-    assert problem.v is not None
+    values = problem.k if problem.v is None else problem.v  # prediction needs the keys alone
     dtype = torch.promote_types(problem.q.dtype, torch.float32)
     sample = problem.q[:, :, evenly_spaced(MEAN_QUERY_ROWS, problem.seq_q)].to(dtype)
     mean_q = finite_or_zero(finite_or_zero(sample).unflatten(1, (problem.heads_k, -1)).mean((2, 3)))
     k, v = (
-        common.in_blocks(x, FILL_GROUP, problem.key_mask).to(dtype) for x in (problem.k, problem.v)
+        common.in_blocks(x, FILL_GROUP, problem.key_mask).to(dtype) for x in (problem.k, values)
     )
     real = common.real_tokens(problem.k, FILL_GROUP, problem.key_mask)[..., 0]
     scores = (k.flatten(2, 3) @ (problem.mean_query_scale * mean_q)[..., None]).view(k.shape[:4])

@@ -14,12 +14,20 @@ from sparge_rocm._core.block_mask import (
     rows_holding,
 )
 from sparge_rocm._core.device import constant_table
-from sparge_rocm._core.options import MASS_FLOOR, PROBE_ROWS, evenly_spaced, rounds_up
+from sparge_rocm._core.options import (
+    FILL_GROUP,
+    FLAT,
+    MASS_FLOOR,
+    PROBE_ROWS,
+    evenly_spaced,
+    rounds_up,
+)
 from sparge_rocm._core.problem import BlockProblem
 from sparge_rocm._core.util import cdiv, finite_or_zero
 from sparge_rocm.backends.kernel import Plan
 from sparge_rocm.backends.torch import common
 from sparge_rocm.backends.torch.common import unsupported as unsupported
+from sparge_rocm.backends.torch.fill import pool_groups
 
 
 class BlockStats(NamedTuple):
@@ -29,6 +37,7 @@ class BlockStats(NamedTuple):
     scores: torch.Tensor  # [B, Hq, Nq, Nk]
     q_similarity: torch.Tensor  # [B, Hq, Nq]; 1 unless some head has a sim_threshold
     k_similarity: torch.Tensor  # [B, Hq, Nk]
+    pooled: torch.Tensor | None = None  # under `recall`: the mass that fill would give each block
 
 
 def plan(problem: BlockProblem) -> Plan:
@@ -40,18 +49,20 @@ def plan(problem: BlockProblem) -> Plan:
 def block_stats(problem: BlockProblem) -> BlockStats:
     options = problem.options
     similarity = max(options.sim_threshold) >= 0
-    if options.predictor == "probe" and not similarity:
-        scores = _probe_scores(problem)
-        return BlockStats(scores, torch.ones_like(scores[..., 0]), torch.ones_like(scores[:, :, 0]))
+    if options.predictor == "probe":
+        scores, pooled = _probe(problem)
+        if not similarity:
+            q_ones, k_ones = torch.ones_like(scores[..., 0]), torch.ones_like(scores[:, :, 0])
+            return BlockStats(scores, q_ones, k_ones, pooled)
     q = finite_or_zero(common.in_blocks(problem.q, options.block_m).float())
     q_mean, q_similarity = _pool(q, common.real_tokens(problem.q, options.block_m), similarity)
     real_keys = common.real_tokens(problem.k, options.block_n, problem.key_mask)
     k_mean, k_similarity = (
-        pooled.repeat_interleave(problem.heads_q // problem.heads_k, 1)
-        for pooled in _pool(common.centred_keys(problem, torch.float32)[0], real_keys, similarity)
+        x.repeat_interleave(problem.heads_q // problem.heads_k, 1)
+        for x in _pool(common.centred_keys(problem, torch.float32)[0], real_keys, similarity)
     )
     if options.predictor == "probe":
-        return BlockStats(_probe_scores(problem), q_similarity, k_similarity)
+        return BlockStats(scores, q_similarity, k_similarity, pooled)
     return BlockStats(options.scale * q_mean @ k_mean.mT, q_similarity, k_similarity)
 
 
@@ -69,7 +80,13 @@ def select_blocks(problem: BlockProblem, stats: BlockStats, block_mask: torch.Te
         poisoned = (visible & ~stats.scores[:, :, rows].isfinite()).any(-1, keepdim=True)
         dense = diverse_q[:, :, rows] | exact[:, :, rows] | poisoned
         forced = dense | diverse_k | _forced(problem, rows)
-        kept = (_best(problem, scores, visible) | forced) & visible
+        if stats.pooled is None:
+            chosen = _best(problem, scores, visible)
+        else:
+            chosen = scores == scores.amax(-1, keepdim=True)
+            mass = stats.scores[:, :, rows].exp().where(visible, 0)
+            chosen |= _missed(problem, mass, stats.pooled[:, :, rows], visible)
+        kept = (chosen | forced) & visible
         if problem.options.round_up:
             kept |= visible & rounds_up(kept.sum(-1), visible.sum(-1))[..., None]
         block_mask[:, :, rows] = kept
@@ -94,7 +111,7 @@ def _pool(
 def _best(problem: BlockProblem, scores: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
     ranked, order = scores.sort(dim=-1, descending=True, stable=True)
     threshold = _per_head(problem, problem.options.threshold)
-    if problem.options.use_cdf:
+    if problem.options.rule == "cdf":
         budget = (ranked.softmax(-1).cumsum(-1) < threshold).sum(-1, keepdim=True) + 1
     else:
         budget = (threshold * visible.sum(-1, keepdim=True)).floor().clamp(min=1)
@@ -102,6 +119,15 @@ def _best(problem: BlockProblem, scores: torch.Tensor, visible: torch.Tensor) ->
     return (
         torch.empty_like(within).expand(order.shape).scatter(-1, order, within.expand(order.shape))
     )
+
+
+def _missed(
+    problem: BlockProblem, mass: torch.Tensor, pooled: torch.Tensor, visible: torch.Tensor
+) -> torch.Tensor:
+    """The blocks where fill misses more than their share of what `recall` leaves."""
+    recall, count = _per_head(problem, problem.options.threshold), visible.sum(-1, keepdim=True)
+    flat = mass.sum(-1, keepdim=True).square() >= FLAT * count * mass.square().sum(-1, keepdim=True)
+    return ((mass - pooled) * count > PROBE_ROWS * (1 - recall)) | flat | (recall >= 1)
 
 
 def _forced(problem: BlockProblem, rows: slice) -> torch.Tensor:
@@ -126,8 +152,11 @@ def _forced(problem: BlockProblem, rows: slice) -> torch.Tensor:
     return forced
 
 
-def _probe_scores(problem: BlockProblem) -> torch.Tensor:
-    """fp32 [B, Hq, Nq, Nk]: the log of the mass that a query block's probe rows give, summed."""
+def _probe(problem: BlockProblem) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """fp32 [B, Hq, Nq, Nk]: the log of the mass that a query block's probe rows give, summed.
+
+    Under `recall`, also the mass that they give the blocks' pooled keys.
+    """
     options, device, block = problem.options, problem.q.device, problem.options.block_n
     first, last = block_bounds(problem.seq_q, options.block_m, device)
     offsets = constant_table(tuple(evenly_spaced(PROBE_ROWS, options.block_m)), first.dtype, device)
@@ -140,6 +169,8 @@ def _probe_scores(problem: BlockProblem) -> torch.Tensor:
     keys = torch.arange(k.shape[2], device=device)
 
     mass = q.new_zeros(problem.map_shape)
+    groups = pool_groups(problem) if options.rule == "recall" else None
+    pooled = None if groups is None else torch.empty_like(mass)
     for item, heads, kv_heads, rows in common.pieces(problem, PROBE_ROWS * len(keys)):
         some, every = common.reach(problem, rows)
         if not some:
@@ -153,7 +184,16 @@ def _probe_scores(problem: BlockProblem) -> torch.Tensor:
             seen = problem.window.holds(probes[rows, :, None], keys[left:right])
             hidden = ~(seen & real[item, left:right])
             scores[..., left - start : right - start].masked_fill_(hidden, -math.inf)
-        by_block = scores.softmax(-1).unflatten(-1, (-1, block)).sum(-1)
+        weights = scores.softmax(-1)
+        by_block = weights.unflatten(-1, (-1, block)).sum(-1)
         # A probe that sees nothing gives NaN.
         mass[item, heads, rows, start // block : stop // block] = by_block.nansum(2)
-    return mass.clamp_(min=MASS_FLOOR).log_().masked_fill_(~finite[:, :, None], math.nan)
+        if groups is not None and pooled is not None:
+            lse = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
+            pooled_k, bias = groups.k[item, kv_heads].float(), groups.bias[item, kv_heads, None]
+            logits = queries.reshape(len(head_keys), -1, problem.head_dim) @ pooled_k.mT + bias
+            by_group = (logits.view(*queries.shape[:3], -1) - lse).exp().sum(2)
+            by_group = common.in_blocks(by_group[..., None], block // FILL_GROUP)
+            pooled[item, heads, rows] = by_group.sum((3, 4))
+    scores = mass.clamp_(min=MASS_FLOOR).log_().masked_fill_(~finite[:, :, None], math.nan)
+    return scores, pooled

@@ -133,6 +133,17 @@ def real_keys(
 
 
 @triton.jit
+def meets_span(
+    bounds: tl.tensor, tokens: tl.tensor, first: tl.tensor, last: tl.tensor
+) -> tl.tensor:
+    """Whether tokens first..last meet the slice whose two bounds are stored at `bounds`."""
+    start, stop = tl.load(bounds), tl.load(bounds + 1)
+    start = tl.where(start < 0, tl.maximum(start + tokens, 0), start)
+    stop = tl.where(stop < 0, stop + tokens, tl.minimum(stop, tokens))
+    return (start < stop) & (first < stop) & (last >= start)
+
+
+@triton.jit
 def of_head(values: tl.tensor, head: tl.tensor) -> tl.tensor:
     """A threshold that arrives as a number or as a table."""
     if isinstance(values, tl.tensor) and values.dtype.is_ptr():

@@ -18,7 +18,6 @@ from sparge_rocm.backends.triton.softmax import LOG2_E
 
 def pool(recorder: BlockRecorder) -> None:
     problem = recorder.problem
-    assert problem.v is not None
     kv_heads, groups = problem.batch * problem.heads_k, recorder.buffers["pooled_k"].shape[2]
     sizes = {"CHANNELS": problem.head_dim, "DIM": recorder.dim}
     recorder.launch(
@@ -37,7 +36,7 @@ def pool(recorder: BlockRecorder) -> None:
         pool_groups,
         kv_heads * groups,
         Operand.of(problem.k),
-        Operand.of(problem.v),
+        Operand.of(problem.k if problem.v is None else problem.v),  # prediction needs K alone
         problem.key_mask,
         *(
             recorder.buffers[name]

@@ -63,11 +63,12 @@ def run(recorder: BlockRecorder, key_order: Any) -> None:
     statistics = [recorder.buffers.get(name) for name in ("q_mean", "q_similarity")]
     if any(x is not None for x in statistics):
         _launch(recorder, repair_queries, q, *statistics)
+    if recorder.stages.fills:
+        fill.pool(recorder)
     if problem.v is None:
         return
     values = {"v": _Tokens(problem.v, block, problem.key_mask)}
     if recorder.stages.fills:
-        fill.pool(recorder)
         real = recorder.buffers["pooled_real"]
         _pool(recorder, "pooled_k", _Tokens(recorder.buffers["pooled_k"], block, real))
         values["pooled_v"] = _Tokens(recorder.buffers["pooled_v"], block, real)

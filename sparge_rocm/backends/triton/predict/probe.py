@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sparge_rocm._core.options import MASS_FLOOR, PROBE_ROWS
+from sparge_rocm._core.options import FILL_GROUP, MASS_FLOOR, PROBE_ROWS
 from sparge_rocm._core.util import cdiv
 from sparge_rocm.backends.triton import softmax
 from sparge_rocm.backends.triton.block.plan import (
@@ -24,12 +24,13 @@ from sparge_rocm.backends.triton.predict.visible import Reach, reach_of
 _ROWS = tl.constexpr(PROBE_ROWS)
 _BLOCKS = tl.constexpr(PROBE_BLOCKS)
 _FLOOR = tl.constexpr(MASS_FLOOR)
+_GROUP, _GROUPS = tl.constexpr(FILL_GROUP), tl.constexpr(64)  # keys; groups that a program takes
 _MIN_SPAN, _MAX_SPAN = 2, 16
 """Key blocks that one program takes: as many as leave each processor four programs."""
 
 
 def score_tiles(recorder: BlockRecorder, first: int, tiles: int) -> None:
-    """Write the buffer "probe_lse" for so many tiles of probe rows."""
+    """Write the buffer "probe_lse", and any "pooled_lse", for so many tiles of probe rows."""
     problem, options = recorder.problem, recorder.problem.options
     span = tiles * problem.blocks_k // (4 * recorder.device.processors)
     span = max(_MIN_SPAN, min(span, _MAX_SPAN))
@@ -51,6 +52,33 @@ def score_tiles(recorder: BlockRecorder, first: int, tiles: int) -> None:
         num_warps=4,
         num_stages=2 if recorder.device.is_hopper else 1,
     )
+    if "pooled_lse" in recorder.buffers:
+        groups, biases = recorder.buffers["pooled_k"].shape[2], recorder.buffers["pooled_bias"]
+        recorder.launch(
+            probe_groups,
+            tiles * cdiv(groups, _GROUPS.value),
+            Operand.of(problem.q),
+            *(recorder.buffers["pooled_k"], biases, recorder.buffers["pooled_lse"]),
+            *(options.scale, first, problem.seq_q, groups, biases.shape[2]),
+            *(problem.heads_q, problem.heads_q // problem.heads_k),
+            CHANNELS=problem.head_dim,
+            DIM=recorder.dim,
+            BLOCK_M=options.block_m,
+            BLOCK_N=options.block_n,
+        )
+
+
+@triton.jit
+def _probe_queries(first_query: tl.tensor, seq_q: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
+    rows = tl.arange(0, _BLOCKS * _ROWS)
+    return tl.minimum(first_query + (2 * rows + 1) * BLOCK_M // (2 * _ROWS), seq_q - 1)
+
+
+@triton.jit
+def _places(results: tl.tensor, slot: tl.tensor, blocks_k: tl.tensor) -> tl.tensor:
+    """Where each probe row of a tile has its result for the first key block."""
+    rows = tl.arange(0, _BLOCKS * _ROWS)
+    return results + (slot * _BLOCKS + rows // _ROWS) * blocks_k * _ROWS + rows % _ROWS
 
 
 @triton.jit(do_not_specialize=(*GEOMETRY, "first_tile", "span"))
@@ -87,10 +115,9 @@ def probe_keys(
     start, stop = tl.maximum(reach.start, part * span), tl.minimum(reach.stop, (part + 1) * span)
     if start >= stop:
         return
-    rows, columns = tl.arange(0, _BLOCKS * _ROWS), tl.arange(0, BLOCK_N)
-    queries = tl.minimum(reach.first_query + (2 * rows + 1) * BLOCK_M // (2 * _ROWS), seq_q - 1)
+    queries, columns = _probe_queries(reach.first_query, seq_q, BLOCK_M), tl.arange(0, BLOCK_N)
     probes = finite_or_zero(load_rows(q, batch, head, queries, CHANNELS, DIM))
-    places = results + (slot * _BLOCKS + rows // _ROWS) * blocks_k * _ROWS + rows % _ROWS
+    places = _places(results, slot, blocks_k)
     log2_scale = scale * softmax.LOG2_E
     for block in range(start, stop):
         first = tl.cast(block, tl.int32) * BLOCK_N
@@ -109,11 +136,62 @@ def probe_keys(
         tl.store(places + block * _ROWS, row_max + tl.log2(tl.sum(weights, 1)) + zero_or_nan)
 
 
+@triton.jit(do_not_specialize=("first_tile", "seq_q", "groups", "bias_stride", "heads", "group"))
+def probe_groups(
+    q: Operand,
+    pooled_k: tl.tensor,
+    biases: tl.tensor,
+    results: tl.tensor,
+    scale: tl.tensor,
+    first_tile: tl.tensor,
+    seq_q: tl.tensor,
+    groups: tl.tensor,
+    bias_stride: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """As `probe_keys`, over the pooled keys that would stand in for each block."""
+    EACH: tl.constexpr = BLOCK_N // _GROUP
+    slot, _, part = split_index(tl.program_id(0), 1, tl.cdiv(groups, _GROUPS))
+    batch, head, tile = split_index(first_tile + slot, heads, tl.cdiv(seq_q, BLOCK_M * _BLOCKS))
+    queries = _probe_queries(tile * BLOCK_M * _BLOCKS, seq_q, BLOCK_M)
+    probes = finite_or_zero(load_rows(q, batch, head, queries, CHANNELS, DIM))
+    kv_head = ((batch * heads + head) // group).to(tl.int64)
+    numbers = tl.minimum(part * _GROUPS + tl.arange(0, _GROUPS), groups - 1)
+    keys = tl.load(pooled_k + (kv_head * groups + numbers)[:, None] * DIM + tl.arange(0, DIM))
+    bias = tl.load(biases + kv_head * bias_stride + numbers)
+    scores = tl.dot(probes, keys.T) * (scale * softmax.LOG2_E) + bias[None, :]
+    scores = scores.reshape(_BLOCKS * _ROWS, _GROUPS // EACH, EACH)
+    largest = tl.maximum(tl.max(scores, 2), softmax.LOWEST)
+    lse = largest + tl.log2(tl.sum(tl.exp2(scores - largest[:, :, None]), 2))
+    blocks = (part * (_GROUPS // EACH) + tl.arange(0, _GROUPS // EACH))[None, :]
+    places = _places(results, slot, groups // EACH)[:, None] + blocks * _ROWS
+    tl.store(places, lse, blocks < groups // EACH)
+
+
 @triton.jit
-def write_masses(results: tl.tensor, scores: tl.tensor, reach: Reach, blocks_k: tl.tensor) -> None:
-    """This program's row of blocks: normalise each probe row over the keys, and add them up."""
+def load_missed(
+    pooled: tl.tensor, columns: tl.tensor, visible: tl.tensor, blocks_k: tl.tensor
+) -> tl.tensor:
+    """After `write_masses`: the share of the row's mass that fill would miss in these blocks."""
+    return tl.load(pooled + (tl.program_id(0) * blocks_k + columns) * _ROWS, visible, 0.0)
+
+
+@triton.jit
+def write_masses(
+    results: tl.tensor, pooled: tl.tensor, scores: tl.tensor, reach: Reach, blocks_k: tl.tensor
+) -> tl.tensor:
+    """This program's row of blocks: normalise each probe row over the keys, and add them up.
+
+    With `pooled`, it returns how many blocks of equal mass would be as evenly spread.
+    """
     CHUNK: tl.constexpr = 128
-    row = results + tl.program_id(0) * blocks_k * _ROWS + tl.arange(0, _ROWS)[None, :]
+    first, squares = tl.program_id(0) * blocks_k * _ROWS, tl.zeros([CHUNK], tl.float32)
+    row = results + first + tl.arange(0, _ROWS)[None, :]
     row_max, row_sum = tl.full([_ROWS], softmax.LOWEST, tl.float32), tl.zeros([_ROWS], tl.float32)
     for start in range(reach.start, reach.stop, CHUNK):
         columns = (start + tl.arange(0, CHUNK))[:, None]
@@ -127,3 +205,10 @@ def write_masses(results: tl.tensor, scores: tl.tensor, reach: Reach, blocks_k: 
         sums = tl.load(row + chunk[:, None] * _ROWS, chunk[:, None] < reach.stop, float("-inf"))
         mass = tl.sum(tl.exp2(sums - row_max[None, :]) * inverse[None, :], 1)
         tl.store(scores + chunk, tl.log(tl.where(mass < _FLOOR, _FLOOR, mass)), chunk < reach.stop)
+        if pooled is not None:
+            places = pooled + first + chunk * _ROWS
+            sums = tl.load(places[:, None] + tl.arange(0, _ROWS), chunk[:, None] < reach.stop, 0.0)
+            filled = tl.sum(tl.exp2(sums - row_max[None, :]) * inverse[None, :], 1)
+            tl.store(places, (mass - filled) / _ROWS, chunk < reach.stop)
+            squares += mass * mass
+    return _ROWS * _ROWS / tl.sum(squares)

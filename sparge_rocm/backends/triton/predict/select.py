@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from sparge_rocm._core.device import token_spans
+from sparge_rocm._core.options import FLAT
 from sparge_rocm._core.util import cdiv
 from sparge_rocm.backends.triton.block.plan import (
     GEOMETRY,
@@ -12,7 +13,7 @@ from sparge_rocm.backends.triton.block.plan import (
     BlockRecorder,
     probe_tiles,
 )
-from sparge_rocm.backends.triton.common import is_finite, of_head, split_index
+from sparge_rocm.backends.triton.common import is_finite, meets_span, of_head, split_index
 from sparge_rocm.backends.triton.predict import probe
 from sparge_rocm.backends.triton.predict.lut import lut_buffers, write_list
 from sparge_rocm.backends.triton.predict.topk import (
@@ -27,6 +28,7 @@ from sparge_rocm.backends.triton.predict.visible import Reach, classify, reach_o
 
 _SCORE_TILE = 64
 _LARGEST_SCORE = tl.constexpr(1e38)
+_FLAT = tl.constexpr(FLAT)
 _PROBE_BLOCKS = tl.constexpr(PROBE_BLOCKS)
 _SETTINGS = ("first_tile", "span_count", "round_up", "sink", "diagonal", "before", "exact_rows")
 
@@ -52,6 +54,7 @@ def _choose(recorder: BlockRecorder, block_mask: torch.Tensor, rows: int, first_
         choose_blocks,
         rows,
         recorder.buffers.get("probe_lse"),
+        recorder.buffers.get("pooled_lse"),
         first_tile,
         recorder.buffers["indices"].view(torch.float32),
         block_mask,
@@ -70,7 +73,7 @@ def _choose(recorder: BlockRecorder, block_mask: torch.Tensor, rows: int, first_
         before,
         options.exact_rows,
         *recorder.geometry,
-        USE_CDF=options.use_cdf,
+        USE_CDF=options.rule == "cdf",
         BLOCK_M=options.block_m,
         BLOCK_N=options.block_n,
         num_warps=1,
@@ -134,18 +137,10 @@ def _is_diverse(
     return diverse
 
 
-@triton.jit
-def _overlaps(bounds: tl.tensor, tokens: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
-    """Whether tokens first..last meet the slice whose two bounds are stored at `bounds`."""
-    start, stop = tl.load(bounds), tl.load(bounds + 1)
-    start = tl.where(start < 0, tl.maximum(start + tokens, 0), start)
-    stop = tl.where(stop < 0, stop + tokens, tl.minimum(stop, tokens))
-    return (start < stop) & (first < stop) & (last >= start)
-
-
 @triton.jit(do_not_specialize=(*GEOMETRY, *_SETTINGS))
 def choose_blocks(
     probe_lse: tl.tensor,
+    pooled_lse: tl.tensor,
     first_tile: tl.tensor,
     all_scores: tl.tensor,
     block_mask: tl.tensor,
@@ -179,7 +174,8 @@ def choose_blocks(
 ) -> None:
     """One program for each row of blocks; with `probe_lse`, of the tiles from `first_tile` on.
 
-    `all_scores` is the memory of `indices`: a row's list replaces its scores.
+    `all_scores` is the memory of `indices`: a row's list replaces its scores. With `pooled_lse`, the
+    rule is `recall`.
     """
     blocks_q, blocks_k = tl.cdiv(seq_q, BLOCK_M), tl.cdiv(seq_k, BLOCK_N)
     padded = blocks_q if probe_lse is None else tl.cdiv(blocks_q, _PROBE_BLOCKS) * _PROBE_BLOCKS
@@ -195,7 +191,7 @@ def choose_blocks(
     k_start = ((batch * heads + head) // group).to(tl.int64) * blocks_k
     row = all_scores + row_start
     if probe_lse is not None:
-        probe.write_masses(probe_lse, row, reach, blocks_k)
+        spread = probe.write_masses(probe_lse, pooled_lse, row, reach, blocks_k)
         tl.debug_barrier()
 
     # Exclude what is no candidate. A score that is not finite comes from such a key, and says
@@ -216,7 +212,9 @@ def choose_blocks(
 
     scores = Scores(row, reach.start, reach.stop, tl.max(maxima))
     whole = mass_above(scores, EXCLUDED, USE_CDF, False)
-    if USE_CDF:
+    if pooled_lse is not None:
+        budget = tl.minimum(whole, 1.0)
+    elif USE_CDF:
         budget = tl.maximum(threshold * whole, 0.5)  # the best block weighs 1
     else:
         budget = tl.minimum(tl.maximum(tl.floor(threshold * tl.sum(visibles)), 1.0), whole)
@@ -226,6 +224,9 @@ def choose_blocks(
     dense_row |= _holds_last_queries(
         reach, exact_rows, diagonal, key_mask, batch, mask_stride, seq_q, seq_k, BLOCK_M
     )
+    if pooled_lse is not None:
+        dense_row |= spread >= _FLAT * tl.sum(visibles)
+        allowed = (1 - threshold) / tl.sum(visibles)
     if q_similarities is not None:
         dense_row |= tl.load(q_similarities + index) <= sim_threshold
     for start in range(reach.start, reach.stop, CHUNK):
@@ -235,6 +236,8 @@ def choose_blocks(
         ties = (values == cut).to(tl.float32)
         chosen = (values > cut) | ((values == cut) & (tl.cumsum(ties) <= ties_left))
         ties_left -= tl.sum(ties)
+        if pooled_lse is not None:
+            chosen |= probe.load_missed(pooled_lse, columns, visible, blocks_k) > allowed
         forced = (values == EXCLUDED) | dense_row | (columns < sink)  # visible, so not similar
         forced |= _is_anchored(
             reach, columns, diagonal, before, spans, span_count, seq_q, seq_k, BLOCK_N
@@ -316,6 +319,6 @@ def _is_anchored(
     anchored = near & (before >= 0)
     if spans is not None:
         for i in range(span_count):
-            anchored |= _overlaps(spans + 2 * i, seq_q, reach.first_query, reach.last_query)
-            anchored |= _overlaps(spans + 2 * i, seq_k, first, last)
+            anchored |= meets_span(spans + 2 * i, seq_q, reach.first_query, reach.last_query)
+            anchored |= meets_span(spans + 2 * i, seq_k, first, last)
     return anchored

@@ -14,8 +14,10 @@ from typing import Any
 import torch
 
 from sparge_rocm._core.config import SpargeConfig
+from sparge_rocm._core.problem import Orders
 from sparge_rocm._patterns.block_pattern import BlockPattern
 from sparge_rocm._validate import parse
+from sparge_rocm.reference._regroup import find_orders
 
 __all__ = ["attn", "predict", "tolerance"]
 
@@ -26,6 +28,8 @@ _FILL_GROUP = 32
 _MEAN_QUERY_ROWS = 32
 _DEFAULT_CDF, _DEFAULT_CAUSAL_CDF = 0.94, 0.99
 _CPU_MIN_TOKENS, _GPU_MIN_TOKENS = 4096, 8192
+_DEFAULT_RECALL, _FLAT = 0.9, 0.9
+_REGROUP_FROM = 6144
 
 _Rows = slice | list[int]
 
@@ -37,13 +41,19 @@ def predict(
     is_causal: bool = False,
     *,
     margin: float = 0.0,
+    orders: tuple[torch.Tensor, torch.Tensor] | None = None,
     **options: Any,
 ) -> BlockPattern:
-    """The kept blocks. A positive `margin` also keeps near-ties; a negative one drops them."""
-    call = _read(q, k, None, attn_mask, is_causal, **options)
+    """The kept blocks. A positive `margin` also keeps near-ties; a negative one drops them.
+
+    A call that regroups takes a back end's `orders`, if given: one near-tie changes every cluster
+    below it.
+    """
+    call = _read(q, k, None, attn_mask, is_causal, None, orders, **options)
     keep, visible = _select(call, margin)
     block_size = (call.config.block_m, call.config.block_n)
-    return BlockPattern(keep, block_size, (call.seq_q, call.seq_k), visible.sum())
+    found = call.orders and Orders(call.orders[0].int(), call.orders[1].int())
+    return BlockPattern(keep, block_size, (call.seq_q, call.seq_k), visible.sum(), None, found)
 
 
 def attn(
@@ -60,7 +70,7 @@ def attn(
     """(out, lse), both in float64. Under pv_skip="warp", `warp_rows` rows vote together.
 
     `chosen` replaces the prediction, to follow a back end through near-ties. Unlike `pattern`, it
-    leaves fill on.
+    leaves fill on. Its own orders apply, if it has any, and no others.
     """
     call = _read(q, k, v, attn_mask, is_causal, chosen, **options)
     pattern = options.get("pattern") if chosen is None else None
@@ -70,6 +80,8 @@ def attn(
         for rows, bias in _biases(call, pattern, k, pooled_bias, warp_rows)
     ]
     out, lse = (torch.cat(column, 2) for column in zip(*parts, strict=True))
+    if call.orders is not None:
+        out, lse = (_in_order(x, call.orders[0].argsort(-1)) for x in (out, lse))
     return out.transpose(1, 2) if options.get("layout") == "bshd" else out, lse
 
 
@@ -114,7 +126,7 @@ class _Call:
     q: torch.Tensor  # [B, H, S, D]
     k: torch.Tensor
     v: torch.Tensor | None
-    real_keys: torch.Tensor  # bool [B, 1, Sk]: not padding, and in some query's window
+    real_keys: torch.Tensor  # bool [B, 1|Hk, Sk]: not padding, and in some query's window
     scale: float
     left: float  # keys that a query sees on each side of its diagonal; may be infinite
     right: float
@@ -122,6 +134,7 @@ class _Call:
     config: SpargeConfig  # with its rule and its tile size
     rounds_up: bool
     given: BlockPattern | None
+    orders: tuple[torch.Tensor, torch.Tensor] | None = None  # in which the tensors now are
 
     @property
     def seq_q(self) -> int:
@@ -144,6 +157,7 @@ def _read(
     attn_mask: torch.Tensor | None,
     is_causal: bool,
     chosen: BlockPattern | None = None,
+    orders: tuple[torch.Tensor, torch.Tensor] | None = None,
     **options: Any,
 ) -> _Call:
     problem = parse(q, k, v, attn_mask, is_causal=is_causal, **options).problem
@@ -166,13 +180,38 @@ def _read(
     diagonal = k.shape[2] - q.shape[2] if options.get("align") == "bottom_right" else 0
     ahead = torch.arange(k.shape[2], device=q.device).double() - diagonal  # of the first query
     real_keys = real_keys & (ahead >= -left) & (ahead < q.shape[2] + right)
-    config, rounds_up = _settle_config(q, k, right == 0, options)
+    may_regroup = v is not None and left == right == math.inf
+    config, rounds_up = _settle_config(q, k, right == 0, may_regroup, options)
     given = options.get("pattern") if chosen is None else chosen
-    return _Call(q, k, v, real_keys, scale, left, right, diagonal, config, rounds_up, given)
+    call = _Call(q, k, v, real_keys, scale, left, right, diagonal, config, rounds_up, given)
+    if given is not None:
+        orders = given.orders
+    elif not config.regroup or q.numel() == 0 or k.numel() == 0:
+        orders = None
+    elif orders is None:
+        orders = find_orders(q, k, real_keys[:, 0], config)
+    return call if orders is None else _regrouped(call, orders)
+
+
+def _regrouped(call: _Call, orders: tuple[torch.Tensor, torch.Tensor]) -> _Call:
+    q_order, k_order = orders
+    return replace(
+        call,
+        q=_in_order(call.q, q_order),
+        k=_in_order(call.k, k_order),
+        v=None if call.v is None else _in_order(call.v, k_order),
+        real_keys=_in_order(call.real_keys.expand(k_order.shape), k_order),
+        config=replace(call.config, keep_diagonal=False),
+        orders=orders,
+    )
+
+
+def _in_order(x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    return x.take_along_dim(order[..., None] if x.dim() == 4 else order, 2)
 
 
 def _settle_config(
-    q: torch.Tensor, k: torch.Tensor, causal: bool, options: dict[str, Any]
+    q: torch.Tensor, k: torch.Tensor, causal: bool, may_regroup: bool, options: dict[str, Any]
 ) -> tuple[SpargeConfig, bool]:
     """The config that the call runs with, and whether nearly full rows are rounded up."""
     config = options.get("config") or SpargeConfig()
@@ -182,17 +221,27 @@ def _settle_config(
         )
         if pattern.block_size == (256, 64) and pattern._flex_blocks is None:
             block_m = max(config.block_m, 128)  # only a PV-skip vote shows the difference
-        return replace(config, fill=False, block_m=block_m, block_n=block_n), False
+        fill = options.get("fill", False)
+        return replace(config, recall=None, fill=fill, block_m=block_m, block_n=block_n), False
     topk, cdf = options.get("topk"), options.get("cdf")
     if topk is not None or cdf is not None:
-        config = replace(config, topk=topk, cdf=cdf)
-    has_rule, min_tokens = config.topk is not None or config.cdf is not None, config.min_tokens
+        config = replace(config, topk=topk, cdf=cdf, recall=None)
+    rules = [x for x in (config.topk, config.cdf, config.recall) if x is not None]
+    has_rule, min_tokens = bool(rules), config.min_tokens
     if min_tokens is None:
         min_tokens = 0 if has_rule else _CPU_MIN_TOKENS if q.is_cpu else _GPU_MIN_TOKENS
     if min(q.shape[2], k.shape[2]) < min_tokens:
-        return replace(config, topk=1.0, cdf=None, fill=False, pv_skip="none"), False
+        dense = replace(config, topk=1.0, cdf=None, recall=None, fill=False, pv_skip="none")
+        return replace(dense, regroup=False), False
+    probes_and_fills = config.predictor == "probe" and config.fill
+    if config.regroup is None:
+        drops = not has_rule or bool((torch.tensor(rules[0], dtype=torch.float64) < 1).any())
+        is_long = min(q.shape[2], k.shape[2]) >= _REGROUP_FROM
+        config = replace(config, regroup=may_regroup and probes_and_fills and drops and is_long)
     if has_rule:
         return config, False
+    if config.regroup and probes_and_fills:
+        return replace(config, recall=_DEFAULT_RECALL), True
     cdf = _DEFAULT_CAUSAL_CDF if causal else _DEFAULT_CDF
     return replace(config, cdf=cdf), config.predictor == "probe"
 
@@ -218,8 +267,9 @@ def _in_window(call: _Call, rows: _Rows) -> torch.Tensor:
 
 
 def _seen(call: _Call, rows: _Rows) -> torch.Tensor:
-    """bool [B, 1, rows, Sk]: the pairs that the masks allow."""
-    return _in_window(call, rows) & call.real_keys[:, :, None]
+    """bool [B, 1|Hq, rows, Sk]: the pairs that the masks allow."""
+    real = call.real_keys if call.orders is None else _for_query_heads(call, call.real_keys)
+    return _in_window(call, rows) & real[:, :, None]
 
 
 def _scores(call: _Call, rows: _Rows, k: torch.Tensor) -> torch.Tensor:
@@ -271,7 +321,12 @@ def _select(call: _Call, margin: float = 0.0) -> tuple[torch.Tensor, torch.Tenso
     candidate = visible & ~diverse_k
     scores = _probe(call) if config.predictor == "probe" else call.scale * q_mean @ k_mean.mT
     count = visible.sum(-1, keepdim=True)
-    chosen = _best(call, scores.masked_fill(~candidate, -math.inf), count, margin)
+    ranked = scores.masked_fill(~candidate, -math.inf)
+    if config.recall is None:
+        chosen = _best(call, ranked, count, margin)
+    else:
+        chosen = _best(replace(call, config=SpargeConfig(topk=0)), ranked, count, margin)
+        chosen = chosen | _missed(call, scores.exp().where(visible, 0) / _PROBE_ROWS, count, margin)
     dense = diverse_q | (visible & spoilt[:, :, None]).any(-1, keepdim=True)
     if config.predictor == "probe" and call.right == 0:
         dense = dense | _last_rows(call)
@@ -296,12 +351,31 @@ def _last_rows(call: _Call) -> torch.Tensor:
     return _in_blocks(last, call.config.block_m).any(-1, keepdim=True).to(call.q.device)
 
 
+def _probe_rows(call: _Call) -> list[list[int]]:
+    offsets = _middles(_PROBE_ROWS, call.config.block_m)
+    return [[min(x.start + offset, x.stop - 1) for offset in offsets] for x in _query_blocks(call)]
+
+
+def _missed(call: _Call, mass: torch.Tensor, visible: torch.Tensor, margin: float) -> torch.Tensor:
+    """The blocks of which fill misses too much of the probe rows' mean `mass`; all of a flat row."""
+    call, k = replace(call, q=_finite(call.q)), _real_keys_only(call, call.k.double())
+    pooled_k, _, bias = (_for_query_heads(call, x) for x in _pool_groups(call, k, k))
+    k, filled = _for_query_heads(call, k), []
+    for rows in _probe_rows(call):
+        lse = _scores(call, rows, k).where(_seen(call, rows), -math.inf).logsumexp(-1, keepdim=True)
+        weights = (_scores(call, rows, pooled_k) + bias[:, :, None] - lse).exp().mean(2)
+        filled.append(_in_blocks(weights, call.config.block_n // _FILL_GROUP).sum(-1))
+    recall = _per_head(call, call.config.recall)
+    missed = (mass - torch.stack(filled, 2) + margin * mass) * visible > 1 - recall
+    flat = 1 / mass.square().sum(-1, keepdim=True) >= (_FLAT - margin) * visible
+    return missed | flat | (recall >= 1)
+
+
 def _probe(call: _Call) -> torch.Tensor:
     """[B, Hq, Nq, Nk]: the log of the softmax mass that a few rows of a query block give."""
     call, k = replace(call, q=_finite(call.q)), _for_query_heads(call, call.k.double())
-    offsets, masses = _middles(_PROBE_ROWS, call.config.block_m), []
-    for block in _query_blocks(call):
-        rows = [min(block.start + offset, block.stop - 1) for offset in offsets]
+    masses = []
+    for rows in _probe_rows(call):
         weights = _scores(call, rows, k).where(_seen(call, rows), -math.inf).softmax(-1)
         masses.append(_in_blocks(weights.nan_to_num(), call.config.block_n).sum((2, 4)))
     return torch.stack(masses, 2).clamp(min=_MASS_FLOOR).log()

@@ -1,0 +1,207 @@
+"""Each token as a short unit vector: the main components of its scores with the other side."""
+
+import triton
+import triton.language as tl
+
+from sparge_rocm._core import regrouping
+from sparge_rocm._core.util import cdiv
+from sparge_rocm.backends.triton.block.plan import BlockRecorder
+from sparge_rocm.backends.triton.common import Operand, finite_or_zero, load_rows
+from sparge_rocm.backends.triton.regroup import sequences
+from sparge_rocm.backends.triton.regroup.sequences import SIZES, Sequence, sequence_of, spread
+
+SIZE = tl.constexpr(regrouping.SKETCH_SIZE)
+_SAMPLES = tl.constexpr(regrouping.SKETCH_SAMPLES)
+_STEPS = tl.constexpr(regrouping.SKETCH_STEPS)
+_RIDGE = tl.constexpr(regrouping.RIDGE)
+_TINY = tl.constexpr(1e-30)
+_TILE_CHANNELS = 2**14  # 32 KiB
+
+
+def run(recorder: BlockRecorder) -> None:
+    """Write the buffers "sketches" and "members", in the order of "movable"."""
+    problem, buffers, sizes = recorder.problem, recorder.buffers, sequences.sizes(recorder)
+    count, rows = sequences.count(problem), _TILE_CHANNELS // recorder.dim
+    tokens = Operand.of(problem.q), Operand.of(problem.k), buffers["movable"]
+    tile = {"ROWS": rows // 2, "CHANNELS": problem.head_dim, "DIM": recorder.dim}
+    basis = buffers["directions"], buffers["origins"]
+    programs = count * regrouping.SKETCH_SAMPLES // tile["ROWS"]
+    recorder.launch(sample_tokens, programs, *tokens, buffers["samples"], *sizes, **tile)
+    recorder.launch(
+        find_directions,
+        count,
+        *(buffers["samples"], *basis, *sizes),
+        ROWS=rows,
+        DIM=recorder.dim,
+        num_stages=1,
+    )
+    tiles = cdiv(sequences.longest(problem), tile["ROWS"])
+    results = buffers["sketches"], buffers["members"]
+    recorder.launch(sketch_tokens, count * tiles, *tokens, *basis, *results, tiles, *sizes, **tile)
+
+
+@triton.jit
+def _load(
+    q: Operand,
+    k: Operand,
+    own: Sequence,
+    tokens: tl.tensor,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    if own.is_keys:
+        rows = load_rows(k, own.batch, own.head, tokens, CHANNELS, DIM)
+    else:
+        rows = load_rows(q, own.batch, own.head, tokens, CHANNELS, DIM)
+    return rows
+
+
+@triton.jit(do_not_specialize=SIZES)
+def sample_tokens(
+    q: Operand,
+    k: Operand,
+    movable: tl.tensor,
+    samples: tl.tensor,
+    counts: tl.tensor,
+    items: tl.tensor,
+    heads_q: tl.tensor,
+    heads_k: tl.tensor,
+    seq_q: tl.tensor,
+    seq_k: tl.tensor,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    number, tile = tl.program_id(0) // (_SAMPLES // ROWS), tl.program_id(0) % (_SAMPLES // ROWS)
+    own = sequence_of(number, counts, items, heads_q, heads_k, seq_q, seq_k)
+    rows = tile * ROWS + tl.arange(0, ROWS)
+    tokens = tl.load(movable + own.listed + spread(rows, own.count, _SAMPLES), own.count > 0, 0)
+    values = tl.where(own.count > 0, finite_or_zero(_load(q, k, own, tokens, CHANNELS, DIM)), 0.0)
+    offsets = rows[:, None] * DIM + tl.arange(0, DIM)[None, :]
+    tl.store(samples + number.to(tl.int64) * _SAMPLES * DIM + offsets, values)
+
+
+@triton.jit
+def _load_sample(
+    sample: tl.tensor, heads: tl.tensor, rows: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
+    """So many consecutive heads take turns to give a row."""
+    starts = (rows % heads * _SAMPLES + rows) * DIM
+    return tl.load(sample + starts[:, None] + tl.arange(0, DIM)[None, :])
+
+
+@triton.jit
+def _mean(sample: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
+    total = tl.zeros([ROWS, DIM], tl.float32)
+    for start in range(0, _SAMPLES, ROWS):
+        total += _load_sample(sample, 1, start + tl.arange(0, ROWS), DIM)
+    return tl.sum(total, 0) / _SAMPLES
+
+
+@triton.jit
+def _half_step(
+    directions: tl.tensor, sample: tl.tensor, heads: tl.tensor, mean: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    """`sample.T @ orthonormal(sample @ directions)`, by a Cholesky factorisation."""
+    dtype: tl.constexpr = sample.dtype.element_ty
+    columns = tl.arange(0, SIZE)
+    largest = tl.maximum(tl.max(tl.abs(directions), 0), _TINY)
+    units = (directions / (largest * directions.shape[0])[None, :]).to(
+        dtype
+    )  # fp16 holds the scores
+    gram, found = tl.zeros([SIZE, SIZE], tl.float32), tl.zeros(directions.shape, tl.float32)
+    for start in range(0, _SAMPLES, ROWS):
+        rows = _load_sample(sample, heads, start + tl.arange(0, ROWS), directions.shape[0])
+        rows = (rows - mean[None, :]).to(dtype)
+        scores = tl.dot(rows, units).to(dtype)
+        gram, found = tl.dot(scores.T, scores, gram), tl.dot(rows.T, scores, found)
+    gram = tl.where(columns[:, None] == columns[None, :], gram * (1 + _RIDGE) + _TINY, gram)
+    for j in range(SIZE):
+        is_pivot = columns == j
+        row = tl.sum(tl.where(is_pivot[:, None], gram, 0.0), 0)
+        inverse = tl.rsqrt(tl.maximum(tl.sum(tl.where(is_pivot, row, 0.0)), _TINY))
+        row = tl.where(columns > j, row * inverse, 0.0)
+        column = tl.sum(tl.where(is_pivot[None, :], found, 0.0), 1)[:, None] * inverse
+        found = tl.where(is_pivot[None, :], column, found - column * row[None, :])
+        gram -= row[:, None] * row[None, :]
+    return found
+
+
+@triton.jit(do_not_specialize=SIZES)
+def find_directions(
+    samples: tl.tensor,
+    all_directions: tl.tensor,
+    origins: tl.tensor,
+    counts: tl.tensor,
+    items: tl.tensor,
+    heads_q: tl.tensor,
+    heads_k: tl.tensor,
+    seq_q: tl.tensor,
+    seq_k: tl.tensor,
+    ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    """Subspace iteration on the scores of a sequence's sample with the other side's."""
+    number, group = tl.program_id(0).to(tl.int64), heads_q // heads_k
+    own = sequence_of(tl.program_id(0), counts, items, heads_q, heads_k, seq_q, seq_k)
+    kv_head = items * heads_q + own.batch * heads_k + own.head // group
+    partner = tl.where(own.is_keys, own.batch * heads_q + own.head * group, kv_head).to(tl.int64)
+    partners = tl.where(own.is_keys, group, 1)
+    mean = _mean(samples + number * _SAMPLES * DIM, ROWS // 4, DIM)
+    # What all keys share changes no weight, but what all queries share does.
+    other_mean = tl.where(
+        own.is_keys, 0.0, _mean(samples + partner * _SAMPLES * DIM, ROWS // 4, DIM)
+    )
+
+    channels, columns = tl.arange(0, DIM), tl.arange(0, SIZE)
+    middles = (2 * columns + 1) * _SAMPLES // (2 * SIZE)
+    first_rows = _load_sample(samples + partner * _SAMPLES * DIM, partners, middles, DIM)
+    directions = (first_rows - other_mean[None, :]).T
+    for step in range(2 * _STEPS):
+        is_own = step % 2 == 0
+        sample = samples + tl.where(is_own, number, partner) * _SAMPLES * DIM
+        heads, centre = tl.where(is_own, 1, partners), tl.where(is_own, mean, other_mean)
+        directions = _half_step(directions, sample, heads, centre, ROWS)
+    directions /= tl.maximum(tl.max(tl.abs(directions)), _TINY)
+    rounded = directions.to(samples.dtype.element_ty)
+    offsets = channels[:, None] * SIZE + columns[None, :]
+    tl.store(all_directions + number * DIM * SIZE + offsets, rounded)
+    tl.store(origins + number * SIZE + columns, tl.sum(mean[:, None] * rounded, 0))
+
+
+@triton.jit(do_not_specialize=("tiles", *SIZES))
+def sketch_tokens(
+    q: Operand,
+    k: Operand,
+    movable: tl.tensor,
+    all_directions: tl.tensor,
+    origins: tl.tensor,
+    sketches: tl.tensor,
+    members: tl.tensor,
+    tiles: tl.tensor,
+    counts: tl.tensor,
+    items: tl.tensor,
+    heads_q: tl.tensor,
+    heads_k: tl.tensor,
+    seq_q: tl.tensor,
+    seq_k: tl.tensor,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    """A token that is not finite gets zeros."""
+    number, start = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS
+    own = sequence_of(number, counts, items, heads_q, heads_k, seq_q, seq_k)
+    if start >= own.count:
+        return
+    ranks, columns = start + tl.arange(0, ROWS), tl.arange(0, SIZE)
+    inside = ranks < own.count
+    tokens = tl.load(movable + own.listed + ranks, inside, 0)
+    offsets = tl.arange(0, DIM)[:, None] * SIZE + columns[None, :]
+    directions = tl.load(all_directions + number.to(tl.int64) * DIM * SIZE + offsets)
+    points = tl.dot(_load(q, k, own, tokens, CHANNELS, DIM), directions)
+    points -= tl.load(origins + number.to(tl.int64) * SIZE + columns)[None, :]
+    points = finite_or_zero(points * tl.rsqrt(tl.sum(points * points, 1))[:, None])
+    rows = sketches + (own.first + start) * SIZE + tl.arange(0, ROWS)[:, None] * SIZE
+    tl.store(rows + columns[None, :], points, inside[:, None])
+    tl.store(members + own.first + ranks, tokens, inside)
