@@ -76,7 +76,7 @@ void bind_arguments(py::module_& module) {
     py::enum_<sparge::Rule>(module, "Rule")
         .value("topk", sparge::Rule::topk)
         .value("cdf", sparge::Rule::cdf)
-        .value("recall", sparge::Rule::recall);
+        .value("fidelity", sparge::Rule::fidelity);
     py::class_<Arguments>(module, "Arguments")
         .def(py::init())
         .def_readwrite("q", &Arguments::q)
@@ -98,7 +98,8 @@ void bind_arguments(py::module_& module) {
         .def_readwrite("pv_threshold", &Arguments::pv_threshold)
         .def_readwrite("dense_tokens", &Arguments::dense_tokens)
         .def_readwrite("dense_spans", &Arguments::dense_spans)
-        .def_readwrite("exact_rows", &Arguments::exact_rows);
+        .def_readwrite("exact_rows", &Arguments::exact_rows)
+        .def_readwrite("least_kept", &Arguments::least_kept);
 }
 
 void bind_plan(py::module_& module) {

@@ -145,7 +145,7 @@ struct BlockMask {
     int64_t column_stride;
 };
 
-enum class Rule : int32_t { topk, cdf, recall };
+enum class Rule : int32_t { topk, cdf, fidelity };
 
 constexpr float kFlat = 0.9f; // as FLAT in sparge_rocm/_core/options.py
 
@@ -162,6 +162,7 @@ struct SelectionRule {
     int32_t before_diagonal; // how many blocks to the left of the diagonal it forces too
     int32_t round_up;        // a row that would keep nearly everything keeps everything
     int32_t exact_rows;      // the rows of so many last queries keep everything
+    int32_t least_kept;      // blocks, under Rule::fidelity
 };
 
 // One workgroup per batch item, query head and Q block.
@@ -198,7 +199,7 @@ struct BlockMapArgs {
 
     uint32_t* kept; // [B, Hq, Nq], the number of kept blocks; may be null
 
-    // For Rule::recall, as GroupsArgs has them.
+    // For Rule::fidelity, as GroupsArgs has them.
     const void* group_k;
     const float* group_biases;
 };
@@ -229,9 +230,9 @@ static_assert(offsetof(KStatsArgs, heads_k) == 80 && sizeof(KStatsArgs) == 96);
 static_assert(offsetof(VStatsArgs, heads_k) == 64 && sizeof(VStatsArgs) == 80);
 static_assert(offsetof(VScaleArgs, blocks_k) == 16 && sizeof(VScaleArgs) == 24);
 static_assert(offsetof(KMeanArgs, heads_k) == 24 && sizeof(KMeanArgs) == 40);
-static_assert(offsetof(SelectionRule, dense_spans) == 40 && sizeof(SelectionRule) == 72);
-static_assert(offsetof(BlockMapArgs, rule) == 72 && offsetof(BlockMapArgs, scores) == 176);
-static_assert(offsetof(BlockMapArgs, heads_q) == 240 && sizeof(BlockMapArgs) == 304);
+static_assert(offsetof(SelectionRule, dense_spans) == 40 && sizeof(SelectionRule) == 80);
+static_assert(offsetof(BlockMapArgs, rule) == 72 && offsetof(BlockMapArgs, scores) == 184);
+static_assert(offsetof(BlockMapArgs, heads_q) == 248 && sizeof(BlockMapArgs) == 312);
 static_assert(offsetof(MeanQueryArgs, group_heads) == 40 && sizeof(MeanQueryArgs) == 56);
 static_assert(offsetof(GroupsArgs, heads_k) == 112 && sizeof(GroupsArgs) == 128);
 static_assert(offsetof(ProbeArgs, block_m) == 392 && sizeof(ProbeArgs) == 400);

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 import sparge_rocm
 from sparge_rocm import BlockPattern, SpargeConfig
+from sparge_rocm._api.attn import used_pattern
 from sparge_rocm._core.util import relative_l1, row_errors
 from sparge_rocm._validate import parse
 from sparge_rocm.backends.torch.predict import block_stats
@@ -61,7 +62,7 @@ def attend(layer: Layer, config: SpargeConfig = DEFAULT) -> torch.Tensor:
 
 
 def predict(layer: Layer, config: SpargeConfig = DEFAULT) -> BlockPattern:
-    return sparge_rocm.predict(layer.q, layer.k, is_causal=layer.causal, config=config)
+    return used_pattern(layer.q, layer.k, layer.v, is_causal=layer.causal, config=config)
 
 
 def spargeattn_ranks(layer: Layer) -> torch.Tensor:
@@ -79,7 +80,7 @@ def curve(layer: Layer, exact: torch.Tensor) -> Iterator[Row]:
     """In every row, SpargeAttn's rule gets as many blocks as ours keeps, forced ones included."""
     ranks = spargeattn_ranks(layer)
     for topk in TOPKS:
-        config = dataclasses.replace(DEFAULT, topk=topk)
+        config = dataclasses.replace(DEFAULT, topk=topk, regroup=False)
         ours = predict(layer, config)
         theirs = BlockPattern.from_mask(ranks < ours.to_mask().sum(-1, keepdim=True))
         row: Row = {"topk": topk, "density": ours.density}

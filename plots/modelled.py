@@ -1,4 +1,4 @@
-"""Model the default call on gfx942 against AMD's dense assembly, and write modelled.csv.
+"""Model probe and fill on gfx942 against AMD's dense assembly, and write modelled.csv.
 
 One head of 16384 tokens at d = 128 in bf16. Prediction is run whole, once, since the density hardly
 changes it. Attention is run for one row of blocks, which stands for all 128. `speed.py` draws the
@@ -16,7 +16,9 @@ from sparge_rocm.codegen._attention import AttentionSpec
 
 BLOCKS = 128
 KEPT_BLOCKS = (13, 26, 38, 51, 77, 115)
-CONFIGS = [SpargeConfig(topk=0.4, quant=quant) for quant in ("none", "int8", "int8_fp8")]
+CONFIGS = [
+    SpargeConfig(topk=0.4, quant=quant, regroup=False) for quant in ("none", "int8", "int8_fp8")
+]
 
 
 def main() -> None:

@@ -20,8 +20,8 @@ LAYERS = (3, 7, 11)
 ORDERS = ("row-major", "hilbert", "tiles")
 RULES = {
     "mean, topk=0.3": SpargeConfig(predictor="mean", fill=False, topk=0.3),
-    "probe and fill, topk=0.3": SpargeConfig(predictor="probe", fill=True, topk=0.3),
-    "default": SpargeConfig(predictor="probe", fill=True, min_tokens=0),
+    "probe and fill, topk=0.3": SpargeConfig(topk=0.3, regroup=False),
+    "default": SpargeConfig(min_tokens=0, regroup=False),
 }
 
 

@@ -45,7 +45,7 @@ class Threshold:
 class Rule:
     topk: Rule
     cdf: Rule
-    recall: Rule
+    fidelity: Rule
 
 class Arguments:
     q: View
@@ -68,6 +68,7 @@ class Arguments:
     dense_tokens: int
     dense_spans: int
     exact_rows: int
+    least_kept: int
 
 class Plan:
     def __init__(

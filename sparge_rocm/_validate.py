@@ -10,7 +10,8 @@ import torch
 from sparge_rocm._core import causal_bias, checks
 from sparge_rocm._core.checks import Threshold
 from sparge_rocm._core.config import (
-    DEFAULT_RECALL,
+    DEFAULT_FIDELITY,
+    DEFAULT_LEAST_KEYS,
     SpargeConfig,
     check_threshold,
     default_cdf,
@@ -34,6 +35,7 @@ _BREAK_EVEN_GPU = 8192
 # The length from which `regroup=None` regroups, as measured on the same page. It is one for all
 # devices, so that thresholds calibrated on one hold on another.
 _REGROUP_FROM = 6144
+_REGROUP_FROM_CHANNELS = 32  # with fewer, even noise falls into clusters and no longer looks flat
 
 
 class Request(NamedTuple):
@@ -187,11 +189,12 @@ def _read_settings(
     threshold = _per_head(rule, default_cdf(right == 0) if given is None else given, heads)
     windowed = left != UNBOUNDED or right != UNBOUNDED
     probes_and_fills = predicts and config.predictor == "probe" and config.fill
-    pays = is_long and probes_and_fills and not windowed and min(threshold) < 1
+    is_large = is_long and head_dim >= _REGROUP_FROM_CHANNELS
+    pays = is_large and probes_and_fills and not windowed and min(threshold) < 1
     regroup = (pays if config.regroup is None else config.regroup) if predicts else has_orders
     if regroup and probes_and_fills and given is None:
-        rule, threshold = "recall", (DEFAULT_RECALL,)
-    if windowed and (regroup or rule == "recall"):
+        rule, threshold = "fidelity", (DEFAULT_FIDELITY,)
+    if windowed and (regroup or rule == "fidelity"):
         _refuse_window("a regrouped pattern" if has_orders else "regroup=True" if regroup else rule)
     similarity = -1.0 if config.sim_threshold is None else config.sim_threshold
     options = Options(
@@ -221,6 +224,7 @@ def _read_settings(
         softcap=0.0,
         deterministic=False,
         regroup=regroup,
+        least_kept=DEFAULT_LEAST_KEYS // block_n if rule == "fidelity" and given is None else 1,
     )
     min_tokens = config.min_tokens
     if min_tokens is None:

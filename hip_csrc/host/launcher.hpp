@@ -257,6 +257,7 @@ private:
         rule.before_diagonal = call_.causal ? 1 : 0;
         rule.round_up = call_.round_up;
         rule.exact_rows = call_.exact_rows;
+        rule.least_kept = call_.least_kept;
         return rule;
     }
 

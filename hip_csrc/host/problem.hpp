@@ -88,6 +88,7 @@ struct Arguments {
     Address dense_tokens = 0;
     int32_t dense_spans = 0;
     int32_t exact_rows = 0;
+    int32_t least_kept = 1;
 };
 
 } // namespace sparge::host

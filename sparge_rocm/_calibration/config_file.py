@@ -34,11 +34,11 @@ _FIELDS = (
     "pv_skip",
     "pv_threshold",
     "quant",
-    "recall",
+    "fidelity",
     "regroup",
 )
 # Version 1's thresholds were calibrated on tokens in their own order.
-_SINCE_VERSION_2 = {"recall": None, "regroup": False}
+_SINCE_VERSION_2 = {"fidelity": None, "regroup": False}
 _INFINITY = "inf"  # JSON has no number for it
 
 FilePath = str | os.PathLike[str]
@@ -156,8 +156,8 @@ def _config(name: str, saved: object, version: int) -> SpargeConfig:
     if version == 1:
         if newer := [key for key in _SINCE_VERSION_2 if key in fields]:
             raise ValueError(
-                f'{subject} has {newer[0]!r}, but the file\'s "version" is 1; make that 2, and give '
-                f"every layer {' and '.join(_SINCE_VERSION_2)}"
+                f'{subject} has {newer[0]!r}, but the file\'s "version" is 1; make that 2, and '
+                f"give every layer {' and '.join(_SINCE_VERSION_2)}"
             )
         fields |= _SINCE_VERSION_2
     _require_keys(subject, fields, _FIELDS)

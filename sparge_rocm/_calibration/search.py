@@ -18,7 +18,7 @@ _DROPPED = (digits / 10**places for places in range(2, 7) for digits in range(99
 _MASSES = (0.0, *(round(1 - mass, 6) for mass in _DROPPED), 1.0)
 _LADDERS = {
     "cdf": _MASSES,
-    "recall": _MASSES,
+    "fidelity": _MASSES,
     "topk": tuple(rung / 500 for rung in range(501)),
     "pv_threshold": (*(rung / 2 for rung in range(63)), math.inf),
 }
@@ -57,7 +57,7 @@ def calibrate(
         max_row_l1: A limit on the same ratio for single rows, which a head's sums can hide.
         row_quantile: The share of the rows, in each head of each sample, that must meet
             `max_row_l1`. 1 is all of them.
-        config: All other settings. Its rule is calibrated if it has one; otherwise `recall` if it
+        config: All other settings. Its rule is calibrated if it has one; otherwise `fidelity` if it
             probes, fills and has `regroup=True`, and else `cdf`. So is `pv_threshold`, unless
             `pv_skip` is "none".
         attn_arguments: `attn_mask` (key padding), `is_causal`, `scale`, `enable_gqa`, `window`,
@@ -82,8 +82,8 @@ def fit(
     config = SpargeConfig() if config is None else config
     if not isinstance(config, SpargeConfig):
         raise TypeError(f"config must be a SpargeConfig, not {type(config).__name__}")
-    recalls = config.regroup and config.predictor == "probe" and config.fill
-    rule = rule_of(config) or ("recall" if recalls else "cdf")
+    by_fidelity = config.regroup and config.predictor == "probe" and config.fill
+    rule = rule_of(config) or ("fidelity" if by_fidelity else "cdf")
     # Samples shorter than min_tokens would run dense, and so pass any threshold.
     base = _with(replace(config, min_tokens=0), {rule: 0.5})
     if base.pv_skip != "none":

@@ -14,15 +14,19 @@ BLOCK_SIZES = (64, 128)
 TALL_BLOCK = (256, 64)
 """The one shape with a longer side."""
 
-RULES = ("topk", "cdf", "recall")
-DEFAULT_RECALL = 0.9
+RULES = ("topk", "cdf", "fidelity")
+
+DEFAULT_FIDELITY = 0.55
+DEFAULT_LEAST_KEYS = 3328
+"""What a row keeps at least under that default. In a model's first layers fill misses little
+mass, but the error grows in all the later ones."""
 
 Span = tuple[int | None, int | None]
 
 _RANGES = {
     "topk": (0.0, 1.0),
     "cdf": (0.0, 1.0),
-    "recall": (0.0, 1.0),
+    "fidelity": (0.0, 1.0),
     "sim_threshold": (-1.0, 1.0),
     "pv_threshold": (0.0, math.inf),
 }
@@ -43,11 +47,11 @@ class SpargeConfig:
     Attributes:
         topk: Keep max(1, floor(topk * visible blocks)) in each row. 1 keeps all.
         cdf: Keep the fewest blocks whose predicted mass reaches this. 1 keeps all.
-        recall: Keep the blocks where fill would miss most, so that the two together account for
-            this share of the probed mass. 1 keeps all. It needs "probe" and `fill`, and no causal
+        fidelity: Keep a block if fill would miss more of its mass than 1 - fidelity times what
+            fill gives the row's mean block. 1 keeps all. It needs "probe" and `fill`, and no causal
             mask or window. With none of the three rules, a call that regroups, probes and fills
-            has recall=0.9, and any other cdf=0.94 (0.99 if causal). Under "probe", a row that
-            would then keep nearly everything keeps everything.
+            has fidelity=0.55 and keeps at least 3328 keys a row, and any other has cdf=0.94 (0.99
+            if causal). Under "probe", a row that would then keep nearly all keeps all.
         regroup: Sort each head's queries and keys by content, so that blocks hold tokens that are
             alike. None does so in long calls that probe and fill, but not in `predict`. It cannot
             go with a causal mask or window.
@@ -87,11 +91,11 @@ class SpargeConfig:
     pv_skip: Literal["none", "warp", "block"] = "none"
     pv_threshold: Threshold = 20.0
     quant: Literal["none", "int8", "int8_fp8"] = "none"
-    recall: Threshold | None = None
+    fidelity: Threshold | None = None
     regroup: bool | None = None
 
     def __post_init__(self) -> None:
-        require_one_rule(self.topk, self.cdf, self.recall)
+        require_one_rule(self.topk, self.cdf, self.fidelity)
         for name in _RANGES:
             value = getattr(self, name)
             if value is not None or name == "pv_threshold":
@@ -106,9 +110,9 @@ class SpargeConfig:
             checks.flag(name, getattr(self, name))
         if self.regroup is not None:
             checks.flag("regroup", self.regroup)
-        if self.recall is not None and not (self.predictor == "probe" and self.fill):
+        if self.fidelity is not None and not (self.predictor == "probe" and self.fill):
             raise ValueError(
-                f"recall={self.recall!r} measures what fill misses of the probed mass, but "
+                f"fidelity={self.fidelity!r} measures what fill misses of the probed mass, but "
                 f"predictor={self.predictor!r} and fill={self.fill}; use topk or cdf"
             )
         object.__setattr__(self, "dense_tokens", _spans(self.dense_tokens))
@@ -126,8 +130,8 @@ def check_threshold(name: str, value: object) -> float | tuple[float, ...]:
     return checks.threshold(name, value, *_RANGES[name])
 
 
-def require_one_rule(topk: object, cdf: object, recall: object = None) -> None:
-    rules = zip(RULES, (topk, cdf, recall), strict=True)
+def require_one_rule(topk: object, cdf: object, fidelity: object = None) -> None:
+    rules = zip(RULES, (topk, cdf, fidelity), strict=True)
     if len(given := [(name, value) for name, value in rules if value is not None]) > 1:
         first, second = (f"{name}={value!r}" for name, value in given[:2])
         raise ValueError(f"{first} and {second} are two selection rules; give only one")

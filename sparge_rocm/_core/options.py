@@ -20,7 +20,7 @@ EXACT_ROWS = 128
 """The last queries of a causal sequence decide what comes next, so the probe keeps them exact."""
 
 FLAT = 0.9
-"""Under `recall`, a row is dense if its mass is spread as evenly as over this share of its blocks.
+"""Under `fidelity`, a row is dense if its mass is spread evenly over this share of its blocks.
 
 Fill gets the mass of nearly equal scores right, yet loses all that tells their queries apart.
 """
@@ -51,7 +51,7 @@ class Options(NamedTuple):
     predictor: str
     fill: bool  # applies to a given block mask too
     round_up: bool  # a row that would keep nearly everything keeps everything
-    rule: str  # what `threshold` is: "topk", "cdf" or "recall"
+    rule: str  # what `threshold` is: "topk", "cdf" or "fidelity"
     threshold: tuple[float, ...]
     sim_threshold: tuple[float, ...]  # -1 turns the test off
     smooth_k: bool
@@ -68,6 +68,7 @@ class Options(NamedTuple):
     deterministic: bool  # of the backward pass
     empty_rows: bool = False  # a LUT's element masks may leave a query without a key
     regroup: bool = False  # blocks are those of the problem's orders, or of ones to be found
+    least_kept: int = 1  # blocks in a row, under "fidelity"
 
     @property
     def has_window(self) -> bool:

@@ -152,7 +152,7 @@ class Stages(NamedTuple):
     selects: bool  # some head scores its blocks
     probes: bool  # by the probe rows, rather than by the blocks' means
     tests_similarity: bool
-    fills: bool  # or only pools the keys, to predict by `recall`
+    fills: bool  # or only pools the keys, to predict by `fidelity`
     int8_qk: bool
     fp8_v: bool
     centres_k: bool
@@ -168,7 +168,7 @@ class Stages(NamedTuple):
             selects=selects,
             probes=selects and options.predictor == "probe",
             tests_similarity=tests_similarity,
-            fills=(attends or options.rule == "recall")
+            fills=(attends or options.rule == "fidelity")
             and options.fill
             and (selects or problem.block_mask is not None),
             int8_qk=int8_qk,

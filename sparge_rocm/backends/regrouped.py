@@ -32,7 +32,7 @@ def plan(operation: str, problem: BlockProblem, look_up: LookUp) -> tuple[str, P
             orders = Orders(views["q_order"], views["k_order"])
             found.append(("regroup", problem, orders))
             problem = BlockProblem(*problem[:-1], orders)
-        copies = list(map(views.get, _COPIES))
+        copies: list[Any] = list(map(views.get, _COPIES))
         found.append(("reorder", problem, list(filter(torch.is_tensor, copies))))
         inner = hide_unseen_keys(inner_problem(problem, options, *copies))
         if problem.v is None:

@@ -16,16 +16,17 @@ import torch
 from tqdm import tqdm
 
 import sparge_rocm
+from sparge_rocm._api.attn import used_pattern
 from sparge_rocm._calibration import search
 from sparge_rocm._calibration.budget import REPORTED_QUANTILES, ROW_QUANTILE, Budget
-from sparge_rocm._core.config import SpargeConfig
+from sparge_rocm._core.config import RULES, SpargeConfig, with_rule
 from sparge_rocm.cli import _capture, _outputs, _qkv
 from sparge_rocm.cli._arguments import positive_integer
 from sparge_rocm.cli._capture import Activations
 
 _DEFAULT_TOKENS = 8192
 _SUFFIXES = (".pt", ".pth", ".safetensors")
-_FOUND = ("topk", "cdf", "pv_threshold")
+_FOUND = (*RULES, "pv_threshold")
 _SETTABLE = [field.name for field in dataclasses.fields(SpargeConfig) if field.name not in _FOUND]
 _CONSTANTS = {"none": "None", "null": "None", "true": "True", "false": "False"}
 _TITLES = {0.5: "row median", 1.0: "worst row"}
@@ -79,9 +80,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--rule",
-        choices=("cdf", "topk"),
-        default="cdf",
-        help="the selection rule to calibrate (default: %(default)s)",
+        choices=RULES,
+        help="the selection rule to calibrate (default: cdf, or fidelity with --set regroup=true)",
     )
     parser.add_argument(
         "--set",
@@ -104,7 +104,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     budget = Budget.checked(args.max_l1, args.max_row_l1, args.row_quantile)
-    config = SpargeConfig(topk=1.0 if args.rule == "topk" else None, **dict(args.set))
+    config = SpargeConfig(**dict(args.set))
+    if args.rule:
+        config = with_rule(config, args.rule, 1.0)
     files = _sample_files(args) if args.qkv else {}
     inputs = itertools.chain(*files.values()) if args.qkv else _capture.files_of(args.model)
     _outputs.check([("--output", args.output)], inputs)
@@ -165,7 +167,7 @@ def _fit_layer(
     samples = [_operands(x, device) for x in saved]
     result = search.fit(samples, budget, config, arguments, quantiles)
     sparse = dataclasses.replace(result.config, min_tokens=0)
-    patterns = (sparge_rocm.predict(q, k, config=sparse, **arguments) for q, k, _ in samples)
+    patterns = (used_pattern(*sample, config=sparse, **arguments) for sample in samples)
     return result, statistics.fmean(pattern.density for pattern in patterns)
 
 

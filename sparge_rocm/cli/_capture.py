@@ -1,8 +1,9 @@
-"""Real Q, K and V: what a language model hands to attention, after RoPE."""
+"""Real Q, K and V: what a language or video model hands to attention, after RoPE."""
 
 import contextlib
+import math
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, TypedDict
@@ -10,7 +11,10 @@ from typing import Any, TypedDict
 import torch
 from tqdm import tqdm
 
+from sparge_rocm.cli import _clip
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_VIDEO_MODEL = "facebook/vjepa2-vitl-fpc64-256"
 
 _IMPLEMENTATION = "sparge_rocm_capture"
 _MODEL_FILES = (
@@ -44,7 +48,40 @@ def capture_layers(
     transformers = _import_transformers()
     _check_request(model, layers, tokens)
     input_ids = _tokenize(transformers.AutoTokenizer.from_pretrained(model), tokens)
+    return _run(model, layers, device, input_ids, {"use_cache": False}, {})
 
+
+def capture_video(
+    model: str, clip: Path, layer: int | None, tokens: int, device: str = "cpu"
+) -> tuple[int, Activations]:
+    """A layer of V-JEPA 2's encoder, by default the middle one, on at most so many tokens."""
+    config = _config_of(model)
+    if config.model_type != "vjepa2":
+        raise ValueError(
+            f"{model} is a {config.model_type} model, but --video runs V-JEPA 2, such as "
+            f"{DEFAULT_VIDEO_MODEL}. Save its q, k and v and pass them as --qkv."
+        )
+    layer = (config.num_hidden_layers - 1) // 2 if layer is None else layer
+    _check_layers(model, [layer], config.num_hidden_layers)
+    steps = _clip.FRAMES // config.tubelet_size
+    if tokens < steps:
+        raise ValueError(f"tokens={tokens} is out of range: a clip gives at least {steps}")
+    pixels = math.isqrt(tokens // steps) * config.patch_size
+    frames = _clip.read(clip, pixels)
+    found = _run(model, [layer], device, frames, {"skip_predictor": True}, {"crop_size": pixels})
+    return layer, found[layer]
+
+
+def _run(
+    model: str,
+    layers: Collection[int],
+    device: str,
+    inputs: torch.Tensor,
+    arguments: Mapping[str, Any],
+    settings: Mapping[str, Any],
+) -> dict[int, Activations]:
+    """`arguments` go to the forward pass, and `settings` to the model's config."""
+    transformers = _import_transformers()
     with tqdm(desc=f"Running {model}", total=max(layers), unit="layer", leave=False) as progress:
         recorder = _Recorder(transformers.AttentionInterface()["sdpa"], layers, progress)
         transformers.AttentionInterface.register(_IMPLEMENTATION, recorder)
@@ -54,9 +91,10 @@ def capture_layers(
             model,
             attn_implementation=_IMPLEMENTATION,
             dtype=torch.float32 if device == "cpu" else "auto",
+            **settings,
         )
         with torch.no_grad(), contextlib.suppress(_Finished):
-            network.to(device)(input_ids.to(device), use_cache=False)
+            network.to(device)(inputs.to(device), **arguments)
     if len(recorder.recorded) < len(set(layers)):
         raise ValueError(
             f"{model} did not pass layer {max(layers)} through transformers' attention interface. "
@@ -72,14 +110,18 @@ def files_of(model: str) -> list[Path]:
 
 def limits(model: str) -> tuple[int, int]:
     """The model's number of layers, and the most tokens that it takes."""
-    try:
-        config = _import_transformers().AutoConfig.from_pretrained(model).get_text_config()
-    except (OSError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
-        raise ValueError(f"Cannot load {model} as a folder or from the hub: {reason}") from error
+    config = _config_of(model).get_text_config()
     if not hasattr(config, "vocab_size"):
         raise ValueError(f"{model} does not read text. Save its q, k and v and pass them as --qkv.")
     return config.num_hidden_layers, getattr(config, "max_position_embeddings", None) or sys.maxsize
+
+
+def _config_of(model: str) -> Any:
+    try:
+        return _import_transformers().AutoConfig.from_pretrained(model)
+    except (OSError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"Cannot load {model} as a folder or from the hub: {reason}") from error
 
 
 class _Recorder:
@@ -125,11 +167,15 @@ def _import_transformers() -> Any:
     return transformers
 
 
-def _check_request(model: str, layers: Collection[int], tokens: int) -> None:
-    depth, longest = limits(model)
+def _check_layers(model: str, layers: Collection[int], depth: int) -> None:
     for layer in layers:
         if not 0 <= layer < depth:
             raise ValueError(f"layer={layer} does not exist: {model} has layers 0 to {depth - 1}")
+
+
+def _check_request(model: str, layers: Collection[int], tokens: int) -> None:
+    depth, longest = limits(model)
+    _check_layers(model, layers, depth)
     if not 1 <= tokens <= longest:
         raise ValueError(f"tokens={tokens} is out of range: {model} takes 1 to {longest}")
 

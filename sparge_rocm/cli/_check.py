@@ -117,9 +117,9 @@ def _trial_of(spec: AttentionSpec) -> Trial:
     )
     round_up = trial.rule == "cdf" and chance(0.4)
     trial = dataclasses.replace(trial, round_up=round_up, ordered=chance(0.5))
-    may_recall = trial.fill and trial.predictor == "probe" and trial.rule != "pattern"
-    if may_recall and chance(0.5):
-        return dataclasses.replace(trial, rule="recall", windowed=False)
+    probes_and_fills = trial.fill and trial.predictor == "probe" and trial.rule != "pattern"
+    if probes_and_fills and chance(0.5):
+        return dataclasses.replace(trial, rule="fidelity", windowed=False)
     return trial
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import sparge_rocm
+from sparge_rocm._api.attn import used_pattern
 from sparge_rocm._calibration.budget import REPORTED_QUANTILES, ROW_QUANTILE, row_quantiles
-from sparge_rocm._core.config import default_cdf
+from sparge_rocm._core.config import DEFAULT_FIDELITY, default_cdf
 from sparge_rocm._core.files import Data, write_files
 from sparge_rocm._core.util import relative_l1
 from sparge_rocm.cli import _block_map, _capture, _outputs, _qkv, _timing
@@ -28,11 +30,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
         "--model",
-        default=_capture.DEFAULT_MODEL,
-        help="a Hugging Face language model, by name or folder (default: %(default)s)",
+        help=f"a Hugging Face model, by name or folder (default: {_capture.DEFAULT_MODEL}, or with "
+        f"--video {_capture.DEFAULT_VIDEO_MODEL})",
     )
     source.add_argument(
         "--qkv", type=Path, metavar="FILE", help="saved [B, H, S, D] tensors, in place of a model"
+    )
+    parser.add_argument(
+        "--video",
+        type=Path,
+        metavar="CLIP",
+        help="run a video encoder on this file, such as an mp4",
     )
     parser.add_argument("--layer", type=int, help="the model's layer (default: the middle one)")
     parser.add_argument(
@@ -70,10 +78,13 @@ def run(args: argparse.Namespace) -> int:
     picture = args.picture
     if not picture.suffix and (picture.is_file() or not picture.exists()):
         picture = picture.with_suffix(".png")
-    inputs = [args.qkv] if args.qkv else _capture.files_of(args.model)
+    if args.qkv and args.video:
+        raise ValueError("--video goes through a model, but --qkv takes its place; give only one")
+    model = args.model or (_capture.DEFAULT_VIDEO_MODEL if args.video else _capture.DEFAULT_MODEL)
+    inputs = [args.qkv] if args.qkv else [*_capture.files_of(model), *filter(None, [args.video])]
     _outputs.check([("--picture", picture), ("--save", args.save)], inputs)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    title, saved = _from_file(args) if args.qkv else _from_model(args, device)
+    title, saved = _from_file(args) if args.qkv else _from_model(model, args, device)
     causal = saved["causal"] if args.causal is None else args.causal
     files: dict[Path, Data] = {}
     if args.save:
@@ -84,29 +95,35 @@ def run(args: argparse.Namespace) -> int:
     q, k, v = (x.to(device, dtype) for x in (saved["q"], saved["k"], saved["v"]))
 
     backend = sparge_rocm.backend_for(q, k, v, **options)
-    pattern = sparge_rocm.predict(q, k, **options)
+    pattern = used_pattern(q, k, v, **options)
+    rule = _rule(args, causal, pattern.orders is not None)
     kept = pattern.to_mask().cpu()
     visible = sparge_rocm.predict(q, k, **options, topk=1.0).to_mask().cpu()
     print(_block_map.as_text(kept, visible), end="\n\n")
     _show("input", title)
     _show("shapes", f"q {list(q.shape)}, k {list(k.shape)}, {'' if causal else 'not '}causal")
     _show("back end", f"{backend}, {str(dtype).removeprefix('torch.')} on {_device_name(device)}")
-    _show("density", f"{pattern.density:.1%} of the visible blocks, at {_rule(args, causal)}")
+    _show("density", f"{pattern.density:.1%} of the visible blocks, at {rule}")
     _compare_with_sdpa(q, k, v, options)
-    title, kind = f"{title}, {_rule(args, causal)}", picture.suffix[1:] or "png"
+    title, kind = f"{title}, {rule}", picture.suffix[1:] or "png"
     with contextlib.suppress(ImportError):
         files[picture] = _block_map.as_picture(kept, visible, title, kind)
     write_files(files)
     _show("picture", str(picture) if picture in files else _NOT_DRAWN)
+    options["config"] = dataclasses.replace(config, regroup=pattern.orders is not None)
     return _emulate(saved, options) if args.emulate else 0
 
 
-def _from_model(args: argparse.Namespace, device: str) -> tuple[str, Activations]:
-    depth, longest = _capture.limits(args.model)
+def _from_model(model: str, args: argparse.Namespace, device: str) -> tuple[str, Activations]:
+    if args.video:
+        tokens = args.tokens or _DEFAULT_TOKENS
+        layer, saved = _capture.capture_video(model, args.video, args.layer, tokens, device)
+        return f"{model} on {args.video.name}, layer {layer}", saved
+    depth, longest = _capture.limits(model)
     layer = (depth - 1) // 2 if args.layer is None else args.layer
     tokens = args.tokens or min(_DEFAULT_TOKENS, longest)
-    layers = _capture.capture_layers(args.model, [layer], tokens, device)
-    return f"{args.model}, layer {layer}", layers[layer]
+    layers = _capture.capture_layers(model, [layer], tokens, device)
+    return f"{model}, layer {layer}", layers[layer]
 
 
 def _from_file(args: argparse.Namespace) -> tuple[str, Activations]:
@@ -164,7 +181,7 @@ def _emulate(saved: Activations, options: dict[str, Any]) -> int:
         _show("kernel", f"{launch.kernel}: {launch.instructions.total():,} instructions")
 
     kept = pattern.to_mask()
-    agreed = (kept & reference.predict(q, k, **options).to_mask()).sum()
+    agreed = (kept & reference.predict(q, k, orders=pattern.orders, **options).to_mask()).sum()
     _show("blocks", f"{kept.sum()} kept, of which the float64 reference keeps {agreed}")
     expected, _ = reference.attn(q, k, v, chosen=pattern, **options)
     error = float((out - expected).abs().max())
@@ -185,10 +202,14 @@ def _device_name(device: str) -> str:
     return f"the CPU (threads: {torch.get_num_threads()})"
 
 
-def _rule(args: argparse.Namespace, causal: bool) -> str:
+def _rule(args: argparse.Namespace, causal: bool, regrouped: bool) -> str:
     if args.topk is not None:
-        return f"topk={args.topk:g}"
-    return f"cdf={default_cdf(causal) if args.cdf is None else args.cdf:g}"
+        rule = f"topk={args.topk:g}"
+    elif args.cdf is None and regrouped:
+        rule = f"fidelity={DEFAULT_FIDELITY:g}"
+    else:
+        rule = f"cdf={default_cdf(causal) if args.cdf is None else args.cdf:g}"
+    return f"{rule}, regrouped" if regrouped else rule
 
 
 def _show(label: str, text: str) -> None:

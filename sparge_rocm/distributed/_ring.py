@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -49,10 +49,7 @@ def ring_attn(
     arguments = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
     arguments |= attn_arguments
     own = {"the function": "ring_attn", "zigzag": zigzag}
-    config = arguments.get("config")
-    config = SpargeConfig() if config is None else config
-    if isinstance(config, SpargeConfig) and config.regroup is None:
-        arguments["config"] = replace(config, regroup=False)
+    arguments["config"] = _in_token_order(attn_arguments.get("config"))
     call = agree(checks.autocast(q, k, v), group, shards, arguments, own)
     checks.flag("zigzag", zigzag)
     if call.whole.problem.options.regroup:
@@ -69,6 +66,13 @@ def ring_attn(
     bshd = arguments.get("layout") == "bshd"
     out, lse = _Attend.apply(ring, bshd, *call.local)  # type: ignore[no-untyped-call]
     return (out, lse.float()) if arguments.get("return_lse") else out
+
+
+def _in_token_order(config: object) -> Any:
+    """With `regroup=None` as False. What is no config is left for the checks to refuse."""
+    config = SpargeConfig() if config is None else config
+    undecided = isinstance(config, SpargeConfig) and config.regroup is None
+    return replace(cast(SpargeConfig, config), regroup=False) if undecided else config
 
 
 class _Chunk(NamedTuple):

@@ -132,7 +132,8 @@ def _assignment(call: Shards, costs: Sequence[float]) -> Assignment:
     if not all(heads.q):
         warn_once(
             "ulysses_attn leaves ranks idle: there are fewer heads than ranks (KV heads, for a "
-            "call that regroups, or fills and is not causal); use fewer ranks, fill=False or ring_attn"
+            "call that regroups, or fills and is not causal); use fewer ranks, fill=False or "
+            "ring_attn"
         )
     return heads
 

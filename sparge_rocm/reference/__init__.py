@@ -28,8 +28,8 @@ _FILL_GROUP = 32
 _MEAN_QUERY_ROWS = 32
 _DEFAULT_CDF, _DEFAULT_CAUSAL_CDF = 0.94, 0.99
 _CPU_MIN_TOKENS, _GPU_MIN_TOKENS = 4096, 8192
-_DEFAULT_RECALL, _FLAT = 0.9, 0.9
-_REGROUP_FROM = 6144
+_DEFAULT_FIDELITY, _DEFAULT_LEAST_KEYS, _FLAT = 0.55, 3328, 0.9
+_REGROUP_FROM, _REGROUP_FROM_CHANNELS = 6144, 32
 
 _Rows = slice | list[int]
 
@@ -222,26 +222,28 @@ def _settle_config(
         if pattern.block_size == (256, 64) and pattern._flex_blocks is None:
             block_m = max(config.block_m, 128)  # only a PV-skip vote shows the difference
         fill = options.get("fill", False)
-        return replace(config, recall=None, fill=fill, block_m=block_m, block_n=block_n), False
+        return replace(config, fidelity=None, fill=fill, block_m=block_m, block_n=block_n), False
     topk, cdf = options.get("topk"), options.get("cdf")
     if topk is not None or cdf is not None:
-        config = replace(config, topk=topk, cdf=cdf, recall=None)
-    rules = [x for x in (config.topk, config.cdf, config.recall) if x is not None]
+        config = replace(config, topk=topk, cdf=cdf, fidelity=None)
+    rules = [x for x in (config.topk, config.cdf, config.fidelity) if x is not None]
     has_rule, min_tokens = bool(rules), config.min_tokens
     if min_tokens is None:
         min_tokens = 0 if has_rule else _CPU_MIN_TOKENS if q.is_cpu else _GPU_MIN_TOKENS
     if min(q.shape[2], k.shape[2]) < min_tokens:
-        dense = replace(config, topk=1.0, cdf=None, recall=None, fill=False, pv_skip="none")
+        dense = replace(config, topk=1.0, cdf=None, fidelity=None, fill=False, pv_skip="none")
         return replace(dense, regroup=False), False
     probes_and_fills = config.predictor == "probe" and config.fill
     if config.regroup is None:
         drops = not has_rule or bool((torch.tensor(rules[0], dtype=torch.float64) < 1).any())
-        is_long = min(q.shape[2], k.shape[2]) >= _REGROUP_FROM
-        config = replace(config, regroup=may_regroup and probes_and_fills and drops and is_long)
+        large = (
+            min(q.shape[2], k.shape[2]) >= _REGROUP_FROM and q.shape[3] >= _REGROUP_FROM_CHANNELS
+        )
+        config = replace(config, regroup=may_regroup and probes_and_fills and drops and large)
     if has_rule:
         return config, False
     if config.regroup and probes_and_fills:
-        return replace(config, recall=_DEFAULT_RECALL), True
+        return replace(config, fidelity=_DEFAULT_FIDELITY), True
     cdf = _DEFAULT_CAUSAL_CDF if causal else _DEFAULT_CDF
     return replace(config, cdf=cdf), config.predictor == "probe"
 
@@ -321,12 +323,11 @@ def _select(call: _Call, margin: float = 0.0) -> tuple[torch.Tensor, torch.Tenso
     candidate = visible & ~diverse_k
     scores = _probe(call) if config.predictor == "probe" else call.scale * q_mean @ k_mean.mT
     count = visible.sum(-1, keepdim=True)
-    ranked = scores.masked_fill(~candidate, -math.inf)
-    if config.recall is None:
-        chosen = _best(call, ranked, count, margin)
+    if config.fidelity is None:
+        chosen = _best(call, scores.masked_fill(~candidate, -math.inf), count, margin)
     else:
-        chosen = _best(replace(call, config=SpargeConfig(topk=0)), ranked, count, margin)
-        chosen = chosen | _missed(call, scores.exp().where(visible, 0) / _PROBE_ROWS, count, margin)
+        mass = scores.exp().where(visible, 0) / _PROBE_ROWS
+        chosen = _most_missed(call, mass, candidate, count, margin)
     dense = diverse_q | (visible & spoilt[:, :, None]).any(-1, keepdim=True)
     if config.predictor == "probe" and call.right == 0:
         dense = dense | _last_rows(call)
@@ -356,8 +357,10 @@ def _probe_rows(call: _Call) -> list[list[int]]:
     return [[min(x.start + offset, x.stop - 1) for offset in offsets] for x in _query_blocks(call)]
 
 
-def _missed(call: _Call, mass: torch.Tensor, visible: torch.Tensor, margin: float) -> torch.Tensor:
-    """The blocks of which fill misses too much of the probe rows' mean `mass`; all of a flat row."""
+def _most_missed(
+    call: _Call, mass: torch.Tensor, candidate: torch.Tensor, visible: torch.Tensor, margin: float
+) -> torch.Tensor:
+    """The blocks where fill misses most of the probe rows' mean `mass`; all of a flat row."""
     call, k = replace(call, q=_finite(call.q)), _real_keys_only(call, call.k.double())
     pooled_k, _, bias = (_for_query_heads(call, x) for x in _pool_groups(call, k, k))
     k, filled = _for_query_heads(call, k), []
@@ -365,10 +368,17 @@ def _missed(call: _Call, mass: torch.Tensor, visible: torch.Tensor, margin: floa
         lse = _scores(call, rows, k).where(_seen(call, rows), -math.inf).logsumexp(-1, keepdim=True)
         weights = (_scores(call, rows, pooled_k) + bias[:, :, None] - lse).exp().mean(2)
         filled.append(_in_blocks(weights, call.config.block_n // _FILL_GROUP).sum(-1))
-    recall = _per_head(call, call.config.recall)
-    missed = (mass - torch.stack(filled, 2) + margin * mass) * visible > 1 - recall
+    fidelity = _per_head(call, call.config.fidelity)
+    pooled = torch.stack(filled, 2)
+    missed = (mass - pooled).where(candidate, -math.inf)
+    allowed = (1 - fidelity) * (1 - margin) * pooled.sum(-1, keepdim=True) / visible
+    own, others = missed + margin * mass, missed - margin * mass
+    ahead = missed.argsort(dim=-1, descending=True, stable=True).argsort(-1)
+    if margin:
+        ahead = torch.searchsorted((-others).sort(-1).values, -own) - int(margin < 0)
+    least = _DEFAULT_LEAST_KEYS // call.config.block_n if call.rounds_up else 1
     flat = 1 / mass.square().sum(-1, keepdim=True) >= (_FLAT - margin) * visible
-    return missed | flat | (recall >= 1)
+    return (own > allowed) | (ahead < least) | flat | (fidelity >= 1)
 
 
 def _probe(call: _Call) -> torch.Tensor:

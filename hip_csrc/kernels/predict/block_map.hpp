@@ -3,9 +3,9 @@
 #pragma once
 
 #include "kernels/predict/block_lut.hpp"
+#include "kernels/predict/missed_mass.hpp"
 #include "kernels/predict/pooling.hpp"
 #include "kernels/predict/quantising.hpp"
-#include "kernels/predict/recall.hpp"
 #include "kernels/predict/scoring.hpp"
 #include "kernels/predict/selection.hpp"
 
@@ -38,16 +38,15 @@ public:
         }
 
         TileCounts counts;
+        float pooled_mass = 0.0f;
+        if (selects && args.probe_lse) {
+            const float lse = score_by_probe(args.probe_lse + place.map_offset, row.visible_range(),
+                                             args.scores + place.map_offset);
+            selects = args.rule.kind != Rule::fidelity ||
+                      score_by_missed_mass(args, place, row, lse, pooled_mass);
+        }
         if (selects) {
-            if (args.probe_lse) {
-                const float lse =
-                    score_by_probe(args.probe_lse + place.map_offset, row.visible_range(),
-                                   args.scores + place.map_offset);
-                if (args.rule.kind == Rule::recall) {
-                    mark_missed(args, place, row, lse);
-                }
-            }
-            counts = select(args, place, row);
+            counts = select(args, place, row, pooled_mass);
         }
         if (!selects ||
             (args.rule.round_up && counts.visible - counts.kept <= 2 + counts.visible / 8)) {
@@ -131,16 +130,17 @@ private:
         Slice::store_rows(args.q_scale + token, rows, scales);
     }
 
-    CK_TILE_DEVICE static void mark_missed(const Args& args, const Place& place, const MapRow& row,
-                                           float lse) {
+    CK_TILE_DEVICE static bool score_by_missed_mass(const Args& args, const Place& place,
+                                                    const MapRow& row, float lse,
+                                                    float& pooled_mass) {
         const index_t query =
             probing_query(place.block, lane() % kProbeRows, args.block_m, args.seq_q);
         const int64_t first_group = place.k_sequence * count_groups(args.keys.seq_k);
-        const Recall<T, kHeadDim> recall(token_of<T>(args.q, place.batch, place.head, query),
-                                         static_cast<const T*>(args.group_k) +
-                                             first_group * kHeadDim,
-                                         args.group_biases + first_group, row, args.scale);
-        recall.mark(args.scores + place.map_offset, lse, args.rule.threshold.of(place.head));
+        const MissedMass<T, kHeadDim> missed(token_of<T>(args.q, place.batch, place.head, query),
+                                             static_cast<const T*>(args.group_k) +
+                                                 first_group * kHeadDim,
+                                             args.group_biases + first_group, row, args.scale);
+        return missed.rescore(args.scores + place.map_offset, lse, pooled_mass);
     }
 
     // This and `select` write the row of the map. Without a block mask, the row is dense.
@@ -157,8 +157,8 @@ private:
         });
     }
 
-    CK_TILE_DEVICE static TileCounts select(const Args& args, const Place& place,
-                                            const MapRow& row) {
+    CK_TILE_DEVICE static TileCounts select(const Args& args, const Place& place, const MapRow& row,
+                                            float pooled_mass) {
         const SelectionRule& rule = args.rule;
         const float sim_threshold = rule.sim_threshold.of(place.head);
         const auto is_similar = [&](index_t block) {
@@ -175,10 +175,14 @@ private:
             return seen && is_similar(block);
         });
         const float threshold = rule.threshold.of(place.head);
+        const index_t wanted =
+            rule.kind == Rule::fidelity
+                ? max(selector.count_above((1.0f - threshold) * pooled_mass / visible),
+                      rule.least_kept)
+                : index_t(threshold * visible);
         // In a scalar register, so that the search branches as a wave.
-        const index_t count = __builtin_amdgcn_readfirstlane(index_t(threshold * visible));
-        Cutoff cutoff = rule.kind == Rule::recall ? Recall<T, kHeadDim>::cutoff(selector, visible)
-                        : rule.kind == Rule::cdf
+        const index_t count = __builtin_amdgcn_readfirstlane(wanted);
+        Cutoff cutoff = rule.kind == Rule::cdf
                             ? selector.cdf(threshold, args.probe_lse ? 1.0f : args.scale)
                             : selector.top_k(count);
         return write_map(row, args.map + place.map_offset, args.fills, [&](index_t block) {

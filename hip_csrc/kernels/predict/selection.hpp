@@ -49,7 +49,9 @@ public:
         return range_.contains(block) ? scores_[block] : kStruckOut;
     }
 
-    CK_TILE_DEVICE float best() const { return best_; }
+    CK_TILE_DEVICE index_t count_above(float bar) const {
+        return count_if([&](float score) { return score > bar; });
+    }
 
     CK_TILE_DEVICE Cutoff top_k(index_t count) const {
         if (candidates_ == 0) {
@@ -58,7 +60,7 @@ public:
         const index_t target = clamp(count, 1, candidates_);
         const float last = find_bar(
             target, [&](float bar) { return count_if([&](float score) { return score >= bar; }); });
-        return {last, target - count_if([&](float score) { return score > last; })};
+        return {last, target - count_above(last)};
     }
 
     // `fraction` is below 1, and `scale` turns a score into a logit.

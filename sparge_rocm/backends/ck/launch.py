@@ -172,6 +172,7 @@ def _arguments(problem: BlockProblem, out: torch.Tensor | None, tables: _Tables)
     arguments.keep_diagonal = options.keep_diagonal
     arguments.round_up = options.round_up
     arguments.exact_rows = options.exact_rows
+    arguments.least_kept = options.least_kept
     arguments.threshold = tables.threshold(options.threshold)
     arguments.sim_threshold = tables.threshold(options.sim_threshold)
     arguments.pv_threshold = tables.threshold(options.pv_threshold)

@@ -54,7 +54,7 @@ class Trial:
     remaps: bool = False  # every other head never skips
     windowed: bool = False
     padded: bool = False
-    rule: str = "topk"  # or "cdf" or "recall", or "pattern" for a given one
+    rule: str = "topk"  # or "cdf" or "fidelity", or "pattern" for a given one
     predictor: str = "mean"
     round_up: bool = False
     fill: bool = False
@@ -79,7 +79,7 @@ class Trial:
             pv_skip=pv_skip,
             quant=options.quant,
             remaps=pv_skip != "none" and False in skips,
-            windowed=problem.masked and not (stages.selects and options.rule == "recall"),
+            windowed=problem.masked and not (stages.selects and options.rule == "fidelity"),
             padded=problem.key_mask is not None,
             rule=options.rule if stages.selects else "pattern",
             predictor="probe" if stages.probes else "mean",
@@ -219,8 +219,8 @@ class Trial:
         choices: dict[str, Any] = {name: getattr(self, name) for name in names}
         return SpargeConfig(
             cdf=masses * (q.shape[1] // 2) if self.rule == "cdf" else None,
-            recall=[0.8, 0.6] * (q.shape[1] // 2) if self.rule == "recall" else None,
-            topk=None if self.rule in ("cdf", "recall") else 0.35,
+            fidelity=[0.5, 0.0] * (q.shape[1] // 2) if self.rule == "fidelity" else None,
+            topk=None if self.rule in ("cdf", "fidelity") else 0.35,
             sim_threshold=0.18 if self.tests_similarity else None,
             attention_sink=False,
             keep_diagonal=self.windowed,

@@ -37,7 +37,7 @@ class BlockStats(NamedTuple):
     scores: torch.Tensor  # [B, Hq, Nq, Nk]
     q_similarity: torch.Tensor  # [B, Hq, Nq]; 1 unless some head has a sim_threshold
     k_similarity: torch.Tensor  # [B, Hq, Nk]
-    pooled: torch.Tensor | None = None  # under `recall`: the mass that fill would give each block
+    pooled: torch.Tensor | None = None  # under `fidelity`: the mass that fill would give each block
 
 
 def plan(problem: BlockProblem) -> Plan:
@@ -83,9 +83,13 @@ def select_blocks(problem: BlockProblem, stats: BlockStats, block_mask: torch.Te
         if stats.pooled is None:
             chosen = _best(problem, scores, visible)
         else:
-            chosen = scores == scores.amax(-1, keepdim=True)
-            mass = stats.scores[:, :, rows].exp().where(visible, 0)
-            chosen |= _missed(problem, mass, stats.pooled[:, :, rows], visible)
+            mass, pooled = (
+                stats.scores[:, :, rows].exp().where(visible, 0),
+                stats.pooled[:, :, rows],
+            )
+            missed = (mass - pooled) / pooled.sum(-1, keepdim=True).clamp(min=MASS_FLOOR)
+            missed = missed.masked_fill(~visible | diverse_k, -math.inf)
+            chosen = _best(problem, missed, visible) | _is_flat(mass, visible)
         kept = (chosen | forced) & visible
         if problem.options.round_up:
             kept |= visible & rounds_up(kept.sum(-1), visible.sum(-1))[..., None]
@@ -113,6 +117,9 @@ def _best(problem: BlockProblem, scores: torch.Tensor, visible: torch.Tensor) ->
     threshold = _per_head(problem, problem.options.threshold)
     if problem.options.rule == "cdf":
         budget = (ranked.softmax(-1).cumsum(-1) < threshold).sum(-1, keepdim=True) + 1
+    elif problem.options.rule == "fidelity":  # scores are in units of the row's pooled mass
+        over = scores * visible.sum(-1, keepdim=True) > 1 - threshold
+        budget = over.sum(-1, keepdim=True).clamp(min=problem.options.least_kept)
     else:
         budget = (threshold * visible.sum(-1, keepdim=True)).floor().clamp(min=1)
     within = (torch.arange(problem.blocks_k, device=scores.device) < budget) | (threshold >= 1)
@@ -121,13 +128,8 @@ def _best(problem: BlockProblem, scores: torch.Tensor, visible: torch.Tensor) ->
     )
 
 
-def _missed(
-    problem: BlockProblem, mass: torch.Tensor, pooled: torch.Tensor, visible: torch.Tensor
-) -> torch.Tensor:
-    """The blocks where fill misses more than their share of what `recall` leaves."""
-    recall, count = _per_head(problem, problem.options.threshold), visible.sum(-1, keepdim=True)
-    flat = mass.sum(-1, keepdim=True).square() >= FLAT * count * mass.square().sum(-1, keepdim=True)
-    return ((mass - pooled) * count > PROBE_ROWS * (1 - recall)) | flat | (recall >= 1)
+def _is_flat(mass: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
+    return (mass.sum(-1).square() >= FLAT * visible.sum(-1) * mass.square().sum(-1))[..., None]
 
 
 def _forced(problem: BlockProblem, rows: slice) -> torch.Tensor:
@@ -155,7 +157,7 @@ def _forced(problem: BlockProblem, rows: slice) -> torch.Tensor:
 def _probe(problem: BlockProblem) -> tuple[torch.Tensor, torch.Tensor | None]:
     """fp32 [B, Hq, Nq, Nk]: the log of the mass that a query block's probe rows give, summed.
 
-    Under `recall`, also the mass that they give the blocks' pooled keys.
+    Under `fidelity`, also the mass that they give the blocks' pooled keys.
     """
     options, device, block = problem.options, problem.q.device, problem.options.block_n
     first, last = block_bounds(problem.seq_q, options.block_m, device)
@@ -169,7 +171,7 @@ def _probe(problem: BlockProblem) -> tuple[torch.Tensor, torch.Tensor | None]:
     keys = torch.arange(k.shape[2], device=device)
 
     mass = q.new_zeros(problem.map_shape)
-    groups = pool_groups(problem) if options.rule == "recall" else None
+    groups = pool_groups(problem) if options.rule == "fidelity" else None
     pooled = None if groups is None else torch.empty_like(mass)
     for item, heads, kv_heads, rows in common.pieces(problem, PROBE_ROWS * len(keys)):
         some, every = common.reach(problem, rows)

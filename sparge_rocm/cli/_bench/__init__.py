@@ -66,6 +66,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     rule = parser.add_mutually_exclusive_group()
     rule.add_argument("--topk", type=float, nargs="+", help="(default: 0.1 0.25 0.4 0.6 0.9)")
     rule.add_argument("--cdf", type=float, nargs="+")
+    rule.add_argument("--default-rule", action="store_true", default=None, help="give no rule")
+    add("--regroup", action=argparse.BooleanOptionalAction, help="(default: as in the config)")
     add("--quant", nargs="+", choices=("none", "int8", "int8_fp8"))
     add("--pv-skip", nargs="+", choices=("none", "warp", "block"))
     add("--pipeline", nargs="+", choices=("vsa", "jenga"))
@@ -123,7 +125,16 @@ def _hold_contests(
 
 
 def _refuse_settings(args: argparse.Namespace, flag: str) -> None:
-    for name in ("dtype", "layout", "causal", "repeat", "defaults", *SETTINGS):
+    for name in (
+        "dtype",
+        "layout",
+        "causal",
+        "repeat",
+        "defaults",
+        "default_rule",
+        "regroup",
+        *SETTINGS,
+    ):
         if getattr(args, name, None) is not None:
             raise ValueError(
                 f"{flag} fixes its cases, so it cannot take --{name.replace('_', '-')}"
@@ -132,7 +143,9 @@ def _refuse_settings(args: argparse.Namespace, flag: str) -> None:
 
 def _from_arguments(args: argparse.Namespace, device: torch.device) -> Case:
     swept = {name: values for name in SETTINGS if (values := getattr(args, name, None))}
-    if args.cdf is None:
+    if args.regroup is not None:
+        swept["regroup"] = [args.regroup]
+    if args.cdf is None and not args.default_rule:
         swept.setdefault("topk", (0.1, 0.25, 0.4, 0.6, 0.9))
     return Case(
         "sweep",

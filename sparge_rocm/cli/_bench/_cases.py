@@ -15,7 +15,9 @@ from sparge_rocm.cli import _qkv
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
-BARE = SpargeConfig(predictor="mean", fill=False, attention_sink=False, keep_diagonal=False)
+BARE = SpargeConfig(
+    predictor="mean", fill=False, attention_sink=False, keep_diagonal=False, regroup=False
+)
 """With no forced blocks and no fill, the density is what `topk` says and is all of the work."""
 
 _BLOCK = 128
@@ -112,6 +114,10 @@ SUITES = {
     ],
     "probe": [
         Case("probe", _MAIN, sweep(topk=[0.4], predictor=("mean", "probe"), fill=(False, True))),
+    ],
+    "regroup": [  # Wan at 480p and at 720p
+        Case("regroup", (1, 40, tokens, 128), sweep(SpargeConfig(topk=0.3), regroup=(False, True)))
+        for tokens in (32760, 75600)
     ],
     "pv-skip": [
         Case("pv-skip", _MAIN, sweep(pv_skip=_MODES, topk=(0.1, 0.4, 0.9)), weak=0.35),

@@ -11,6 +11,8 @@ import torch
 
 import sparge_rocm
 from sparge_rocm import BlockPattern, SpargeConfig, reference
+from sparge_rocm._api.attn import used_pattern
+from sparge_rocm._core.regrouping import take
 from sparge_rocm._core.util import relative_l1
 from sparge_rocm.cli._bench import _peers
 from sparge_rocm.cli._bench._cases import BARE, Case, Inputs, given_pattern, make_inputs
@@ -26,6 +28,7 @@ _APPROXIMATE_LIMIT = 0.1  # in place of ERROR_LIMIT, for 8 bits
 
 # A kernel belongs to the first stage that has one of these in its name.
 _STAGES = {
+    "ms_regroup": ("_tokens", "find_directions", "split_clusters"),
     "ms_attend": ("block_fwd", "attention"),
     "ms_select": ("score_blocks", "choose_blocks", "build_lut", "blockmap", "probe"),
     "ms_pool": ("",),
@@ -69,12 +72,14 @@ class Row:
     workspace_share: float | None = None
     error: float = 0.0
     kernel_error: float = 0.0
+    regroup: bool | None = None
+    ms_regroup: float | None = None
 
     @property
     def name(self) -> str:
         plain = (None, "mean", False, "none", "vsa", 128)
         modes = [f"{n}={getattr(self, n)}" for n in SETTINGS if getattr(self, n) not in plain]
-        return " ".join([self.method, self.backend, *modes])
+        return " ".join([self.method, self.backend, *modes, *["regroup"] * bool(self.regroup)])
 
     @property
     def case(self) -> str:
@@ -145,7 +150,7 @@ def _ours(
         options["config"] = config
     skippable = None
     if case.weak is None:
-        pattern = sparge_rocm.predict(q, k, **options)
+        pattern = used_pattern(q, k, v, **options)
     else:
         pattern, skippable = given_pattern(inputs, case.weak, config)
         options["pattern"] = pattern
@@ -155,6 +160,7 @@ def _ours(
         backend=sparge_rocm.backend_for(q, k, v, **options),
         density=pattern.density,
         skippable=skippable,
+        regroup=pattern.orders is not None,
         workspace_share=sparge_rocm.workspace_size(q, k, v, **options)
         / (q.nbytes + k.nbytes + v.nbytes),
         **{name: getattr(config, name) for name in SETTINGS},
@@ -190,6 +196,9 @@ def _kernel_error(
         return math.nan
     group = inputs.q.shape[1] // inputs.k.shape[1]
     q, out, k, v = inputs.q[-1:, -group:], out[-1:, -group:], inputs.k[-1:, -1:], inputs.v[-1:, -1:]
+    if pattern is not None and (orders := pattern.orders) is not None:
+        q, out = (take(x, orders[0][-1:, -group:]) for x in (q, out))
+        k, v = (take(x, orders[1][-1:, -1:]) for x in (k, v))
     block_size = (128, 128) if pattern is None else pattern.block_size
     block = 0 if row.fill else (q.shape[2] - 1) // block_size[0]
     first = block * block_size[0]

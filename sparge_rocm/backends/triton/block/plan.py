@@ -143,7 +143,7 @@ def forward_buffers(problem: BlockProblem, device: Device) -> dict[str, Buffer]:
     if stages.probes:
         shape = (probe_tiles(problem)[1] * PROBE_BLOCKS, problem.blocks_k, PROBE_ROWS)
         buffers["probe_lse"] = Buffer(shape, torch.float32)
-        if problem.options.rule == "recall":
+        if problem.options.rule == "fidelity":
             buffers["pooled_lse"] = buffers["probe_lse"]
     elif stages.selects:
         buffers["q_mean"] = Buffer((*q_blocks, dim), torch.float32)

@@ -174,23 +174,17 @@ def probe_groups(
 
 
 @triton.jit
-def load_missed(
-    pooled: tl.tensor, columns: tl.tensor, visible: tl.tensor, blocks_k: tl.tensor
-) -> tl.tensor:
-    """After `write_masses`: the share of the row's mass that fill would miss in these blocks."""
-    return tl.load(pooled + (tl.program_id(0) * blocks_k + columns) * _ROWS, visible, 0.0)
-
-
-@triton.jit
 def write_masses(
     results: tl.tensor, pooled: tl.tensor, scores: tl.tensor, reach: Reach, blocks_k: tl.tensor
-) -> tl.tensor:
+) -> tuple[tl.tensor, tl.tensor]:
     """This program's row of blocks: normalise each probe row over the keys, and add them up.
 
-    With `pooled`, it returns how many blocks of equal mass would be as evenly spread.
+    With `pooled`, a score is the mass that fill would miss. The results are then the number of
+    blocks over which the mass is spread, and the mass of all pooled keys.
     """
     CHUNK: tl.constexpr = 128
-    first, squares = tl.program_id(0) * blocks_k * _ROWS, tl.zeros([CHUNK], tl.float32)
+    first = tl.program_id(0) * blocks_k * _ROWS
+    squares, all_filled = tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
     row = results + first + tl.arange(0, _ROWS)[None, :]
     row_max, row_sum = tl.full([_ROWS], softmax.LOWEST, tl.float32), tl.zeros([_ROWS], tl.float32)
     for start in range(reach.start, reach.stop, CHUNK):
@@ -204,11 +198,12 @@ def write_masses(
         chunk = start + tl.arange(0, CHUNK)
         sums = tl.load(row + chunk[:, None] * _ROWS, chunk[:, None] < reach.stop, float("-inf"))
         mass = tl.sum(tl.exp2(sums - row_max[None, :]) * inverse[None, :], 1)
-        tl.store(scores + chunk, tl.log(tl.where(mass < _FLOOR, _FLOOR, mass)), chunk < reach.stop)
-        if pooled is not None:
-            places = pooled + first + chunk * _ROWS
-            sums = tl.load(places[:, None] + tl.arange(0, _ROWS), chunk[:, None] < reach.stop, 0.0)
+        if pooled is None:
+            score = tl.log(tl.where(mass < _FLOOR, _FLOOR, mass))
+        else:
+            places = pooled + first + chunk[:, None] * _ROWS + tl.arange(0, _ROWS)[None, :]
+            sums = tl.load(places, chunk[:, None] < reach.stop, float("-inf"))
             filled = tl.sum(tl.exp2(sums - row_max[None, :]) * inverse[None, :], 1)
-            tl.store(places, (mass - filled) / _ROWS, chunk < reach.stop)
-            squares += mass * mass
-    return _ROWS * _ROWS / tl.sum(squares)
+            score, squares, all_filled = mass - filled, squares + mass * mass, all_filled + filled
+        tl.store(scores + chunk, score, chunk < reach.stop)
+    return _ROWS * _ROWS / tl.sum(squares), tl.sum(all_filled)

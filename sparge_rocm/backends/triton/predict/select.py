@@ -72,6 +72,7 @@ def _choose(recorder: BlockRecorder, block_mask: torch.Tensor, rows: int, first_
         recorder.late("window").item(2),
         before,
         options.exact_rows,
+        float(options.least_kept),
         *recorder.geometry,
         USE_CDF=options.rule == "cdf",
         BLOCK_M=options.block_m,
@@ -161,6 +162,7 @@ def choose_blocks(
     diagonal: tl.tensor,
     before: tl.tensor,
     exact_rows: tl.tensor,
+    least_kept: tl.tensor,
     seq_q: tl.tensor,
     seq_k: tl.tensor,
     min_offset: tl.tensor,
@@ -174,8 +176,8 @@ def choose_blocks(
 ) -> None:
     """One program for each row of blocks; with `probe_lse`, of the tiles from `first_tile` on.
 
-    `all_scores` is the memory of `indices`: a row's list replaces its scores. With `pooled_lse`, the
-    rule is `recall`.
+    `all_scores` is the memory of `indices`: a row's list replaces its scores. With `pooled_lse`,
+    the rule is `fidelity`.
     """
     blocks_q, blocks_k = tl.cdiv(seq_q, BLOCK_M), tl.cdiv(seq_k, BLOCK_N)
     padded = blocks_q if probe_lse is None else tl.cdiv(blocks_q, _PROBE_BLOCKS) * _PROBE_BLOCKS
@@ -191,7 +193,7 @@ def choose_blocks(
     k_start = ((batch * heads + head) // group).to(tl.int64) * blocks_k
     row = all_scores + row_start
     if probe_lse is not None:
-        spread = probe.write_masses(probe_lse, pooled_lse, row, reach, blocks_k)
+        spread, pooled_mass = probe.write_masses(probe_lse, pooled_lse, row, reach, blocks_k)
         tl.debug_barrier()
 
     # Exclude what is no candidate. A score that is not finite comes from such a key, and says
@@ -213,7 +215,8 @@ def choose_blocks(
     scores = Scores(row, reach.start, reach.stop, tl.max(maxima))
     whole = mass_above(scores, EXCLUDED, USE_CDF, False)
     if pooled_lse is not None:
-        budget = tl.minimum(whole, 1.0)
+        over = mass_above(scores, (1 - threshold) * pooled_mass / tl.sum(visibles), False, False)
+        budget = tl.minimum(tl.maximum(over, least_kept), whole)
     elif USE_CDF:
         budget = tl.maximum(threshold * whole, 0.5)  # the best block weighs 1
     else:
@@ -226,7 +229,6 @@ def choose_blocks(
     )
     if pooled_lse is not None:
         dense_row |= spread >= _FLAT * tl.sum(visibles)
-        allowed = (1 - threshold) / tl.sum(visibles)
     if q_similarities is not None:
         dense_row |= tl.load(q_similarities + index) <= sim_threshold
     for start in range(reach.start, reach.stop, CHUNK):
@@ -236,8 +238,6 @@ def choose_blocks(
         ties = (values == cut).to(tl.float32)
         chosen = (values > cut) | ((values == cut) & (tl.cumsum(ties) <= ties_left))
         ties_left -= tl.sum(ties)
-        if pooled_lse is not None:
-            chosen |= probe.load_missed(pooled_lse, columns, visible, blocks_k) > allowed
         forced = (values == EXCLUDED) | dense_row | (columns < sink)  # visible, so not similar
         forced |= _is_anchored(
             reach, columns, diagonal, before, spans, span_count, seq_q, seq_k, BLOCK_N

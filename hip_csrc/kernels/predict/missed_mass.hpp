@@ -1,28 +1,25 @@
-// The rule that keeps the blocks of which fill would miss most: the mass that the probing queries
-// give to a block's keys, less the mass that they give to its pooled groups.
+// The scores of the fidelity rule, which are what fill would miss: the mass that the probing
+// queries give to a block's keys, less the mass that they give to its pooled groups.
 #pragma once
 
-#include "kernels/predict/scoring.hpp"
-#include "kernels/predict/selection.hpp"
+#include "kernels/predict/map_row.hpp"
 #include "pipelines/panel_gemm.hpp"
 
 namespace sparge::prediction {
 
 // One MFMA scores 16 groups. A lane gets four adjacent ones, for probing query lane % 4.
 template <typename T, index_t kHeadDim>
-class Recall {
+class MissedMass {
     static constexpr index_t kSide = 16, kLaneGroups = 4, kVector = 8;
     static constexpr index_t kStepChannels = kVector * kWaveSize / kSide;
     static constexpr index_t kSteps = kHeadDim / kStepChannels;
     using Mfma = decltype(attention::mfma_for<T, kSide>());
     using Token = attention::Words<4>[kSteps]; // a lane's channels of one
 
-    static constexpr float kKept = 100.0f; // above the log of any mass
-
 public:
     // `query` is this lane's probing query, and `keys` and `biases` are those of the KV head.
-    CK_TILE_DEVICE Recall(const T* query, const T* keys, const float* biases, const MapRow& row,
-                          float scale)
+    CK_TILE_DEVICE MissedMass(const T* query, const T* keys, const float* biases, const MapRow& row,
+                              float scale)
         : keys_(keys), biases_(biases), row_(row), log2_scale_(scale * log2e_v<float>) {
         load(query_, query);
 #pragma unroll
@@ -34,8 +31,9 @@ public:
         }
     }
 
-    // Raises the scores of the blocks to keep, which `cutoff` then admits. `lse` is the query's.
-    CK_TILE_DEVICE void mark(float* scores, float lse, float recall) const {
+    // Turns each block's log mass into the mass that fill would miss there, and gives that of all
+    // pooled groups as `pooled_mass`. `lse` is the query's. A flat row gives false.
+    CK_TILE_DEVICE bool rescore(float* scores, float lse, float& pooled_mass) const {
         index_t visible = 0;
         float sum = 0.0f, squares = 0.0f;
         row_.visible_range().for_each([&](index_t block) {
@@ -46,10 +44,12 @@ public:
             squares += mass * mass;
         });
         sum = wave_reduce(sum, Sum{});
-        const bool flat = sum * sum >= kFlat * visible * wave_reduce(squares, Sum{});
-        const float allowed = flat ? -kInfinity : kProbeRows * (1.0f - recall) / visible;
+        if (sum * sum >= kFlat * visible * wave_reduce(squares, Sum{})) {
+            return false;
+        }
         publish_to_wave();
 
+        pooled_mass = 0.0f;
         const index_t groups = count_groups(row_.keys.seq_k), blocks = row_.keys.blocks();
         const bool pairs = row_.keys.block_n == 2 * kGroupKeys; // a lane has two blocks, not one
         for (index_t start = 0; start < groups; start += kSide) {
@@ -61,16 +61,14 @@ public:
             float halves[2];
             pooled_masses(halves, start, first, groups, lse);
             const float pooled = pairs ? halves[second] : halves[0] + halves[1];
-            if (writes && is_finite(score) && mass_of(score) - pooled > allowed) {
-                scores[block] = kKept;
+            if (writes) {
+                scores[block] = mass_of(score) - pooled;
+                pooled_mass += pooled;
             }
         }
+        pooled_mass = wave_reduce(pooled_mass, Sum{});
         publish_to_wave();
-    }
-
-    // If no block is marked, the heaviest is kept.
-    CK_TILE_DEVICE static Cutoff cutoff(const Selector& selector, index_t visible) {
-        return {selector.best(), selector.best() == kKept ? visible : 1};
+        return true;
     }
 
 private:
