@@ -1,6 +1,6 @@
 """The plan of a regrouped call: sort, copy, run any back end's kernel, and restore the order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,25 +25,25 @@ def plan(operation: str, problem: BlockProblem, look_up: LookUp) -> tuple[str, P
 
     def steps(
         problem: BlockProblem, results: Sequence[torch.Tensor], workspace: torch.Tensor
-    ) -> list[_Step]:
+    ) -> Iterator[_Step]:
+        """Each is made after the last was queued, since making it may read that one's results."""
         views: dict[str, Any] = carver.carve(workspace)
-        found: list[_Step] = []
         if (orders := problem.orders) is None:
             orders = Orders(views["q_order"], views["k_order"])
-            found.append(("regroup", problem, orders))
+            yield "regroup", problem, orders
             problem = BlockProblem(*problem[:-1], orders)
         copies: list[Any] = list(map(views.get, _COPIES))
-        found.append(("reorder", problem, list(filter(torch.is_tensor, copies))))
+        yield "reorder", problem, [x for x in copies if x is not None]
         inner = hide_unseen_keys(inner_problem(problem, options, *copies))
         if problem.v is None:
-            return [*found, (operation, inner, results)]
+            yield operation, inner, results
+            return
         out, lse, rows = views["out"], views["lse"], inner.q.shape[:3]
-        restore = RestoreProblem(out, lse, orders.q, options, problem.bshd)
-        found.append((operation, inner, (out.view(*rows, -1), lse.view(rows))))
-        return [*found, ("restore", restore, results)]
+        yield operation, inner, (out.view(*rows, -1), lse.view(rows))
+        yield "restore", RestoreProblem(out, lse, orders.q, options, problem.bshd), results
 
-    # Nothing reads or writes this memory: plans depend on how tensors are laid out.
-    outline = steps(problem, (), problem.q.new_empty(own_bytes, dtype=torch.uint8))
+    # Plans depend on how tensors are laid out, never on what they hold.
+    outline = list(steps(problem, (), problem.q.new_empty(own_bytes, dtype=torch.uint8)))
     backend, _ = next(look_up(name, part) for name, part, _ in outline if name == operation)
     plans = [look_up(name, part)[1] for name, part, _ in outline]
 

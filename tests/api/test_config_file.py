@@ -10,8 +10,8 @@ import pytest
 
 from sparge_rocm import SpargeConfig, load_configs, save_configs
 
-# Files like this one are in users' hands. It must load for ever, so never edit it.
-VERSION_1 = Path(__file__).parents[1] / "data" / "configs_v1.json"
+# Files like these are in users' hands. They must load for ever, so never edit them.
+VERSION_1, VERSION_2 = (Path(__file__).parents[1] / "data" / f"configs_v{n}.json" for n in (1, 2))
 TEXT = VERSION_1.read_text()
 
 
@@ -28,6 +28,7 @@ def test_a_version_1_file_keeps_its_meaning():
             fill=True,
             pv_skip="warp",
             pv_threshold=[6.5, 12, math.inf],
+            regroup=False,
         ),
         "blocks.1.attn": SpargeConfig(
             topk=0.25,
@@ -43,13 +44,32 @@ def test_a_version_1_file_keeps_its_meaning():
             block_n=64,
             pipeline="jenga",
             quant="int8_fp8",
+            regroup=False,
         ),
     }
 
 
-def test_saving_writes_version_1(path):
+def test_a_version_2_file_keeps_its_meaning():
+    assert load_configs(VERSION_2) == {
+        "0": SpargeConfig(fidelity=[0.4, 1], regroup=True),
+        "1": SpargeConfig(),
+    }
+
+
+def test_saving_writes_version_2(path):
+    save_configs(load_configs(VERSION_2), path)
+    assert path.read_text() == VERSION_2.read_text()
+
+
+def test_a_version_1_file_survives_being_saved_again(path):
     save_configs(load_configs(VERSION_1), path)
-    assert path.read_text() == TEXT
+    assert load_configs(path) == load_configs(VERSION_1)
+
+
+def test_a_new_field_in_a_version_1_file_is_explained(path):
+    path.write_text(TEXT.replace('"fill": true', '"fill": true, "regroup": true'))
+    with pytest.raises(ValueError, match=r"'regroup', but the file's .version. is 1; make that 2"):
+        load_configs(path)
 
 
 def test_every_field_is_stored_even_at_its_default(path):
@@ -86,7 +106,7 @@ def test_whole_numbers_may_be_written_with_a_point(path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2, "novelty": 0', "version 2, which is newer.*upgrade"),
+        ('"version": 1', '"version": 3, "novelty": 0', "version 3, which is newer.*upgrade"),
         ('"version": 1', '"version": true', '"version" is true'),
         ('"version": 1', '"version": 0', '"version" is 0'),
         ('"version": 1,', "", '"version" is null'),

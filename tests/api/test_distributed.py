@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support import key_padding, random_pattern, random_qkv, relative_l1
+from support import clustered_qkv, key_padding, random_pattern, random_qkv, relative_l1
 from support.gradients import assert_differentiates
 from support.ranks import LOOPBACK, Ranks
 from support.runners import Runner
@@ -98,6 +98,37 @@ def check_masks(method, masks, split):
 @pytest.mark.parametrize("method", FUNCTIONS)
 def test_with_everything_kept_outputs_and_gradients_are_one_devices(ranks, method, masks, split):
     ranks.run(check_masks, method, masks, split)
+
+
+def check_regrouping(kind):
+    q, k, v = clustered_qkv(TOKENS, batch=2, heads=(6, 3), dim=16, dtype=torch.float32)
+    config = SpargeConfig(regroup=True, topk=0.3, fill=kind != "training", block_m=64, block_n=64)
+    options = {"attn_mask": key_padding(k, (0, 450), (30, 512)), "config": config}
+    pattern = predict(q, k, **options)
+    kept = kept_blocks(mine(q, "uneven"), mine(k, "uneven"), **options)
+    assert kept == pattern.to_mask().sum((0, 2, 3)).tolist()
+    if kind == "pattern":
+        options |= {"config": None, "pattern": pattern, "fill": True}
+    compare("ulysses", (q, k, v), options, {"balance": True}, "uneven", kind == "training")
+    with pytest.raises(NotImplementedError, match="use ulysses_attn"):
+        ring_attn(*map(mine, (q, k, v)), **options)
+
+
+@pytest.mark.parametrize("kind", ["predicted", "pattern", "training"])
+def test_ulysses_regroups_as_one_device_does_and_a_ring_refuses(ranks, kind):
+    ranks.run(check_regrouping, kind)
+
+
+def check_a_long_default_call():
+    q, k, v = clustered_qkv(6144, heads=(2, 2), dim=32, dtype=torch.float32)
+    compare("ulysses", (q, k, v), {})
+    shards = [mine(x) for x in (q, k, v)]
+    in_order = ring_attn(*shards, config=SpargeConfig(regroup=False))
+    assert torch.equal(ring_attn(*shards), in_order)
+
+
+def test_by_default_ulysses_regroups_and_a_ring_does_not(ranks):
+    ranks.run(check_a_long_default_call)
 
 
 def check_a_nan_score(method, junk):

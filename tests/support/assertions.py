@@ -21,7 +21,7 @@ def assert_selects(pattern, q, k, **arguments):
     """`pattern` holds the reference's blocks, bar near-ties."""
     kept = pattern.to_mask()
     surely, possibly = (
-        reference.predict(q, k, margin=margin, **arguments).to_mask()
+        reference.predict(q, k, margin=margin, orders=pattern.orders, **arguments).to_mask()
         for margin in (-NEAR_TIE, NEAR_TIE)
     )
     assert kept.shape == surely.shape

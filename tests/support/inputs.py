@@ -37,6 +37,20 @@ def random_qkv(
     return make(heads[0], seq_q), make(heads[1], seq_k), make(heads[1], seq_k)
 
 
+def clustered_qkv(seq_q, seq_k=None, *, batch=1, heads=(1, 1), dim=64, clusters=8, **options):
+    """As `random_qkv`, but each token lies near one of its KV head's few centres, in no order."""
+    q, k, v = random_qkv(seq_q, seq_k, batch=batch, heads=heads, dim=dim, **options)
+    generator = torch.Generator().manual_seed(options.get("seed", 0))
+    centres = (
+        torch.randn(batch, heads[1], clusters, dim, generator=generator) * (5 / dim**0.5) ** 0.5
+    )
+    for x in (q, k, v):
+        own = centres.repeat_interleave(x.shape[1] // heads[1], 1)
+        labels = torch.randint(clusters, (*x.shape[:3], 1), generator=generator)
+        x.copy_(own.take_along_dim(labels, 2) + 0.5 * torch.randn(x.shape, generator=generator))
+    return q, k, v
+
+
 def random_pattern(q, k, kept=0.5, block_size=(128, 128), seed=0):
     shape = (*q.shape[:2], -(-q.shape[2] // block_size[0]), -(-k.shape[2] // block_size[1]))
     mask = torch.rand(shape, generator=torch.Generator().manual_seed(seed)) < kept
