@@ -20,7 +20,7 @@ ROW_ERRORS = ("row_median", "row_p99", "row_worst", "worst_head_share")
 
 
 def read(name: str) -> list[Row]:
-    with (HERE / f"accuracy_{name}.csv").open(newline="") as file:
+    with (HERE / f"{name}.csv").open(newline="") as file:
         return list(csv.DictReader(file))
 
 
@@ -43,7 +43,7 @@ def draw_layer(axes: Axes, curves: list[Row], defaults: list[Row]) -> None:
         errors = [geometric_mean(column(point, rule)) for point in points]
         axes.semilogy(densities, errors, ".-", color=colour, label=label)
     default = fmean(column(defaults, "density")), geometric_mean(column(defaults, "l1"))
-    axes.plot(*default, "k*", markersize=10, label="default (mass threshold)")
+    axes.plot(*default, "k*", markersize=10, label="default")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(NullFormatter())
@@ -78,6 +78,6 @@ def summarise(curves: list[Row], layers: list[Row]) -> None:
 
 
 if __name__ == "__main__":
-    tables = read("curves"), read("layers")
+    tables = read("accuracy_curves"), read("accuracy_layers")
     draw(*tables)
     summarise(*tables)

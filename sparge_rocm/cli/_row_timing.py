@@ -71,7 +71,7 @@ def time_assembly(row: Row, variant: str = "rtna") -> RowTiming:
 def time_prediction(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, config: SpargeConfig, backend: str = "ck"
 ) -> list[tuple[str, float]]:
-    """The kernel and the total cycles of each launch that precedes attention."""
+    """The kernel and the total cycles of each launch but attention's."""
 
     def workgroups(kernel: str, grid: Sequence[int]) -> range:
         attends = kernel.startswith(("sparge_attention", "block_fwd"))

@@ -29,10 +29,17 @@ def row_cycles(fill):
 
 
 def test_the_probe_and_fill_add_at_most_7_percent_of_dense_attention():
-    launches = share_of_launches(SpargeConfig(topk=TOPK, predictor="probe", fill=True))
+    launches = share_of_launches(SpargeConfig(topk=TOPK, predictor="probe", regroup=False))
     pooled_tiles = (row_cycles(fill=True) - row_cycles(fill=False)) / DENSE_ROW_CYCLES
     assert pooled_tiles > 0
     assert launches + pooled_tiles <= 0.07
+
+
+def test_regrouping_costs_a_token_at_most_6_percent_of_dense_attention_over_32768():
+    """A short call has fewer levels to sort, but shares the sketch's fixed cost among fewer."""
+    launches = prediction_cycles(SpargeConfig(topk=TOPK, predictor="mean", regroup=True), 4096)
+    cycles = sum(cycles for kernel, cycles in launches if not kernel.startswith("sparge_"))
+    assert 0 < cycles / 4096 <= 0.06 * (32768 / TOKENS) * DENSE_ROW_CYCLES / TILE
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def test_it_gives_the_references_result_in_the_callers_order(runner, seq_q, seq_
     [
         {"topk": 0.4, "fidelity": None},
         {"cdf": 0.7, "fidelity": None, "fill": False, "predictor": "mean"},
-        {"block_m": 64, "block_n": 64, "sim_threshold": 0.05},
+        {"block_m": 64, "sim_threshold": 0.05},
         {"block_m": 256, "block_n": 64, "attention_sink": False},
         {"fidelity": (0.2, 1.0), "regroup": False},
     ],
@@ -76,7 +76,7 @@ def test_padding_may_hold_anything(runner, seq_q):
 
 def test_what_a_row_sees_shows_and_a_bad_query_spoils_no_other(runner):
     q, k, v = clustered_qkv(600, heads=(2, 2), device=runner.device)
-    q[0, 0, 77, 3], k[0, 1, 400, 5] = math.nan, math.inf
+    q[0, 0, 77, 3], k[0, 1, 400, 5] = math.inf, math.nan
     out, lse = runner.attn(q, k, v, config=CONFIG)
     assert lse[0, 0].isnan().nonzero().tolist() == [[77]]
     assert out[0, 0].isfinite().all(1).sum() == 599
@@ -169,7 +169,8 @@ def test_clusters_are_as_tight_as_the_references(sorter, seq_q, seq_k):
 @pytest.mark.parametrize("value", [0.0, 1.0, 6e4, math.nan])
 def test_tokens_that_are_all_alike_still_get_a_place_each(sorter, value):
     q = torch.full((1, 1, 700, 24), value, dtype=torch.float16, device=sorter.device)
-    for order in sorter.predict(q, q, config=CONFIG).orders:
+    config = dataclasses.replace(CONFIG, block_m=64, block_n=64)
+    for order in sorter.predict(q, q, config=config).orders:
         assert order[0, 0].tolist() == list(range(700))
 
 

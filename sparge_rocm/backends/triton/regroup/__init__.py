@@ -36,7 +36,7 @@ def _buffers(problem: BlockProblem) -> dict[str, Buffer]:
     count, dim = sequences.count(problem), padded_dim(problem)
     tokens = problem.batch * (problem.heads_q * problem.seq_q + problem.heads_k * problem.seq_k)
     positions = Buffer((problem.batch, problem.seq_q + problem.seq_k), torch.int32)
-    sketches, members = Buffer((tokens, SKETCH_SIZE), torch.float16), Buffer((tokens,), torch.int32)
+    members = Buffer((tokens,), torch.int32)
     return {
         "movable": positions,  # the tokens to sort, and then the padding among them
         "ranks": positions,  # of each place among the movable ones, or -1
@@ -44,9 +44,8 @@ def _buffers(problem: BlockProblem) -> dict[str, Buffer]:
         "samples": Buffer((count, SKETCH_SAMPLES, dim), problem.q.dtype),
         "directions": Buffer((count, dim, SKETCH_SIZE), problem.q.dtype),
         "origins": Buffer((count, SKETCH_SIZE), torch.float32),
-        "sketches": sketches,
-        "members": members,
-        "next_sketches": sketches,
+        "sketches": Buffer((tokens, SKETCH_SIZE), torch.float16),
+        "members": members,  # the tokens to sort, cluster by cluster
         "next_members": members,
         "bins": Buffer((tokens,), torch.uint8),
     }

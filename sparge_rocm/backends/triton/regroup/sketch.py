@@ -19,7 +19,7 @@ _TILE_CHANNELS = 2**14  # 32 KiB
 
 
 def run(recorder: BlockRecorder) -> None:
-    """Write the buffers "sketches" and "members", in the order of "movable"."""
+    """Write the buffer "sketches", and "members" in the order of "movable"."""
     problem, buffers, sizes = recorder.problem, recorder.buffers, sequences.sizes(recorder)
     count, rows = sequences.count(problem), _TILE_CHANNELS // recorder.dim
     tokens = Operand.of(problem.q), Operand.of(problem.k), buffers["movable"]
@@ -99,32 +99,42 @@ def _mean(sample: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _half_step(
-    directions: tl.tensor, sample: tl.tensor, heads: tl.tensor, mean: tl.tensor, ROWS: tl.constexpr
-) -> tl.tensor:
-    """`sample.T @ orthonormal(sample @ directions)`, by a Cholesky factorisation."""
-    dtype: tl.constexpr = sample.dtype.element_ty
+def _inverse_factor(gram: tl.tensor) -> tl.tensor:
+    """The inverse of its upper Cholesky factor."""
     columns = tl.arange(0, SIZE)
-    largest = tl.maximum(tl.max(tl.abs(directions), 0), _TINY)
-    units = (directions / (largest * directions.shape[0])[None, :]).to(
-        dtype
-    )  # fp16 holds the scores
-    gram, found = tl.zeros([SIZE, SIZE], tl.float32), tl.zeros(directions.shape, tl.float32)
-    for start in range(0, _SAMPLES, ROWS):
-        rows = _load_sample(sample, heads, start + tl.arange(0, ROWS), directions.shape[0])
-        rows = (rows - mean[None, :]).to(dtype)
-        scores = tl.dot(rows, units).to(dtype)
-        gram, found = tl.dot(scores.T, scores, gram), tl.dot(rows.T, scores, found)
-    gram = tl.where(columns[:, None] == columns[None, :], gram * (1 + _RIDGE) + _TINY, gram)
+    diagonal = columns[:, None] == columns[None, :]
+    gram, result = tl.where(diagonal, gram * (1 + _RIDGE) + _TINY, gram), diagonal.to(tl.float32)
     for j in range(SIZE):
         is_pivot = columns == j
         row = tl.sum(tl.where(is_pivot[:, None], gram, 0.0), 0)
         inverse = tl.rsqrt(tl.maximum(tl.sum(tl.where(is_pivot, row, 0.0)), _TINY))
         row = tl.where(columns > j, row * inverse, 0.0)
-        column = tl.sum(tl.where(is_pivot[None, :], found, 0.0), 1)[:, None] * inverse
-        found = tl.where(is_pivot[None, :], column, found - column * row[None, :])
+        column = tl.sum(tl.where(is_pivot[None, :], result, 0.0), 1)[:, None] * inverse
+        result = tl.where(is_pivot[None, :], column, result - column * row[None, :])
         gram -= row[:, None] * row[None, :]
-    return found
+    return result
+
+
+@triton.jit
+def _half_step(
+    directions: tl.tensor, sample: tl.tensor, heads: tl.tensor, mean: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    """`rows.T @ orthonormal(rows @ directions)`, for the sample's rows less `mean`."""
+    dtype: tl.constexpr = sample.dtype.element_ty
+    largest = tl.maximum(tl.max(tl.abs(directions), 0), _TINY)
+    units = (directions / (largest * directions.shape[0])[None, :]).to(
+        dtype
+    )  # fp16 holds the scores
+    origin = tl.sum(mean[:, None] * units, 0)
+    gram, found = tl.zeros([SIZE, SIZE], tl.float32), tl.zeros(directions.shape, tl.float32)
+    totals = tl.zeros([ROWS, SIZE], tl.float32)
+    for start in range(0, _SAMPLES, ROWS):
+        rows = _load_sample(sample, heads, start + tl.arange(0, ROWS), directions.shape[0])
+        scores = (tl.dot(rows, units) - origin[None, :]).to(dtype)
+        gram, found = tl.dot(scores.T, scores, gram), tl.dot(rows.T, scores, found)
+        totals += scores
+    found -= mean[:, None] * tl.sum(totals, 0)[None, :]
+    return tl.dot(found, _inverse_factor(gram), input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -147,10 +157,10 @@ def find_directions(
     kv_head = items * heads_q + own.batch * heads_k + own.head // group
     partner = tl.where(own.is_keys, own.batch * heads_q + own.head * group, kv_head).to(tl.int64)
     partners = tl.where(own.is_keys, group, 1)
-    mean = _mean(samples + number * _SAMPLES * DIM, ROWS // 4, DIM)
+    mean = _mean(samples + number * _SAMPLES * DIM, ROWS // 2, DIM)
     # What all keys share changes no weight, but what all queries share does.
     other_mean = tl.where(
-        own.is_keys, 0.0, _mean(samples + partner * _SAMPLES * DIM, ROWS // 4, DIM)
+        own.is_keys, 0.0, _mean(samples + partner * _SAMPLES * DIM, ROWS // 2, DIM)
     )
 
     channels, columns = tl.arange(0, DIM), tl.arange(0, SIZE)
@@ -202,6 +212,6 @@ def sketch_tokens(
     points = tl.dot(_load(q, k, own, tokens, CHANNELS, DIM), directions)
     points -= tl.load(origins + number.to(tl.int64) * SIZE + columns)[None, :]
     points = finite_or_zero(points * tl.rsqrt(tl.sum(points * points, 1))[:, None])
-    rows = sketches + (own.first + start) * SIZE + tl.arange(0, ROWS)[:, None] * SIZE
+    rows = sketches + (own.first + tokens)[:, None] * SIZE
     tl.store(rows + columns[None, :], points, inside[:, None])
     tl.store(members + own.first + ranks, tokens, inside)

@@ -25,12 +25,9 @@ _ONE_WAVE_UP_TO = 2048  # tokens in a cluster
 
 
 class _Cluster(NamedTuple):
-    """Its tables, before and after the split."""
-
-    sketches: Any
+    sketches: Any  # of its whole sequence, by token
     members: Any
-    next_sketches: Any
-    next_members: Any
+    next_members: Any  # after the split
     size: Any
     left: Any  # how many go first
 
@@ -38,15 +35,15 @@ class _Cluster(NamedTuple):
 def run(recorder: BlockRecorder) -> torch.Tensor:
     """Returns the buffer that then holds each sequence's tokens in their new order."""
     problem, buffers = recorder.problem, recorder.buffers
-    tables = [(buffers[f"{x}sketches"], buffers[f"{x}members"]) for x in ("", "next_")]
+    tables = [buffers["members"], buffers["next_members"]]
     block = max(problem.options.block_m, problem.options.block_n)
     for clusters, unit, largest, in_blocks in _levels(sequences.longest(problem), block):
-        sample = min(largest, regrouping.SPLIT_SAMPLES)
+        sample = min(triton.next_power_of_2(largest), regrouping.SPLIT_SAMPLES)
         waves = 1 if largest <= _ONE_WAVE_UP_TO else 8
         recorder.launch(
             split_clusters,
             sequences.count(problem) * clusters,
-            *(*tables[0], *tables[1]),
+            *(buffers["sketches"], *tables),
             buffers["bins"] if largest > sample else None,
             *(clusters, unit, int(in_blocks), *sequences.sizes(recorder)),
             SAMPLE=sample,
@@ -55,7 +52,7 @@ def run(recorder: BlockRecorder) -> torch.Tensor:
             num_stages=1,
         )
         tables.reverse()
-    return tables[0][1]
+    return tables[0]
 
 
 def _levels(tokens: int, block: int) -> Iterator[tuple[int, int, int, bool]]:
@@ -69,9 +66,10 @@ def _levels(tokens: int, block: int) -> Iterator[tuple[int, int, int, bool]]:
 
 
 @triton.jit
-def _load_points(sketches: tl.tensor, rows: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    offsets = rows[:, None].to(tl.int64) * SIZE + tl.arange(0, SIZE)[None, :]
-    return tl.load(sketches + offsets, inside[:, None], 0.0)
+def _load_points(cluster: _Cluster, rows: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    tokens = tl.load(cluster.members + rows, inside, 0)
+    offsets = tokens[:, None].to(tl.int64) * SIZE + tl.arange(0, SIZE)[None, :]
+    return tl.load(cluster.sketches + offsets, inside[:, None], 0.0)
 
 
 @triton.jit
@@ -134,7 +132,6 @@ def _find_axis(
 def _move(
     cluster: _Cluster,
     rows: tl.tensor,
-    points: tl.tensor,
     bins: tl.tensor,
     cut: tl.tensor,
     ties: tl.tensor,
@@ -151,8 +148,6 @@ def _move(
     lefts = moved + (so_far & 0xFFFF) + tl.minimum(so_far >> 16, ties)
     targets = tl.where(goes_left, lefts - 1, cluster.left + rows - lefts)
     tl.store(cluster.next_members + targets, tl.load(cluster.members + rows, inside), inside)
-    offsets = targets[:, None].to(tl.int64) * SIZE + tl.arange(0, SIZE)[None, :]
-    tl.store(cluster.next_sketches + offsets, points, inside[:, None])
     tied = tl.minimum(total >> 16, ties)
     return ties - tied, moved + (total & 0xFFFF) + tied
 
@@ -161,7 +156,6 @@ def _move(
 def split_clusters(
     sketches: tl.tensor,
     members: tl.tensor,
-    next_sketches: tl.tensor,
     next_members: tl.tensor,
     all_bins: tl.tensor,
     clusters: tl.tensor,
@@ -187,20 +181,15 @@ def split_clusters(
         return
     first = own.first + start
     cluster = _Cluster(
-        sketches + first * SIZE,
-        members + first,
-        next_sketches + first * SIZE,
-        next_members + first,
-        size,
-        left,
+        sketches + own.first * SIZE, members + first, next_members + first, size, left
     )
 
     rows, count = tl.arange(0, SAMPLE), tl.minimum(size, SAMPLE)
     inside = rows < count
     if all_bins is not None:
         rows = tl.where(size > SAMPLE, spread(rows, size, SAMPLE), rows)
-    sample = _load_points(cluster.sketches, rows, inside)
-    mean = tl.sum(sample.to(tl.float32), 0) / count
+    sample = _load_points(cluster, rows, inside).to(tl.float32)
+    mean = tl.sum(sample, 0) / count
     centred = tl.where(inside[:, None], sample - mean[None, :], 0.0)
     axis = _find_axis(centred, inside, count, (left.to(tl.int64) * count // size).to(tl.int32))
     places = tl.sum(centred * axis[None, :], 1)
@@ -208,7 +197,7 @@ def split_clusters(
     if all_bins is None:
         bins = _to_bins(places, scale, inside)
         cut, ties = _find_cut(bins, size, left, 0)
-        _move(cluster, rows, sample, bins, cut, ties, 0)
+        _move(cluster, rows, bins, cut, ties, 0)
     else:
         _split_in_chunks(cluster, all_bins + first, axis, tl.sum(mean * axis), scale, CHUNK)
 
@@ -225,16 +214,12 @@ def _split_in_chunks(
     for start in range(0, cluster.size, CHUNK):
         rows = start + tl.arange(0, CHUNK)
         inside = rows < cluster.size
-        places = tl.sum(_load_points(cluster.sketches, rows, inside) * axis[None, :], 1) - origin
+        places = tl.sum(_load_points(cluster, rows, inside) * axis[None, :], 1) - origin
         tl.store(bins + rows, _to_bins(places, scale, inside), inside)
     tl.debug_barrier()
     cut, ties = _find_cut(bins, cluster.size, cluster.left, 4 * CHUNK)
     moved = 0
-    for start in range(0, cluster.size, CHUNK):
-        rows = start + tl.arange(0, CHUNK)
-        inside = rows < cluster.size
-        points, own_bins = (
-            _load_points(cluster.sketches, rows, inside),
-            tl.load(bins + rows, inside),
-        )
-        ties, moved = _move(cluster, rows, points, own_bins.to(tl.int32), cut, ties, moved)
+    for start in range(0, cluster.size, 2 * CHUNK):
+        some = start + tl.arange(0, 2 * CHUNK)
+        own_bins = tl.load(bins + some, some < cluster.size).to(tl.int32)
+        ties, moved = _move(cluster, some, own_bins, cut, ties, moved)
