@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from types import NoneType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -104,17 +104,19 @@ def parse(
     left, right = (UNBOUNDED, UNBOUNDED) if window is None else _window(window)
     if isinstance(topk, list | tuple) or isinstance(cdf, list | tuple):
         topk, cdf = _Floats.of(topk), _Floats.of(cdf)
-    is_long = False  # set by a branch, since under torch.compile a comparison is symbolic
-    if v is not None and seq_q >= _REGROUP_FROM and k.shape[2] >= _REGROUP_FROM:
-        is_long = True
     settings: tuple[Any, ...] = (
         *(dropout_p, is_causal, scale, enable_gqa, topk, cdf, config, left, right, align, backend),
-        *(return_lse, fill, heads, head_dim, q.is_cpu, is_long, orders is not None),
+        *(return_lse, fill, heads, head_dim, q.is_cpu, orders is not None),
         *(tile_size or ()),
     )
     repeatable = not torch.compiler.is_compiling() and _IMMUTABLE.issuperset(map(type, settings))
-    options, sign, min_tokens, dropout_p = (_recall if repeatable else _read_settings)(*settings)
+    read = _recall if repeatable else _read_settings
+    options, if_long, sign, min_tokens, dropout_p = read(*settings)
     too_short = seq_q < min_tokens or k.shape[2] < min_tokens
+    # Only where it matters, since each comparison of lengths splits a compiled graph in two.
+    may_regroup = if_long is not None and v is not None and not too_short
+    if may_regroup and seq_q >= _REGROUP_FROM and k.shape[2] >= _REGROUP_FROM:
+        options = cast(Options, if_long)
     problem = BlockProblem(
         q if sign == 1 else q * sign,
         k,
@@ -168,11 +170,10 @@ def _read_settings(
     heads: int,
     head_dim: int,
     on_cpu: bool,
-    is_long: bool,
     has_orders: bool,
     *pattern_tile: int,
-) -> tuple[Options, int, int, float]:
-    """The options, the scale's sign, min_tokens and dropout_p."""
+) -> tuple[Options, Options | None, int, int, float]:
+    """The options; any others for a long call; the scale's sign, min_tokens and dropout_p."""
     checks.choice("align", align, ("top_left", "bottom_right"))
     checks.settings(backend, is_causal=is_causal, enable_gqa=enable_gqa, return_lse=return_lse)
     checks.flag("fill", fill)
@@ -187,15 +188,6 @@ def _read_settings(
         raise ValueError("fill=True is for pattern=; without one, set SpargeConfig(fill=True)")
     rule, given = _rule(topk, cdf, config) if predicts else ("cdf", None)
     threshold = _per_head(rule, default_cdf(right == 0) if given is None else given, heads)
-    windowed = left != UNBOUNDED or right != UNBOUNDED
-    probes_and_fills = predicts and config.predictor == "probe" and config.fill
-    is_large = is_long and head_dim >= _REGROUP_FROM_CHANNELS
-    pays = is_large and probes_and_fills and not windowed and min(threshold) < 1
-    regroup = (pays if config.regroup is None else config.regroup) if predicts else has_orders
-    if regroup and probes_and_fills and given is None:
-        rule, threshold = "fidelity", (DEFAULT_FIDELITY,)
-    if windowed and (regroup or rule == "fidelity"):
-        _refuse_window("a regrouped pattern" if has_orders else "regroup=True" if regroup else rule)
     similarity = -1.0 if config.sim_threshold is None else config.sim_threshold
     options = Options(
         backend=backend,
@@ -223,19 +215,38 @@ def _read_settings(
         quant=config.quant,
         softcap=0.0,
         deterministic=False,
-        regroup=regroup,
-        least_kept=DEFAULT_LEAST_KEYS // block_n if rule == "fidelity" and given is None else 1,
     )
+    if_long = None
+    if has_orders or (predicts and config.regroup):
+        options = _regrouping(options)
+    elif predicts and config.regroup is None and _gains_by_regrouping(options, head_dim):
+        if_long = _regrouping(options)
+    if options.has_window and (options.regroup or rule == "fidelity"):
+        setting = "regroup=True" if options.regroup else rule
+        raise NotImplementedError(
+            f"{'a regrouped pattern' if has_orders else setting} cannot go with is_causal or "
+            "window, which act on the tokens' own order; use topk or cdf, and leave regroup as None"
+        )
     min_tokens = config.min_tokens
     if min_tokens is None:
         min_tokens = break_even(on_cpu) if given is None else 0
-    return options, sign, min_tokens if predicts else 0, dropout_p
+    return options, if_long, sign, min_tokens if predicts else 0, dropout_p
 
 
-def _refuse_window(setting: str) -> NoReturn:
-    raise NotImplementedError(
-        f"{setting} cannot go with is_causal or window, which act on the tokens' own order; "
-        "use topk or cdf, and leave regroup as None"
+def _gains_by_regrouping(options: Options, head_dim: int) -> bool:
+    approximates = options.predictor == "probe" and options.fill and not options.keeps_all
+    return approximates and not options.has_window and head_dim >= _REGROUP_FROM_CHANNELS
+
+
+def _regrouping(options: Options) -> Options:
+    """It has a default rule of its own. Only the probe's default rule rounds up."""
+    if not (options.round_up and options.fill):
+        return options._replace(regroup=True)
+    return options._replace(
+        regroup=True,
+        rule="fidelity",
+        threshold=(DEFAULT_FIDELITY,),
+        least_kept=DEFAULT_LEAST_KEYS // options.block_n,
     )
 
 

@@ -106,7 +106,7 @@ class Layers:
     ) -> None:
         self._default = SpargeConfig() if config is None else _config("config", config)
         if topk is not None or cdf is not None:
-            self._default = replace(self._default, topk=topk, cdf=cdf)
+            self._default = replace(self._default, topk=topk, cdf=cdf, fidelity=None)
         self._named = _named(configs, dense_layers)
         checks.choice("backend", backend, BACKENDS)
         self._backend = backend
