@@ -1,6 +1,7 @@
 """Measure regrouping on V-JEPA 2's encoder, and write video_*.csv. `video_plot.py` draws it.
 
-Only bigbuckbunny.mp4 chose constants, and it is not among these clips.
+Only bigbuckbunny.mp4 chose constants, and it is not among these clips. bikes.mp4 showed that local
+heads need their own order.
 """
 
 import contextlib
@@ -19,8 +20,8 @@ from sparge_rocm import BlockPattern, SpargeConfig
 from sparge_rocm._core.util import relative_l1
 
 CLIPS = ("bikes", "carphone_pristine")
-CURVE_LAYERS, CURVE_HEADS = (2, 10, 18), slice(None, None, 4)
-TOPKS = (0.1, 0.2, 0.3, 0.5)
+CURVE_LAYERS = (2, 10, 18)
+TOPKS = (0.1, 0.3, 0.5)
 MIDDLE_LAYER, LONG_PIXELS = 11, 512
 CONFIGS = {"default": SpargeConfig(), "regroup=False": SpargeConfig(regroup=False)}
 
@@ -31,7 +32,7 @@ class Finished(Exception):
 
 def curve(layer: Layer) -> Iterator[Row]:
     """SpargeAttn's rule gets as many blocks as ours. Sol-Attn gets its diagonal band on top."""
-    q, k, v = (x[:, CURVE_HEADS].float() for x in layer[1:4])
+    q, k, v = (x.float() for x in layer[1:4])
     layer = layer._replace(q=q, k=k, v=v)
     exact, ranks = dense(layer), spargeattn_ranks(layer)
     for topk in TOPKS:

@@ -1,7 +1,7 @@
 """Model on gfx942 what regrouping costs, and the calls of `video_measure.py`'s curves.
 
-Cycles are summed over the workgroups of one head, as if other heads filled the chip. They are shares
-of our own dense kernel's, which needs fewer than AMD's.
+Cycles are summed over the workgroups of one head, as if other heads filled the chip. The baseline
+is our own dense kernel.
 """
 
 from collections.abc import Iterator

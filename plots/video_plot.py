@@ -23,7 +23,7 @@ def main() -> None:
         errors = [geometric_mean(column(rows, method)) for rows in points.values()]
         axes.plot(errors, column(speedups[method,], "speedup"), line, color=colour, label=label)
         print(method, *(f"{error:.3f}" for error in errors))
-    axes.set_title("V-JEPA 2's encoder at 8192 tokens, with 50%, 30%, 20% and 10% kept")
+    axes.set_title("V-JEPA 2's encoder at 8192 tokens, with 50%, 30% and 10% kept")
     axes.set_xlabel("Measured relative L1 error of a layer")
     axes.set_ylim(bottom=1)
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))

@@ -120,6 +120,10 @@ class SpargeConfig:
         if tokens is not None and not (checks.is_integer(tokens) and tokens >= 0):
             raise ValueError(f"min_tokens={tokens!r} must be None or an integer of at least 0")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A config that was pickled before regrouping was calibrated without it."""
+        vars(self).update({"fidelity": None, "regroup": False, **state})
+
 
 def default_cdf(causal: bool) -> float:
     """Higher under a causal mask, where fill is weaker and a few distant keys can matter."""

@@ -15,6 +15,9 @@ SKETCH_STEPS = 2
 RIDGE = 1e-4
 """Keeps the sketch's directions finite where the scores have a lower rank than it."""
 
+LOCAL_BAND, LOCAL_SHARE = 32, 0.65
+"""A KV head keeps its tokens' order if so much of its samples' mass is within so many places."""
+
 SPLIT_SAMPLES = 256
 POWER_STEPS = 2
 MEANS_STEPS = 2

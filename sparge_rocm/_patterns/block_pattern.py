@@ -28,8 +28,6 @@ class BlockPattern:
     `from_flex` masks within a block; otherwise such masks are arguments of `attn`.
     """
 
-    _orders: Orders | None = None  # as in patterns that were pickled without
-
     def __init__(
         self,
         _mask: torch.Tensor,
@@ -37,9 +35,10 @@ class BlockPattern:
         _seq_lengths: tuple[int, int] | None,
         _visible: torch.Tensor | None = None,
         _window: Window | None = None,
-        _orders: Orders | None = None,
+        _orders: tuple[torch.Tensor, torch.Tensor] | None = None,
     ) -> None:
-        self._mask, self._orders = _mask, _orders
+        self._mask = _mask
+        self._orders = None if _orders is None else Orders(*_orders)
         self._block_size = _block_size
         self._seq_lengths = _seq_lengths
         self._visible = _visible  # the number of visible blocks; None means all
@@ -192,6 +191,9 @@ class BlockPattern:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_luts": {}}  # their keys name streams of this process
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_orders": None, **state})  # older pickles have none
 
     def __repr__(self) -> str:
         shape, device = tuple(self._mask.shape), self._mask.device

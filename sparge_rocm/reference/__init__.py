@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from sparge_rocm._core.config import SpargeConfig
-from sparge_rocm._core.problem import Orders
 from sparge_rocm._patterns.block_pattern import BlockPattern
 from sparge_rocm._validate import parse
 from sparge_rocm.reference._regroup import find_orders
@@ -52,7 +51,7 @@ def predict(
     call = _read(q, k, None, attn_mask, is_causal, None, orders, **options)
     keep, visible = _select(call, margin)
     block_size = (call.config.block_m, call.config.block_n)
-    found = call.orders and Orders(call.orders[0].int(), call.orders[1].int())
+    found = call.orders and (call.orders[0].int(), call.orders[1].int())
     return BlockPattern(keep, block_size, (call.seq_q, call.seq_k), visible.sum(), None, found)
 
 
@@ -189,7 +188,7 @@ def _read(
     elif not config.regroup or q.numel() == 0 or k.numel() == 0:
         orders = None
     elif orders is None:
-        orders = find_orders(q, k, real_keys[:, 0], config)
+        orders = find_orders(q, k, real_keys[:, 0], scale, config)
     return call if orders is None else _regrouped(call, orders)
 
 

@@ -9,10 +9,11 @@ from sparge_rocm._core.config import SpargeConfig
 _SKETCH_SIZE, _SKETCH_SAMPLES, _SKETCH_STEPS = 16, 512, 2
 _SPLIT_SAMPLES, _POWER_STEPS, _MEANS_STEPS = 256, 2, 2
 _SMALLEST_CLUSTER = 32
+_LOCAL_BAND, _LOCAL_SHARE = 32, 0.65
 
 
 def find_orders(
-    q: torch.Tensor, k: torch.Tensor, real_keys: torch.Tensor, config: SpargeConfig
+    q: torch.Tensor, k: torch.Tensor, real_keys: torch.Tensor, scale: float, config: SpargeConfig
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Which query and key takes each place. `real_keys` is bool [B, Sk]."""
     device, group = q.device, q.shape[1] // k.shape[1]
@@ -27,15 +28,20 @@ def find_orders(
         queries = [r for r in q_places if q.shape[2] != k.shape[2] or real[r]]
         keys = [c for c in k_places if real[c]]
         q_padding, k_padding = sorted({*q_places} - {*queries}), sorted({*k_places} - {*keys})
-        q_samples = [_sample(x[queries]) for x in q[item]]
+        q_samples = [_sample(x[keys if q.shape[2] == k.shape[2] else queries]) for x in q[item]]
         for head, x in enumerate(k[item]):
             sample = _sample(x[keys])
             mixed = [q_samples[head * group + i % group][i] for i in range(_SKETCH_SAMPLES)]
-            sketches = _sketch(x, sample, torch.stack(mixed))
+            moves = not _is_local(scale * torch.stack(mixed) @ sample.T, len(keys))
+            sketches = _sketch(x, sample, torch.stack(mixed)) * moves
             _place(k_order[item, head], k_places, _sort(sketches, keys, unit) + k_padding)
             for member in range(head * group, (head + 1) * group):
                 sketches = _sketch(q[item, member], q_samples[member], sample - sample.mean(0))
-                _place(q_order[item, member], q_places, _sort(sketches, queries, unit) + q_padding)
+                _place(
+                    q_order[item, member],
+                    q_places,
+                    _sort(sketches * moves, queries, unit) + q_padding,
+                )
     return q_order.to(device), k_order.to(device)
 
 
@@ -57,6 +63,17 @@ def _sample(x: torch.Tensor) -> torch.Tensor:
     if len(x) == 0:
         return x.new_zeros(_SKETCH_SAMPLES, x.shape[1])
     return x[_scattered(_SKETCH_SAMPLES, len(x))].nan_to_num(0, 0, 0)
+
+
+def _is_local(scores: torch.Tensor, keys: int) -> bool:
+    """Each sampled key stands for many, but for the one at the query's own place."""
+    places = torch.arange(_SKETCH_SAMPLES, device=scores.device)
+    apart = (places[:, None] - places).abs()
+    weights = scores.softmax(1) * torch.where(apart == 0, 1, max(keys / _SKETCH_SAMPLES, 1))
+    return bool(
+        (weights / weights.sum(1, keepdim=True))[apart <= _LOCAL_BAND].sum()
+        >= _LOCAL_SHARE * _SKETCH_SAMPLES
+    )
 
 
 def _sketch(x: torch.Tensor, own: torch.Tensor, other: torch.Tensor) -> torch.Tensor:

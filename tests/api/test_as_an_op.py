@@ -87,6 +87,7 @@ def op_calls():
         for name in ("attn", "index_attn", "qsa_attn"):
             FUNCTIONS[name](*leaves).sum().backward()
         attn(*(x.transpose(1, 2) for x in (Q, K, V)), topk=0.5, layout="bshd", workspace=space)
+        sparge_rocm.predict(Q, K, config=SpargeConfig(topk=0.5, regroup=True))
         sparge_rocm.qsa_select(*packed(Q, K), block_size=4, budget=8)
         given = ranges.Unplanned(
             *packed(*leaves), RANGES, RANGES, types, GatherOptions("auto", 0.3)

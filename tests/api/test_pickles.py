@@ -48,4 +48,5 @@ def test_a_released_pickle_opens(name):
     new = make()[name]
     assert type(stored[name]) is type(new)
     assert vars(stored[name]).keys() == vars(new).keys()
+    assert name != "config" or stored[name].regroup is False  # as it was calibrated
     torch.testing.assert_close(use(stored[name]), use(new), atol=0, rtol=0)

@@ -1,6 +1,7 @@
 """The oracle stands apart from the product, so a fault in the product's parser shows."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -59,8 +60,9 @@ def test_it_equals_the_textbook_formula(masks, seen, scale):
 def test_it_imports_only_the_public_types_and_the_validator():
     imported = {
         alias.name
-        for node in ast.walk(ast.parse(Path(reference.__file__).read_text()))
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("sparge_rocm")
+        for path in Path(reference.__file__).parent.glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and re.match(r"sparge_rocm(?!\.reference)", node.module)
         for alias in node.names
     }
     assert imported == {"BlockPattern", "SpargeConfig", "parse"}

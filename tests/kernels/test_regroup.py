@@ -174,6 +174,19 @@ def test_tokens_that_are_all_alike_still_get_a_place_each(sorter, value):
         assert order[0, 0].tolist() == list(range(700))
 
 
+def test_a_head_that_attends_by_position_keeps_its_order(sorter):
+    q, k, _ = clustered_qkv(900, heads=(4, 2), device=sorter.device)
+    generator = torch.Generator().manual_seed(0)
+    places = torch.randn(30, 64, generator=generator).repeat_interleave(30, 0).to(q.device)
+    q[0, 2:] += 2 * places
+    k[0, 1] += 2 * places
+    for pattern in (sorter.predict(q, k, config=CONFIG), reference.predict(q, k, config=CONFIG)):
+        stays = [
+            (x[0] == torch.arange(900, device=q.device)).all(1).tolist() for x in pattern.orders
+        ]
+        assert stays == [[False, False, True, True], [False, True]]
+
+
 def test_orders_depend_on_nothing_but_the_heads_own_real_tokens(sorter):
     q, k, _ = clustered_qkv(900, batch=2, heads=(4, 2), device=sorter.device)
     mask = key_padding(k, (0, 900), (0, 640))
@@ -190,6 +203,7 @@ def test_the_kernels_fit_gfx942_and_compile_for_hopper(dtype, dim):
     only = (
         "list_",
         "sample_",
+        "measure_",
         "find_",
         "sketch_",
         "split_",

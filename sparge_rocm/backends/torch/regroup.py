@@ -30,14 +30,18 @@ def _regroup(problem: BlockProblem, q_order: torch.Tensor, k_order: torch.Tensor
         real = None if problem.key_mask is None else problem.key_mask[item]
         queries = _real_first(q_places, real if problem.seq_q == problem.seq_k else None)
         keys = _real_first(k_places, real)
-        q_sample, k_sample = _sample(q, queries[0]), _sample(k, keys[0])
+        sampled_queries = keys[0] if problem.seq_q == problem.seq_k else queries[0]
+        q_sample, k_sample = _sample(q, sampled_queries), _sample(k, keys[0])
         centred_keys = (k_sample - k_sample.mean(1, keepdim=True)).repeat_interleave(group, 0)
         mixed_queries = q_sample.unflatten(0, (-1, group))[:, rounds % group, rounds]
+        local = _is_local(options.scale * mixed_queries @ k_sample.mT, len(keys[0]))
         for order, x, places, (tokens, padding), own, other in (
             (q_order[item], q, q_places, queries, q_sample, centred_keys),
             (k_order[item], k, k_places, keys, k_sample, mixed_queries),
         ):
-            ranks = _bisect(_sketch(x, own, other)[:, tokens], unit)
+            sketches = _sketch(x, own, other)[:, tokens]
+            sketches[local.repeat_interleave(len(x) // len(local))] = 0  # so that none moves
+            ranks = _bisect(sketches, unit)
             order[:] = torch.arange(order.shape[1], device=order.device)
             order[:, places] = torch.cat([tokens[ranks], padding.expand(len(x), -1)], 1).int()
 
@@ -69,6 +73,13 @@ def _sample(x: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     if not len(tokens):
         return x.new_zeros(len(x), count, x.shape[2], dtype=torch.float32)
     return finite_or_zero(x[:, tokens[_spread(count, len(tokens), x.device)]].float())
+
+
+def _is_local(scores: torch.Tensor, keys: int) -> torch.Tensor:
+    """bool [Hk], from the samples' scores. A query's own key stands for no others."""
+    scores.diagonal(0, 1, 2).sub_(math.log(max(keys / regrouping.SKETCH_SAMPLES, 1)))
+    band = scores.softmax(2).triu(-regrouping.LOCAL_BAND).tril(regrouping.LOCAL_BAND)
+    return band.sum(2).mean(1) >= regrouping.LOCAL_SHARE
 
 
 def _sketch(x: torch.Tensor, own: torch.Tensor, other: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ from sparge_rocm.backends.triton.block import plan as block_plan
 from sparge_rocm.backends.triton.block.plan import BlockRecorder, padded_dim
 from sparge_rocm.backends.triton.device import device_for
 from sparge_rocm.backends.triton.launch import Launches
-from sparge_rocm.backends.triton.regroup import sequences, sketch, split
+from sparge_rocm.backends.triton.regroup import locality, samples, sequences, sketch, split
 
 
 def unsupported(problem: BlockProblem) -> str | None:
@@ -28,6 +28,8 @@ def plan(problem: BlockProblem) -> Plan:
 
 def _regroup(recorder: BlockRecorder) -> None:
     sequences.list_movable(recorder)
+    samples.run(recorder)
+    locality.run(recorder)
     sketch.run(recorder)
     sequences.write_orders(recorder, split.run(recorder))
 
@@ -42,6 +44,9 @@ def _buffers(problem: BlockProblem) -> dict[str, Buffer]:
         "ranks": positions,  # of each place among the movable ones, or -1
         "counts": Buffer((problem.batch, 2), torch.int32),  # of tokens to sort
         "samples": Buffer((count, SKETCH_SAMPLES, dim), problem.q.dtype),
+        "band_masses": Buffer(
+            (problem.batch, problem.heads_k, locality.TILES.value), torch.float32
+        ),
         "directions": Buffer((count, dim, SKETCH_SIZE), problem.q.dtype),
         "origins": Buffer((count, SKETCH_SIZE), torch.float32),
         "sketches": Buffer((tokens, SKETCH_SIZE), torch.float16),

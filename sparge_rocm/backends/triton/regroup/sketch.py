@@ -6,12 +6,13 @@ import triton.language as tl
 from sparge_rocm._core import regrouping
 from sparge_rocm._core.util import cdiv
 from sparge_rocm.backends.triton.block.plan import BlockRecorder
-from sparge_rocm.backends.triton.common import Operand, finite_or_zero, load_rows
+from sparge_rocm.backends.triton.common import Operand, finite_or_zero
 from sparge_rocm.backends.triton.regroup import sequences
-from sparge_rocm.backends.triton.regroup.sequences import SIZES, Sequence, sequence_of, spread
+from sparge_rocm.backends.triton.regroup.locality import is_local
+from sparge_rocm.backends.triton.regroup.samples import SAMPLES, load_own, load_sample
+from sparge_rocm.backends.triton.regroup.sequences import SIZES, sequence_of
 
 SIZE = tl.constexpr(regrouping.SKETCH_SIZE)
-_SAMPLES = tl.constexpr(regrouping.SKETCH_SAMPLES)
 _STEPS = tl.constexpr(regrouping.SKETCH_STEPS)
 _RIDGE = tl.constexpr(regrouping.RIDGE)
 _TINY = tl.constexpr(1e-30)
@@ -25,12 +26,10 @@ def run(recorder: BlockRecorder) -> None:
     tokens = Operand.of(problem.q), Operand.of(problem.k), buffers["movable"]
     tile = {"ROWS": rows // 2, "CHANNELS": problem.head_dim, "DIM": recorder.dim}
     basis = buffers["directions"], buffers["origins"]
-    programs = count * regrouping.SKETCH_SAMPLES // tile["ROWS"]
-    recorder.launch(sample_tokens, programs, *tokens, buffers["samples"], *sizes, **tile)
     recorder.launch(
         find_directions,
         count,
-        *(buffers["samples"], *basis, *sizes),
+        *(buffers["samples"], buffers["band_masses"], *basis, *sizes),
         ROWS=rows,
         DIM=recorder.dim,
         num_stages=1,
@@ -41,61 +40,11 @@ def run(recorder: BlockRecorder) -> None:
 
 
 @triton.jit
-def _load(
-    q: Operand,
-    k: Operand,
-    own: Sequence,
-    tokens: tl.tensor,
-    CHANNELS: tl.constexpr,
-    DIM: tl.constexpr,
-) -> tl.tensor:
-    if own.is_keys:
-        rows = load_rows(k, own.batch, own.head, tokens, CHANNELS, DIM)
-    else:
-        rows = load_rows(q, own.batch, own.head, tokens, CHANNELS, DIM)
-    return rows
-
-
-@triton.jit(do_not_specialize=SIZES)
-def sample_tokens(
-    q: Operand,
-    k: Operand,
-    movable: tl.tensor,
-    samples: tl.tensor,
-    counts: tl.tensor,
-    items: tl.tensor,
-    heads_q: tl.tensor,
-    heads_k: tl.tensor,
-    seq_q: tl.tensor,
-    seq_k: tl.tensor,
-    ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    DIM: tl.constexpr,
-) -> None:
-    number, tile = tl.program_id(0) // (_SAMPLES // ROWS), tl.program_id(0) % (_SAMPLES // ROWS)
-    own = sequence_of(number, counts, items, heads_q, heads_k, seq_q, seq_k)
-    rows = tile * ROWS + tl.arange(0, ROWS)
-    tokens = tl.load(movable + own.listed + spread(rows, own.count, _SAMPLES), own.count > 0, 0)
-    values = tl.where(own.count > 0, finite_or_zero(_load(q, k, own, tokens, CHANNELS, DIM)), 0.0)
-    offsets = rows[:, None] * DIM + tl.arange(0, DIM)[None, :]
-    tl.store(samples + number.to(tl.int64) * _SAMPLES * DIM + offsets, values)
-
-
-@triton.jit
-def _load_sample(
-    sample: tl.tensor, heads: tl.tensor, rows: tl.tensor, DIM: tl.constexpr
-) -> tl.tensor:
-    """So many consecutive heads take turns to give a row."""
-    starts = (rows % heads * _SAMPLES + rows) * DIM
-    return tl.load(sample + starts[:, None] + tl.arange(0, DIM)[None, :])
-
-
-@triton.jit
 def _mean(sample: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
     total = tl.zeros([ROWS, DIM], tl.float32)
-    for start in range(0, _SAMPLES, ROWS):
-        total += _load_sample(sample, 1, start + tl.arange(0, ROWS), DIM)
-    return tl.sum(total, 0) / _SAMPLES
+    for start in range(0, SAMPLES, ROWS):
+        total += load_sample(sample, 1, start + tl.arange(0, ROWS), DIM)
+    return tl.sum(total, 0) / SAMPLES
 
 
 @triton.jit
@@ -128,8 +77,8 @@ def _half_step(
     origin = tl.sum(mean[:, None] * units, 0)
     gram, found = tl.zeros([SIZE, SIZE], tl.float32), tl.zeros(directions.shape, tl.float32)
     totals = tl.zeros([ROWS, SIZE], tl.float32)
-    for start in range(0, _SAMPLES, ROWS):
-        rows = _load_sample(sample, heads, start + tl.arange(0, ROWS), directions.shape[0])
+    for start in range(0, SAMPLES, ROWS):
+        rows = load_sample(sample, heads, start + tl.arange(0, ROWS), directions.shape[0])
         scores = (tl.dot(rows, units) - origin[None, :]).to(dtype)
         gram, found = tl.dot(scores.T, scores, gram), tl.dot(rows.T, scores, found)
         totals += scores
@@ -140,6 +89,7 @@ def _half_step(
 @triton.jit(do_not_specialize=SIZES)
 def find_directions(
     samples: tl.tensor,
+    band_masses: tl.tensor,
     all_directions: tl.tensor,
     origins: tl.tensor,
     counts: tl.tensor,
@@ -151,29 +101,32 @@ def find_directions(
     ROWS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    """Subspace iteration on the scores of a sequence's sample with the other side's."""
+    """Subspace iteration on the scores of a sequence's sample with the other side's.
+
+    A local head gets none. All its sketches are then zero, and its tokens keep their order.
+    """
     number, group = tl.program_id(0).to(tl.int64), heads_q // heads_k
     own = sequence_of(tl.program_id(0), counts, items, heads_q, heads_k, seq_q, seq_k)
-    kv_head = items * heads_q + own.batch * heads_k + own.head // group
-    partner = tl.where(own.is_keys, own.batch * heads_q + own.head * group, kv_head).to(tl.int64)
+    kv_head = own.batch * heads_k + tl.where(own.is_keys, own.head, own.head // group)
+    partner = tl.where(own.is_keys, kv_head * group, items * heads_q + kv_head).to(tl.int64)
     partners = tl.where(own.is_keys, group, 1)
-    mean = _mean(samples + number * _SAMPLES * DIM, ROWS // 2, DIM)
+    mean = _mean(samples + number * SAMPLES * DIM, ROWS // 2, DIM)
     # What all keys share changes no weight, but what all queries share does.
     other_mean = tl.where(
-        own.is_keys, 0.0, _mean(samples + partner * _SAMPLES * DIM, ROWS // 2, DIM)
+        own.is_keys, 0.0, _mean(samples + partner * SAMPLES * DIM, ROWS // 2, DIM)
     )
 
     channels, columns = tl.arange(0, DIM), tl.arange(0, SIZE)
-    middles = (2 * columns + 1) * _SAMPLES // (2 * SIZE)
-    first_rows = _load_sample(samples + partner * _SAMPLES * DIM, partners, middles, DIM)
+    middles = (2 * columns + 1) * SAMPLES // (2 * SIZE)
+    first_rows = load_sample(samples + partner * SAMPLES * DIM, partners, middles, DIM)
     directions = (first_rows - other_mean[None, :]).T
     for step in range(2 * _STEPS):
         is_own = step % 2 == 0
-        sample = samples + tl.where(is_own, number, partner) * _SAMPLES * DIM
+        sample = samples + tl.where(is_own, number, partner) * SAMPLES * DIM
         heads, centre = tl.where(is_own, 1, partners), tl.where(is_own, mean, other_mean)
         directions = _half_step(directions, sample, heads, centre, ROWS)
     directions /= tl.maximum(tl.max(tl.abs(directions)), _TINY)
-    rounded = directions.to(samples.dtype.element_ty)
+    rounded = tl.where(is_local(band_masses, kv_head), 0.0, directions).to(samples.dtype.element_ty)
     offsets = channels[:, None] * SIZE + columns[None, :]
     tl.store(all_directions + number * DIM * SIZE + offsets, rounded)
     tl.store(origins + number * SIZE + columns, tl.sum(mean[:, None] * rounded, 0))
@@ -209,7 +162,7 @@ def sketch_tokens(
     tokens = tl.load(movable + own.listed + ranks, inside, 0)
     offsets = tl.arange(0, DIM)[:, None] * SIZE + columns[None, :]
     directions = tl.load(all_directions + number.to(tl.int64) * DIM * SIZE + offsets)
-    points = tl.dot(_load(q, k, own, tokens, CHANNELS, DIM), directions)
+    points = tl.dot(load_own(q, k, own, tokens, CHANNELS, DIM), directions)
     points -= tl.load(origins + number.to(tl.int64) * SIZE + columns)[None, :]
     points = finite_or_zero(points * tl.rsqrt(tl.sum(points * points, 1))[:, None])
     rows = sketches + (own.first + tokens)[:, None] * SIZE
