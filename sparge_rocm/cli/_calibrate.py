@@ -19,7 +19,7 @@ import sparge_rocm
 from sparge_rocm._api.attn import used_pattern
 from sparge_rocm._calibration import search
 from sparge_rocm._calibration.budget import REPORTED_QUANTILES, ROW_QUANTILE, Budget
-from sparge_rocm._core.config import RULES, SpargeConfig, with_rule
+from sparge_rocm._core.config import RULES, SpargeConfig, rule_of, with_rule
 from sparge_rocm.cli import _capture, _outputs, _qkv
 from sparge_rocm.cli._arguments import positive_integer
 from sparge_rocm.cli._capture import Activations
@@ -128,7 +128,7 @@ def run(args: argparse.Namespace) -> int:
         configs[name], errors, rows = result
         assert rows is not None
         densities.append(density)
-        dense = f"{getattr(configs[name], args.rule).count(1.0)} of {len(errors)}"
+        dense = f"{getattr(configs[name], str(rule_of(configs[name]))).count(1.0)} of {len(errors)}"
         line = f"{name:{width}}  {len(saved):7}  {density:7.1%}  {errors.max():8.4f}  {dense:>11}"
         tqdm.write("  ".join([line, *(f"{x:10.4f}" for x in rows.amax(1))]))
     sparge_rocm.save_configs(configs, args.output)

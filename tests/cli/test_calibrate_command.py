@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import random_qkv, relative_l1
+from support import clustered_qkv, random_qkv, relative_l1
 
 from sparge_rocm import SpargeConfig, attn, calibrate, load_configs, predict
 from sparge_rocm.cli import _capture
@@ -52,6 +52,14 @@ def test_the_summary_gives_the_density_and_error_of_the_saved_config(cli):
     density, error = outcome.out.splitlines()[1].split()[2:4]
     assert density == f"{predict(q, k, config=config, **masks).density:.1%}"
     assert float(error) == pytest.approx(worst, abs=1e-4) and 0 < worst <= 0.1
+
+
+def test_regroup_calibrates_fidelity(cli):
+    torch.save(clustered_qkv(1500, dim=32, dtype=torch.float32), "a.pt")
+    outcome = cli("calibrate", "--max-l1", 0.03, "--qkv", "a.pt", "--set", "regroup=true")
+    assert outcome.status == 0, outcome.err
+    config = load_configs("sparge_configs.json")["a"]
+    assert config.regroup and config.fidelity[0] < 1
 
 
 def test_a_models_layers_are_named_by_number(cli):

@@ -74,6 +74,17 @@ def test_a_repeated_call_plans_nothing_and_makes_few_python_calls(runner, kind):
     assert python.total() <= MAX_CALLS, python
 
 
+@pytest.mark.parametrize("runner", [CK, TRITON, ON_GPU], ids=str)
+def test_so_does_a_repeated_call_that_regroups(runner):
+    q, k, v = runner.qkv(20, 400, heads=(2, 1))
+    options = {"config": SpargeConfig(topk=0.5, regroup=True), "backend": runner.backend}
+    with runner.active():
+        sparge_rocm.attn(q, k, v, **options)
+        python = calls_of(lambda: sparge_rocm.attn(q, k, v, **options))
+    assert not {"unsupported", "plan", "_record", "_load"} & set(python)
+    assert python.total() <= MAX_CALLS, python
+
+
 def test_one_call_into_the_extension_queues_all_of_cks_stages():
     q, k, v = random_qkv(20, 400)
     with emulate() as gpu, mock.patch.object(_C.Plan, "launch") as queue:

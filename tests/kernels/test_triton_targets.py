@@ -22,7 +22,7 @@ from sparge_rocm import SpargeConfig
 from sparge_rocm._core.block_lut import lut_from_pairs
 
 MEAN = {"predictor": "mean", "fill": False}
-PROBE = {"predictor": "probe", "fill": True}
+PROBE = {"predictor": "probe", "fill": True, "regroup": False}
 
 
 def compile_call(target, dim, dtype, settings, tokens=1000, only=""):
@@ -91,6 +91,21 @@ def test_a_new_length_compiles_nothing(settings):
         for tokens in (129, 1024, 40001)
     ]
     assert hashes[0] == hashes[1] == hashes[2]
+
+
+def test_nor_does_one_that_regroups():
+    short, long = (
+        {k.hash for k in compile_call(SM90, 64, torch.half, {}, tokens).values()}
+        for tokens in (8192, 40001)
+    )
+    assert short == long
+
+
+def test_regrouping_needs_little_more_workspace_than_its_four_copies():
+    q = torch.empty(1, 1, 2**17, 128, dtype=torch.float16).expand(1, 8, -1, -1)
+    with on_target(SM90):
+        size = sparge_rocm.workspace_size(q, q, q, backend="triton")
+    assert 4 < size / (q.numel() * q.itemsize) < 4.5
 
 
 @pytest.mark.parametrize("settings", [MEAN, PROBE], ids=str)
