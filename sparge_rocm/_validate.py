@@ -32,8 +32,8 @@ _INT32_MAX = 2**31 - 1
 _BREAK_EVEN_CPU = 4096
 _BREAK_EVEN_GPU = 8192
 
-# The length from which `regroup=None` regroups, as measured on the same page. It is one for all
-# devices, so that thresholds calibrated on one hold on another.
+# From here `regroup=None` cuts the error several times over, in docs/results/accuracy.md. Below, the
+# default's least keys would leave little to drop. All devices share it, so calibrations carry over.
 _REGROUP_FROM = 6144
 _REGROUP_FROM_CHANNELS = 32  # with fewer, even noise falls into clusters and no longer looks flat
 
