@@ -32,8 +32,8 @@ _INT32_MAX = 2**31 - 1
 _BREAK_EVEN_CPU = 4096
 _BREAK_EVEN_GPU = 8192
 
-# From here `regroup=None` cuts the error several times over, in docs/results/accuracy.md. Below, the
-# default's least keys would leave little to drop. All devices share it, so calibrations carry over.
+# From here `regroup=None` cuts the error several times over, in docs/results/accuracy.md. Below,
+# the default's least keys leave little to drop. All devices share it, so calibrations carry over.
 _REGROUP_FROM = 6144
 _REGROUP_FROM_CHANNELS = 32  # with fewer, even noise falls into clusters and no longer looks flat
 
