@@ -31,17 +31,16 @@ def find_orders(
         q_samples = [_sample(x[keys if q.shape[2] == k.shape[2] else queries]) for x in q[item]]
         for head, x in enumerate(k[item]):
             sample = _sample(x[keys])
-            mixed = [q_samples[head * group + i % group][i] for i in range(_SKETCH_SAMPLES)]
-            moves = not _is_local(scale * torch.stack(mixed) @ sample.T, len(keys))
-            sketches = _sketch(x, sample, torch.stack(mixed)) * moves
+            mixed = torch.stack(
+                [q_samples[head * group + i % group][i] for i in range(_SKETCH_SAMPLES)]
+            )
+            moves = not _is_local(scale * mixed @ sample.T, len(keys))
+            sketches = _sketch(x, sample, mixed) * moves
             _place(k_order[item, head], k_places, _sort(sketches, keys, unit) + k_padding)
             for member in range(head * group, (head + 1) * group):
                 sketches = _sketch(q[item, member], q_samples[member], sample - sample.mean(0))
-                _place(
-                    q_order[item, member],
-                    q_places,
-                    _sort(sketches * moves, queries, unit) + q_padding,
-                )
+                tokens = _sort(sketches * moves, queries, unit) + q_padding
+                _place(q_order[item, member], q_places, tokens)
     return q_order.to(device), k_order.to(device)
 
 
