@@ -37,7 +37,7 @@ class OldBlockPattern(BlockPattern):
             for shape, x in state.pop("_cells").items()
         }
         renamed = {"_flex_blocks": state.pop("_listing"), "_element_masks": masks}
-        vars(self).update(state, **renamed, _luts={}, _window=None, _orders=None)
+        BlockPattern.__setstate__(self, dict(state, **renamed, _luts={}, _window=None))
 
 
 class OldRangePlan(RangePlan):
