@@ -56,28 +56,18 @@ def kinds(q, k):
         "per head": {"topk": [0.3, 0.6], "scale": 0.2, "return_lse": True},
         "masks": {"topk": 0.5, "attn_mask": key_padding(k, (0, 300)), "window": (200, 100)},
         "pattern": {"pattern": random_pattern(q, k)},
+        "regrouped": {"config": SpargeConfig(topk=0.5, regroup=True)},
         "workspace": {"topk": 0.5, "workspace": q.new_empty(2**20, dtype=torch.uint8)},
     }
 
 
 @pytest.mark.parametrize("runner", [CK, TRITON, ON_GPU], ids=str)
 @pytest.mark.parametrize(
-    "kind", ["topk", "the default rule", "per head", "masks", "pattern", "workspace"]
+    "kind", ["topk", "the default rule", "per head", "masks", "pattern", "regrouped", "workspace"]
 )
 def test_a_repeated_call_plans_nothing_and_makes_few_python_calls(runner, kind):
     q, k, v = runner.qkv(20, 400, heads=(2, 1))
     options = {**kinds(q, k)[kind], "backend": runner.backend}
-    with runner.active():
-        sparge_rocm.attn(q, k, v, **options)
-        python = calls_of(lambda: sparge_rocm.attn(q, k, v, **options))
-    assert not {"unsupported", "plan", "_record", "_load"} & set(python)
-    assert python.total() <= MAX_CALLS, python
-
-
-@pytest.mark.parametrize("runner", [CK, TRITON, ON_GPU], ids=str)
-def test_so_does_a_repeated_call_that_regroups(runner):
-    q, k, v = runner.qkv(20, 400, heads=(2, 1))
-    options = {"config": SpargeConfig(topk=0.5, regroup=True), "backend": runner.backend}
     with runner.active():
         sparge_rocm.attn(q, k, v, **options)
         python = calls_of(lambda: sparge_rocm.attn(q, k, v, **options))
