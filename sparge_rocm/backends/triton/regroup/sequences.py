@@ -14,7 +14,10 @@ from sparge_rocm.backends.triton.block.plan import BlockRecorder
 from sparge_rocm.backends.triton.common import meets_span
 
 SIZES = ("items", "heads_q", "heads_k", "seq_q", "seq_k")
-"""Kernel arguments that are never specialised, so that a new length compiles nothing."""
+"""Kernel arguments that are never specialised, so that a new length compiles nothing.
+
+Each kernel lists them one by one: Triton specialises the members of a tuple regardless.
+"""
 
 _CHUNK = tl.constexpr(2048)
 _JITTER, _PERIOD = tl.constexpr(regrouping.JITTER), tl.constexpr(regrouping.JITTER_PERIOD)
