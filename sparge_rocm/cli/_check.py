@@ -1,8 +1,8 @@
 """`doctor --check`: build the CK instances and run each against the reference."""
 
 import dataclasses
+import importlib
 import platform
-import random
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,15 +14,17 @@ from sparge_rocm import emulator
 from sparge_rocm._core.files import blaming, write_files
 from sparge_rocm.backends.ck import hip
 from sparge_rocm.backends.ck.device import device_of
-from sparge_rocm.backends.ck.launch import DTYPE_NAMES
-from sparge_rocm.backends.ck.self_check import Outcome, Trial
-from sparge_rocm.codegen import _attention, _build, _catalog
-from sparge_rocm.codegen._attention import AttentionSpec
+from sparge_rocm.backends.ck.trials import Family, Outcome, Size, Trial
+from sparge_rocm.codegen import _build, _catalog, _prediction
 from sparge_rocm.codegen._errors import BuildError
 from sparge_rocm.codegen._spec import KernelSpec
 
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-_SIZES = ("small", "large")
+# The modules of `backends.ck.trials`.
+FAMILIES = [
+    "block_fwd",
+]
+
+_SIZES: tuple[Size, ...] = ("small", "large")
 
 
 def check_kernels(
@@ -60,15 +62,16 @@ def check_kernels(
         else:
             failures += 1
             write(f"    FAILED: {outcome.fault}")
-            tqdm.write(f"FAILED {_main_kernel(trial)}: {outcome.fault}")
+            tqdm.write(f"FAILED {_main_kernels(trial)}: {outcome.fault}")
     summary = f"{len(instances)} instances {where}: {failures} of {len(trials)} trials failed"
     write(f"\n{summary}")
     print(f"{summary}. The report is in {report}")
     return 1 if failures else 0
 
 
-def _main_kernel(trial: Trial) -> str:
-    return next(spec.name for spec in trial.specs() if isinstance(spec, AttentionSpec))
+def _main_kernels(trial: Trial) -> str:
+    pre_passes = set(_prediction.instances())
+    return ", ".join(dict.fromkeys(spec.name for spec in trial.specs() if spec not in pre_passes))
 
 
 def _append(report: Path, line: object) -> None:
@@ -78,49 +81,13 @@ def _append(report: Path, line: object) -> None:
 
 
 def trials_for(specs: Sequence[KernelSpec]) -> list[Trial]:
-    """One trial for each attention instance, and more only if other instances are left over."""
-    trials = [_trial_of(spec) for spec in specs if isinstance(spec, AttentionSpec)]
-    left = set(specs).difference(*(trial.specs() for trial in trials))
-    for trial in map(_trial_of, _attention.instances()):
-        if not left:
-            break
-        if not left.isdisjoint(covered := trial.specs()):
-            trials.append(trial)
-            left.difference_update(covered)
+    families: list[Family] = [
+        importlib.import_module(f"sparge_rocm.backends.ck.trials.{name}") for name in FAMILIES
+    ]
+    trials = [trial for family in families for trial in family.trials_for(specs)]
+    if left := set(specs).difference(*(trial.specs() for trial in trials)):
+        raise NotImplementedError(f"no trial runs {min(spec.name for spec in left)}")
     return trials
-
-
-def _trial_of(spec: AttentionSpec) -> Trial:
-    """What the instance leaves open is drawn at random, but the same way in every run."""
-    draw = random.Random(spec.name)
-    needs_mask = spec.quant == "none" and not spec.fill  # or the call runs an unmasked instance
-
-    def chance(probability: float) -> bool:
-        return draw.random() < probability
-
-    trial = Trial(
-        dtype=_DTYPES[spec.dtype],
-        head_dim=spec.head_dim,
-        block_m=spec.block_m,
-        pipeline=spec.pipeline,
-        pv_skip=spec.pv_skip,
-        quant=spec.quant,
-        remaps=spec.pv_skip != "none" and chance(0.3),
-        windowed=spec.masked and (needs_mask or chance(0.7)),
-        padded=spec.masked and chance(0.5),
-        rule="pattern" if chance(0.2) else "cdf" if chance(0.5) else "topk",
-        tests_similarity=chance(0.5),
-        smooth_k=chance(0.8),
-        predictor="probe" if chance(0.7 if spec.fill else 0.3) else "mean",
-        fill=spec.fill,
-        mfma16=spec.mfma16,
-    )
-    round_up = trial.rule == "cdf" and chance(0.4)
-    trial = dataclasses.replace(trial, round_up=round_up, ordered=chance(0.5))
-    probes_and_fills = trial.fill and trial.predictor == "probe" and trial.rule != "pattern"
-    if probes_and_fills and chance(0.5):
-        return dataclasses.replace(trial, rule="fidelity", windowed=False)
-    return trial
 
 
 _Target = tuple[str, str, Callable[[Trial], Outcome]]  # architecture, description, runner

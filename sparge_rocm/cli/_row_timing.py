@@ -11,7 +11,7 @@ import torch
 
 from sparge_rocm import BlockPattern, SpargeConfig, attn
 from sparge_rocm.backends.ck import wave_shape
-from sparge_rocm.backends.ck.launch import DTYPE_NAMES
+from sparge_rocm.backends.ck.limits import DTYPES
 from sparge_rocm.cli import _amd_assembly, _stock_dense
 from sparge_rocm.codegen._attention import AttentionSpec, StockDenseSpec
 from sparge_rocm.emulator._device import Controls, Emulator, Launch, emulate_with
@@ -114,7 +114,7 @@ def random_operands(
 
 
 def dtype_of(spec: AttentionSpec) -> torch.dtype:
-    return next(dtype for dtype, name in DTYPE_NAMES.items() if name == spec.dtype)
+    return DTYPES[spec.dtype]
 
 
 def _spread(count: int, among: int) -> torch.Tensor:

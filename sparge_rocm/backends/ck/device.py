@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import torch
 
@@ -15,6 +15,8 @@ from sparge_rocm.codegen import _build
 from sparge_rocm.codegen._spec import KernelSpec
 
 _MI300_XCD_UNITS = 38
+
+Tensors = Iterable[torch.Tensor | None]
 
 
 class Device:
@@ -47,6 +49,24 @@ class Device:
             for spec, code_object in zip(new, _build.build_all(new, self.arch), strict=True):
                 self._kernels[spec] = _C.Kernel(self._runtime, code_object, spec.name)
         return self.kernels(specs)
+
+    def launch(
+        self,
+        queue: Callable[..., None],
+        arguments: Sequence[object],
+        tensors: Callable[[], tuple[Tensors, Tensors]],
+    ) -> None:
+        """Call `queue(*arguments)`, a function of the extension that launches kernels.
+
+        `tensors` gives those that they read, and those that they also write. Only a simulator
+        asks. It finds an overrun only of what is listed, so list each buffer of a workspace.
+        """
+        if self._index is not None or (simulator := simulator_of(self.memory)) is None:
+            queue(*arguments)
+            return
+        reads, writes = ([x for x in group if x is not None] for group in tensors())
+        with simulator.memory(reads, writes):
+            queue(*arguments)
 
 
 _lock = threading.Lock()

@@ -1,0 +1,206 @@
+"""The trial of prediction and of the forward pass over whole blocks."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from sparge_rocm import reference
+from sparge_rocm._core.config import SpargeConfig
+from sparge_rocm._core.options import EXACT_ROWS, PV_SKIP_OFF, rounds_up
+from sparge_rocm._core.problem import BlockProblem, Stages
+from sparge_rocm._core.util import cdiv, relative_l1
+from sparge_rocm._patterns.block_pattern import BlockPattern
+from sparge_rocm._validate import parse
+from sparge_rocm.backends.ck.launch import Launches
+from sparge_rocm.backends.ck.limits import DTYPES
+from sparge_rocm.backends.ck.placement import orders_rows
+from sparge_rocm.backends.ck.trials import Outcome, Size, judge, poisoned_workspace
+from sparge_rocm.codegen import _attention, _prediction
+from sparge_rocm.codegen._attention import AttentionSpec
+from sparge_rocm.codegen._prediction import TILES
+from sparge_rocm.codegen._spec import KernelSpec
+
+_NEAR_TIE = 1e-3
+_MAX_LSE_ERROR = {"none": 1e-3, "int8": 0.05, "int8_fp8": 0.05}
+_MAX_RELATIVE_L1 = {"int8": 0.035, "int8_fp8": 0.05}
+
+# In 16 bits, a skipped tile weighs enough to be missed. In 8 bits it must not, since quantising can
+# tip a close vote either way.
+_PV_THRESHOLD = {"none": 2.0, "int8": 8.0, "int8_fp8": 8.0}
+_FAINT_KEYS = slice(512, 640)  # a block that most rows weigh far less than that threshold allows
+_FAINT_MARGIN = 6.0  # log2 units
+_DIVERSE_KEYS = slice(128, 256)  # a block that fails the similarity test
+_PADDED_KEYS = slice(20, 70)
+
+
+@dataclass(frozen=True)
+class BlockTrial:
+    """The choices that decide which instances a call runs, and which paths within them."""
+
+    dtype: torch.dtype
+    head_dim: int
+    block_m: int = 128
+    pipeline: str = "vsa"
+    pv_skip: str = "none"
+    quant: str = "none"
+    remaps: bool = False  # every other head never skips
+    windowed: bool = False
+    padded: bool = False
+    rule: str = "topk"  # or "cdf" or "fidelity", or "pattern" for a given one
+    predictor: str = "mean"
+    round_up: bool = False
+    fill: bool = False
+    tests_similarity: bool = False
+    smooth_k: bool = True
+    attends: bool = True
+    mfma16: bool = False
+    ordered: bool = False  # the rows are sorted by length, though they are too few to gain by it
+    size: Size = "small"
+
+    @classmethod
+    def like(cls, problem: BlockProblem, mfma16: bool = False) -> "BlockTrial":
+        """The trial that runs exactly the call's instances."""
+        options, stages = problem.options, Stages.of(problem)
+        skips = {threshold < PV_SKIP_OFF for threshold in options.pv_threshold}
+        pv_skip = options.pv_skip if True in skips else "none"
+        return cls(
+            dtype=problem.q.dtype,
+            head_dim=problem.head_dim,
+            block_m=options.block_m,
+            pipeline=options.pipeline,
+            pv_skip=pv_skip,
+            quant=options.quant,
+            remaps=pv_skip != "none" and False in skips,
+            windowed=problem.masked and not (stages.selects and options.rule == "fidelity"),
+            padded=problem.key_mask is not None,
+            rule=options.rule if stages.selects else "pattern",
+            predictor="probe" if stages.probes else "mean",
+            round_up=stages.selects and options.round_up,
+            fill=stages.fills,
+            tests_similarity=stages.tests_similarity,
+            smooth_k=options.smooth_k,
+            attends=problem.v is not None,
+            mfma16=mfma16,
+            ordered=orders_rows(problem),
+        )
+
+    @property
+    def block_n(self) -> int:
+        return TILES[self.block_m]
+
+    def specs(self) -> list[KernelSpec]:
+        problem = self._problem(self._arguments(), torch.device("cpu"))
+        return Launches(problem, self.ordered, self.mfma16).specs
+
+    def run(self, device: torch.device) -> Outcome:
+        arguments = self._arguments()
+        problem = self._problem(arguments, device)
+        launches = Launches(problem, self.ordered, self.mfma16)
+        workspace = poisoned_workspace(launches.workspace_bytes, device)
+        out = problem.q.new_full(problem.q.shape, math.nan)
+        lse = problem.q.new_full(problem.q.shape[:3], math.nan, dtype=torch.float32)
+        block_mask = problem.q.new_empty(problem.map_shape, dtype=torch.bool)
+        launches.run(problem, (out, lse) if self.attends else (block_mask,), workspace)
+
+        kept = launches.kept_blocks(problem, workspace).cpu()
+        if wrong := self._count_wrong_blocks(kept, arguments):
+            return Outcome(math.inf, f"{wrong} of the map's {kept.numel()} blocks are wrong")
+        if not self.attends:
+            return Outcome(0.0, None)
+        chosen = BlockPattern.from_mask(kept, (self.block_m, self.block_n))
+        return self._compare(out.cpu(), lse.cpu(), {**arguments, "pattern": None, "chosen": chosen})
+
+    @property
+    def _drops_many(self) -> bool:
+        """Short rows would all be rounded up, or leave nothing to fill in."""
+        return self.round_up or self.fill
+
+    def _count_wrong_blocks(self, kept: torch.Tensor, arguments: dict[str, Any]) -> int:
+        def expected(**changes: Any) -> torch.Tensor:
+            without_v = {name: value for name, value in arguments.items() if name != "v"}
+            return reference.predict(**without_v | changes).to_mask()
+
+        surely, possibly = expected(margin=-_NEAR_TIE), expected(margin=_NEAR_TIE)
+        if self.round_up:
+            visible = expected(topk=1.0)
+            for mask in (surely, possibly):
+                mask |= visible & rounds_up(mask.sum(-1), visible.sum(-1))[..., None]
+        return int(((surely & ~kept) | (kept & ~possibly)).sum())
+
+    def _compare(self, out: torch.Tensor, lse: torch.Tensor, arguments: dict[str, Any]) -> Outcome:
+        expected, expected_lse = reference.attn(**arguments)
+        if self.quant == "none":
+            measure, error = "error", float((out - expected).abs().max())
+            limit = reference.tolerance(**arguments)
+        else:
+            measure, error = "relative L1 error", relative_l1(out, expected)
+            limit = _MAX_RELATIVE_L1[self.quant]
+        lse_error = float((lse - expected_lse).abs().max())
+        return judge(
+            (f"the output's {measure}", error, limit),
+            ("the error of lse", lse_error, _MAX_LSE_ERROR[self.quant]),
+        )
+
+    def _problem(self, arguments: dict[str, Any], device: torch.device) -> BlockProblem:
+        moved: dict[str, Any] = {
+            name: value.to(device) if isinstance(value, torch.Tensor | BlockPattern) else value
+            for name, value in arguments.items()
+        }
+        problem = parse(**{**moved, "v": moved["v"] if self.attends else None}).problem
+        # No config rounds up at a threshold low enough to drop blocks here, or fills a pattern in.
+        options = problem.options._replace(round_up=self.round_up, fill=self.fill)
+        return problem._replace(options=options)
+
+    def _arguments(self) -> dict[str, Any]:
+        """Those of `attn`, on the CPU."""
+        generator = torch.Generator().manual_seed(0)
+        with torch.device("cpu"):
+            q, k, v = self._tensors(generator)
+            arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "config": self._config(q, k)}
+            if self.windowed:
+                pre_passes = set(specs).intersection(_prediction.instances())
+    left = pre_passes.difference(*(trial.specs() for trial in trials))
+    for trial in map(_trial_of, _attention.instances()):
+        if not left:
+            break
+        if not left.isdisjoint(covered := trial.specs()):
+            trials.append(trial)
+            left.difference_update(covered)
+    return trials
+
+
+def _trial_of(spec: AttentionSpec) -> BlockTrial:
+    """What the instance leaves open is drawn at random, but the same way in every run."""
+    draw = random.Random(spec.name)
+    needs_mask = spec.quant == "none" and not spec.fill  # or the call runs an unmasked instance
+
+    def chance(probability: float) -> bool:
+        return draw.random() < probability
+
+    trial = BlockTrial(
+        dtype=DTYPES[spec.dtype],
+        head_dim=spec.head_dim,
+        block_m=spec.block_m,
+        pipeline=spec.pipeline,
+        pv_skip=spec.pv_skip,
+        quant=spec.quant,
+        remaps=spec.pv_skip != "none" and chance(0.3),
+        windowed=spec.masked and (needs_mask or chance(0.7)),
+        padded=spec.masked and chance(0.5),
+        rule="pattern" if chance(0.2) else "cdf" if chance(0.5) else "topk",
+        tests_similarity=chance(0.5),
+        smooth_k=chance(0.8),
+        predictor="probe" if chance(0.7 if spec.fill else 0.3) else "mean",
+        fill=spec.fill,
+        mfma16=spec.mfma16,
+    )
+    round_up = trial.rule == "cdf" and chance(0.4)
+    trial = replace(trial, round_up=round_up, ordered=chance(0.5))
+    probes_and_fills = trial.fill and trial.predictor == "probe" and trial.rule != "pattern"
+    if probes_and_fills and chance(0.5):
+        return replace(trial, rule="fidelity", windowed=False)
+    return trial
