@@ -43,6 +43,11 @@ class BlockLut(NamedTuple):
         width = self.indices.shape[3] if self.starts is None else 1
         return heads * owners * (batch > 1), owners * (heads > 1), width
 
+    @property
+    def addresses(self) -> list[int]:
+        """Of each table, or 0 where there is none."""
+        return [0 if table is None else table.data_ptr() for table in self]
+
 
 def lut_from_pairs(
     owners: torch.Tensor,
