@@ -162,7 +162,72 @@ class BlockTrial:
             q, k, v = self._tensors(generator)
             arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "config": self._config(q, k)}
             if self.windowed:
-                pre_passes = set(specs).intersection(_prediction.instances())
+                left = k.shape[2] - q.shape[2]  # any less would turn the first keys into padding
+                arguments.update(is_causal=True, align="bottom_right", window=(left, None))
+            if self.padded:
+                mask = torch.ones(k.shape[2], dtype=torch.bool)
+                mask[_PADDED_KEYS], k[:, :, _PADDED_KEYS] = False, math.nan
+                arguments["attn_mask"] = mask
+            if self.rule == "pattern":
+                blocks = (cdiv(q.shape[2], self.block_m), cdiv(k.shape[2], self.block_n))
+                kept = torch.rand(*q.shape[:2], *blocks, generator=generator) < 0.4
+                kept[..., 1::2] = True  # no row is empty, so lse is finite
+                arguments["pattern"] = BlockPattern.from_mask(kept, (self.block_m, self.block_n))
+        return arguments
+
+    def _tensors(self, generator: torch.Generator) -> tuple[torch.Tensor, ...]:
+        """GQA, with a ragged last block on both sides."""
+        large = self.size == "large"
+        copies, seq_q, seq_k = (2, 900, 1460) if large else (1, self.block_m + 40, 690)
+        if large and self.fill:
+            seq_q, seq_k = 270, 4300  # two pooled tiles
+        elif self._drops_many:
+            seq_k = 1460
+        if self.windowed and self.predictor == "probe":  # these last queries drop nothing
+            seq_q, seq_k = seq_q + EXACT_ROWS, seq_k + EXACT_ROWS
+
+        def noise(heads: int, tokens: int) -> torch.Tensor:
+            shape = (copies, copies * heads, tokens, self.head_dim)
+            return torch.randn(shape, generator=generator, dtype=torch.float32)
+
+        def block_offsets(heads: int, tokens: int) -> torch.Tensor:
+            offsets = noise(heads, cdiv(tokens, 128))
+            return 0.7 * offsets.repeat_interleave(128, 2)[:, :, :tokens]
+
+        k_offsets = block_offsets(1, seq_k)
+        k_offsets[:, :, _DIVERSE_KEYS] = 0.0
+        q, k = noise(2, seq_q) + block_offsets(2, seq_q), noise(1, seq_k) + k_offsets
+        # Channel 0 makes a block faint, except to one wave, so that the two ways to skip differ.
+        q[..., 0], k[..., 0] = 6.0, 0.0
+        q[:, :, 32:64, 0] = 0.0
+        logit = -(_PV_THRESHOLD[self.quant] + _FAINT_MARGIN) * math.log(2)
+        k[:, :, _FAINT_KEYS, 0] = logit * math.sqrt(self.head_dim) / 6.0
+        return tuple(x.to(self.dtype) for x in (q, k, noise(1, seq_k) + block_offsets(1, seq_k)))
+
+    def _config(self, q: torch.Tensor, k: torch.Tensor) -> SpargeConfig:
+        threshold = _PV_THRESHOLD[self.quant]
+        thresholds = [threshold, math.inf if self.remaps else threshold]
+        masses = [0.3, 0.85] if self.round_up else [0.5, 0.5]
+        names = ("block_m", "pipeline", "pv_skip", "quant", "smooth_k", "predictor", "fill")
+        choices: dict[str, Any] = {name: getattr(self, name) for name in names}
+        return SpargeConfig(
+            cdf=masses * (q.shape[1] // 2) if self.rule == "cdf" else None,
+            fidelity=[0.5, 0.0] * (q.shape[1] // 2) if self.rule == "fidelity" else None,
+            topk=None if self.rule in ("cdf", "fidelity") else 0.35,
+            sim_threshold=0.18 if self.tests_similarity else None,
+            attention_sink=False,
+            keep_diagonal=self.windowed,
+            dense_tokens=[(key, key + 1) for key in (_FAINT_KEYS.start, k.shape[2] - 1)],
+            pv_threshold=thresholds * (q.shape[1] // 2),
+            block_n=self.block_n,
+            **choices,
+        )
+
+
+def trials_for(specs: Sequence[KernelSpec]) -> list[BlockTrial]:
+    """One trial for each attention instance, and more only if other instances are left over."""
+    trials = [_trial_of(spec) for spec in specs if isinstance(spec, AttentionSpec)]
+    pre_passes = set(specs).intersection(_prediction.instances())
     left = pre_passes.difference(*(trial.specs() for trial in trials))
     for trial in map(_trial_of, _attention.instances()):
         if not left:
