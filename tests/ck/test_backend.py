@@ -19,7 +19,7 @@ from sparge_rocm._validate import parse
 from sparge_rocm.backends.ck import block_fwd, hip
 from sparge_rocm.backends.ck import device as ck_device
 from sparge_rocm.backends.ck.launch import Launches
-from sparge_rocm.backends.ck.self_check import Trial
+from sparge_rocm.backends.ck.trials.block_fwd import BlockTrial
 from sparge_rocm.codegen import _build, _prediction
 from sparge_rocm.codegen._errors import ToolchainError
 from sparge_rocm.emulator import emulate
@@ -165,7 +165,7 @@ def test_the_self_check_runs_exactly_the_calls_instances(settings, attends):
         problem = parse(
             q, k, v if attends else None, config=SpargeConfig(**settings), **masks
         ).problem
-        assert set(Trial.like(problem).specs()) == set(Launches(problem).specs)
+        assert set(BlockTrial.like(problem).specs()) == set(Launches(problem).specs)
 
 
 @pytest.mark.parametrize("size", ["small", "large"])
@@ -174,7 +174,7 @@ def test_the_self_check_runs_exactly_the_calls_instances(settings, attends):
 def test_the_causal_self_check_drops_and_fills_blocks(size, block_m, padded):
     """Although its last rows are exact."""
     rule = {"rule": "cdf", "predictor": "probe", "round_up": True, "fill": True, "size": size}
-    trial = Trial(torch.float16, 64, block_m, windowed=True, padded=padded, **rule)
+    trial = BlockTrial(torch.float16, 64, block_m, windowed=True, padded=padded, **rule)
     problem = trial._problem(trial._arguments(), torch.device("cpu"))
     unfilled = problem._replace(options=problem.options._replace(fill=False))
     (_, lse), (_, kept_lse) = (block.attn(x)[:2] for x in (problem, unfilled))

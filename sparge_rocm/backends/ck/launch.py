@@ -6,16 +6,15 @@ from typing import NamedTuple
 import torch
 
 from sparge_rocm import _C
-from sparge_rocm._core.device import constant_table, per_head, simulator_of
+from sparge_rocm._core.device import constant_table, per_head
 from sparge_rocm._core.options import PV_SKIP_OFF
 from sparge_rocm._core.problem import BlockProblem, Stages, strides_of
 from sparge_rocm.backends.ck.device import Device, device_of
+from sparge_rocm.backends.ck.limits import DTYPE_NAMES
 from sparge_rocm.backends.ck.placement import orders_rows
 from sparge_rocm.codegen import _prediction
 from sparge_rocm.codegen._attention import AttentionSpec
 from sparge_rocm.codegen._spec import KernelSpec
-
-DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 _DROPPED, _FILLED = 0, 3  # of TileKind in hip_csrc/attention_args.hpp
 _ABSENT = (0, 0, 0, 0)
@@ -84,12 +83,11 @@ class Launches:
             _ABSENT if v is None else v.stride(),
             0 if key_mask is None else key_mask.stride(0),
         )
-        if (simulator := simulator_of(device.memory)) is None:
-            plan.launch(*call)
-        else:
-            reads = [x for x in (*inputs, *tables) if x is not None]
-            with simulator.memory(reads, [*self.buffers(problem, workspace).values(), *outputs]):
-                plan.launch(*call)
+        device.launch(
+            plan.launch,
+            call,
+            lambda: ((*inputs, *tables), (*self.buffers(problem, workspace).values(), *outputs)),
+        )
         if v is None:
             results[0].copy_(self.kept_blocks(problem, workspace))
 

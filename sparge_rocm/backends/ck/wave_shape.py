@@ -17,6 +17,7 @@ from sparge_rocm._core.problem import BlockProblem, Stages
 from sparge_rocm.backends.ck import self_check
 from sparge_rocm.backends.ck.device import device_of
 from sparge_rocm.backends.ck.launch import Launches
+from sparge_rocm.backends.ck.trials.block_fwd import BlockTrial
 from sparge_rocm.codegen import _attention, _build, _cache
 
 VARIABLE = "SPARGE_ROCM_MFMA"
@@ -43,8 +44,9 @@ def prefers_mfma16(problem: BlockProblem) -> bool:
         instance = _build.cache_key(Launches(problem, mfma16=True).attention_specs[0], device.arch)
         key = f"{instance}-{re.sub(r'[^A-Za-z0-9]+', '_', name)}.mfma"
         wanted = _cache.find_or_make(key, functools.partial(_faster_size, problem)) == b"16"
-    checked = problem.options.backend == "auto"
-    return wanted and not (checked and self_check.failure(problem, mfma16=True))
+    if wanted and problem.options.backend == "auto":
+        return not self_check.fault(BlockTrial.like(problem, mfma16=True), problem.q.device)
+    return wanted
 
 
 def _gpu_name(memory: torch.device) -> str | None:
