@@ -17,7 +17,7 @@ from sparge_rocm._validate import parse
 from sparge_rocm.backends.ck import device as ck_device
 from sparge_rocm.backends.ck import hip
 from sparge_rocm.backends.ck.launch import Launches
-from sparge_rocm.backends.ck.self_check import Trial
+from sparge_rocm.backends.ck.trials.block_fwd import BlockTrial
 from sparge_rocm.emulator import emulate
 from sparge_rocm.emulator._device import Controls, emulate_with
 
@@ -132,7 +132,7 @@ def test_rows_are_sorted_only_where_that_can_pay(heads, tokens, arguments, sorts
     with emulate():
         problem = parse(q, q, q, backend="ck", **arguments).problem
         specs = Launches(problem).specs
-        assert set(Trial.like(problem).specs()) == set(specs)
+        assert set(BlockTrial.like(problem).specs()) == set(specs)
     assert (ROW_ORDER in [spec.name for spec in specs]) == sorts
 
 
