@@ -15,6 +15,7 @@ from sparge_rocm.cli import main
 from sparge_rocm.codegen._attention import AttentionSpec
 from sparge_rocm.emulator import emulate
 from sparge_rocm.emulator._device import Controls, emulate_with
+from sparge_rocm.emulator._timing._parameters import ATOMIC_REQUEST_CYCLES
 
 MFMA = "v_mfma_f32_16x16x16_f16 a[0:3], v[2:3], v[4:5], 0;"
 LONG_MFMA = "v_mfma_f32_32x32x8_f16 a[0:15], v[2:3], v[4:5], 0;"
@@ -210,6 +211,21 @@ def test_every_launch_of_a_default_call_is_timed_and_its_result_is_the_same(back
         assert timing.cycles <= timing.total_cycles < math.inf
     priced = prediction_cycles(sparge_rocm.SpargeConfig(topk=0.5), 512, backend=backend)
     assert priced == [(each.kernel, each.timing.total_cycles) for each in gpu.launches[:-1]]
+
+
+@pytest.mark.parametrize(
+    ("shift", "requests"), [(2, 4), (3, 8), (6, 64)], ids=["adjacent", "every other", "scattered"]
+)
+def test_atomics_are_limited_by_their_requests(shift, requests):
+    setup = f"{POINTER} v_lshlrev_b32 v1, {shift}, v0;"
+    atomic, tensor = "global_atomic_add_f32 v1, v2, s[4:5];", torch.zeros(4096)
+    assert period(atomic, setup, tensor) == pytest.approx(4 * requests * ATOMIC_REQUEST_CYCLES)
+
+
+def test_atomics_below_the_limit_hide_behind_products():
+    setup = f"{POINTER} v_lshlrev_b32 v1, 2, v0;"
+    stream = "global_atomic_add_f32 v1, v2, s[4:5];" + 30 * MFMA
+    assert period(stream, setup, torch.zeros(256)) == pytest.approx(30 * 16, rel=0.01)
 
 
 def products(result):

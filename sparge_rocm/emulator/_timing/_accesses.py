@@ -20,11 +20,15 @@ _READ_128_PHASES = np.array(
 
 
 class Lookup(NamedTuple):
-    """Wave w needs the L1 for `cycles[w]`, and the lines `lines[starts[w] : starts[w + 1]]`."""
+    """Wave w needs the L1 for `cycles[w]`, and the lines `lines[starts[w] : starts[w + 1]]`.
+
+    If the access is atomic, the wave makes `requests[w]` of them.
+    """
 
     cycles: Array
     starts: Array
     lines: Array
+    requests: Array
 
 
 def bank_cycles(offsets: Array, size: int, kind: AccessKind) -> Array:
@@ -69,7 +73,9 @@ def look_up(addresses: Array, size: int) -> Lookup:
     cycles = np.maximum(cycles, _firsts(touched // p.L1_BYTES_PER_CYCLE).sum(axis=1))
     lines = touched // p.LINE_BYTES
     distinct = _firsts(lines)
-    return Lookup(cycles, np.concatenate([[0], distinct.sum(axis=1).cumsum()]), lines[distinct])
+    starts = np.concatenate([[0], distinct.sum(axis=1).cumsum()])
+    requests = _firsts(touched // p.ATOMIC_REQUEST_BYTES).sum(axis=1)
+    return Lookup(cycles, starts, lines[distinct], requests)
 
 
 def _firsts(rows: Array) -> Array:

@@ -33,6 +33,11 @@ class Operation(NamedTuple):
     first: int = 0
     second: int = 0
 
+    @property
+    def is_atomic(self) -> bool:
+        """On global memory."""
+        return self.kind == Kind.MEMORY and bool(self.second)
+
 
 _NO_LIMIT = 64
 _TRANSCENDENTAL = re.compile(r"v_(exp|log|rcp|rcp_iflag|rsq|sqrt|sin|cos)_f(16|32|64)")
@@ -42,7 +47,7 @@ _VECTOR = re.compile(
     r"v_(cmpx?_\w+|\w+_co_u32|mad_[ui]64_[ui]32|fma_mix\w+|cvt_pk_[fb][pf]8_f32|div_scale_f32"
     r"|(cndmask|readlane|readfirstlane|writelane)_b32|nop)"
 )
-_SCALAR = re.compile(r"s_(\w+_[biu](8|16|32|64)|endpgm)")
+_SCALAR = re.compile(r"s_(\w+_[biu](8|16|32|64)|endpgm|set_gpr_idx_on|set_gpr_idx_off)")
 _LANE_EXCHANGE = re.compile(r"ds_(b?permute|swizzle)_b32")
 _LDS = re.compile(r"ds_([a-z_]+?)(2|2st64)?(_rtn)?_b?[buif](\d+)(_d16|_d16_hi)?")
 _MEMORY = re.compile(r"(buffer|global|flat|scratch)_(load|store|atomic)_\w+")

@@ -9,6 +9,7 @@ None is fitted to a kernel of this project: a change needs a measurement or a do
     [streams]     "XDL to PK_F32 issue-timing benchmark", measured on MI308X and MI350X
     [C&C]         Chips and Cheese, on GCN and "Testing AMD's Giant MI300X"
     [benches]     a comment in rocmgpubenches, which is a weak source
+    [aiter]       ROCm/aiter, the table of rates in op_tests/cpp/mha/README.md
 """
 
 from dataclasses import dataclass
@@ -38,6 +39,13 @@ L1_ADJACENT_CYCLES = 4  # for dwords of which each four lanes' are adjacent [gui
 L1_SCATTERED_CYCLES = 16  # for any other access [guide]
 # The Infinity Cache's 11.9 TB/s [C&C], over 304 compute units at the peak clock of 2.1 GHz
 FABRIC_BYTES_PER_CYCLE = 11.9e12 / 304 / 2.1e9
+
+# Atomics leave a unit in aligned requests, each as dear as a full one: assumed.
+ATOMIC_REQUEST_BYTES = 64
+# A unit's share of what the whole chip sustains, about 1 TB/s. Fitted to AMD's backward kernels:
+# with 32-bit atomics they have 0.90 of the rate with 16-bit ones on an MI300X, but 1.04 of it on an
+# MI308, which has a quarter of the units [aiter]. The model gives 1.04 without this limit.
+ATOMIC_REQUEST_CYCLES = 23
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """One workgroup's trace, and its replay on a compute unit."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -29,6 +30,7 @@ class Workgroup:
         self._templates: dict[Block, tuple[Array, list[int]]] = {}
         self._lines: list[Array] = [np.zeros(0, np.int64)]
         self._line_count = 0
+        self._atomic_requests: Counter[int] = Counter()  # by the number of the operation
         self._waves = [self._wave([v for v in visits if slot in v.rows], slot) for slot in slots]
 
     def replay(self, resident: int, parameters: p.UnitParameters) -> Timing:
@@ -46,6 +48,7 @@ class Workgroup:
         work = matrix if matrix.any() else np.ones(len(matrix))
         stalled *= (executions @ work) / (issued @ work)
         busy = float(executions @ matrix)
+        self._wait_for_atomics(stalled, busy)
         cycles = busy + float(stalled.sum())
 
         banks = np.bincount(steps[:, _OPERATION], steps[:, _BANKS])
@@ -66,13 +69,23 @@ class Workgroup:
             _profile=tuple(sorted(profile, key=lambda each: each.instruction.address)),
         )
 
+    def _wait_for_atomics(self, stalled: Array, busy: float) -> None:
+        """The whole chip shares the limit on atomics, so it bounds a unit's mean, not a burst."""
+        requests = self._atomic_requests.total()
+        if (excess := requests * p.ATOMIC_REQUEST_CYCLES - busy - stalled.sum()) > 0:
+            for operation, own in self._atomic_requests.items():
+                stalled[operation, CAUSES.index("memory")] += excess * own / requests
+
     def _wave(self, visits: Sequence[Visit], slot: int) -> Array:
         parts = []
         for visit, following in zip(visits, [*visits[1:], None], strict=True):
             template, accessing = self._template(visit.block)
             steps, row = template.copy(), visit.rows[slot]
             if accessing:
-                steps[accessing, _BANKS:] = [self._cost(each, row) for each in visit.accesses]
+                accesses = zip(
+                    template[accessing, _OPERATION].tolist(), visit.accesses, strict=True
+                )
+                steps[accessing, _BANKS:] = [self._cost(*each, row) for each in accesses]
             if following:
                 end, target = visit.block.steps[-1], following.block.steps[0]
                 steps[-1, _TAKEN] = target.instruction.address != end.instruction.end
@@ -94,11 +107,13 @@ class Workgroup:
             self._templates[block] = steps, accessing
         return self._templates[block]
 
-    def _cost(self, access: Access, row: int) -> tuple[int, int, int, int]:
+    def _cost(self, number: int, access: Access, row: int) -> tuple[int, int, int, int]:
         banks = 0 if access.banks is None else access.banks[row]
         if access.lookup is None:
             return banks, 0, 0, 0
-        cycles, starts, lines = access.lookup
+        cycles, starts, lines, requests = access.lookup
+        if self._operations[number].is_atomic:
+            self._atomic_requests[number] += int(requests[row])
         own, first = lines[starts[row] : starts[row + 1]], self._line_count
         self._lines.append(own)
         self._line_count += len(own)
