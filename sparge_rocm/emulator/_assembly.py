@@ -29,7 +29,7 @@ _NAMED_REGISTERS = {
 _NAMED_CONSTANTS = {"off": 0, "src_shared_base": LDS_APERTURE, "src_private_base": SCRATCH_APERTURE}
 _LINE = re.compile(r"^\s+(\S.*?)\s*// ([0-9A-F]+): ((?:[0-9A-F]{8} ?)+)", re.MULTILINE)
 _TOKEN = re.compile(r"(?:[^\s,\[(]|\[[^\]]*\]|\([^)]*\))+")
-_MODIFIER = re.compile(r"([a-z_0-9]+):(.*)|(\w+cnt|hwreg)\((.*)\)")
+_MODIFIER = re.compile(r"([a-z_0-9]+):(.*)|(\w+cnt|hwreg|gpr_idx)\((.*)\)")
 _FLAG = re.compile(r"offen|idxen|lds|gds|glc|sc[01]|nt|clamp|row_(half_)?mirror")
 _REGISTER = re.compile(r"([sva])(?:(\d+)|\[(\d+):(\d+)\])")
 

@@ -14,7 +14,7 @@ from ..codegen._toolchain import llvm_tool
 from ._assembly import Instruction, parse_listing
 from ._findings import EmulationError
 from ._hazards import Hazard, History, hazards_across, hazards_within, still_relevant
-from ._isa import Registers, Step, decode
+from ._isa import Registers, Step, decode, with_indexing
 from ._memory import Region
 
 ARCH = "gfx942"
@@ -62,7 +62,7 @@ class Program:
             steps = [self._step_at(address)]
             while steps[-1].jump is None:
                 steps.append(self._step_at(steps[-1].instruction.end))
-            self._blocks[address] = Block(tuple(steps))
+            self._blocks[address] = Block(with_indexing(steps, self.registers))
         return self._blocks[address]
 
     def edited(self, edit: Edit) -> "Program":

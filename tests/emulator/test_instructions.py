@@ -159,7 +159,7 @@ def test_registers_and_lds_start_as_nan_in_every_format():
     [
         ("v_cubeid_f32 v1, v2, v3, v4", "unknown mnemonic v_cubeid_f32"),
         ("v_add_f32_e64 v1, v2, v3 mul:2", "unknown modifier mul"),
-        ("buffer_load_dword v1, v2, s[4:7], 0 idxen", "unknown modifier idxen"),
+        ("buffer_load_dword v1, v[2:3], s[4:7], 0 idxen offen", "unknown modifier offen"),
         ("v_mfma_f32_16x16x16_f16 v[4:7], v[2:3], v[2:3], 0 blgp:1", "unknown modifier blgp"),
         ("s_mov_b32 s8, ttmp0", "unknown operand or modifier 'ttmp0'"),
         ("s_setreg_imm32_b32 hwreg(HW_REG_MODE, 0, 2), 3", "only rounding to nearest"),

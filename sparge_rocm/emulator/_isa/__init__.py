@@ -2,6 +2,7 @@
 
 from . import _control, _lanes, _lds, _matrix, _packed, _scalar, _vector, _vmem
 from ._decoder import Registers, Step, decode
+from ._indexing import with_indexing
 
 __all__ = [
     "Registers",
@@ -15,4 +16,5 @@ __all__ = [
     "_vector",
     "_vmem",
     "decode",
+    "with_indexing",
 ]

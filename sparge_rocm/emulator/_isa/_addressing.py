@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .._assembly import LDS_APERTURE, SCRATCH_APERTURE, Operand
+from .._assembly import LDS_APERTURE, SCRATCH_APERTURE, Instruction, Operand
 from .._findings import describe
 from .._memory import Array, Cells
 from .._races import AccessKind
@@ -39,6 +39,8 @@ def _buffer(
     decoder: Decoder, operands: Sequence[Operand], offset: int, size: int, writing: bool
 ) -> Locate:
     """Each dword is checked against the buffer's size: past it, loads give 0 and stores vanish."""
+    if decoder.flag("idxen"):
+        return _structured_buffer(decoder, operands, offset, size, writing)
     at = decoder.instruction
     decoder.flag("offen")
     lane_offset, wave_offset = decoder.source(operands[0], U32), decoder.source(operands[2], U32)
@@ -46,10 +48,7 @@ def _buffer(
     piece = min(size, 4)
 
     def locate(waves: Waves) -> list[tuple[int, Cells]]:
-        words = waves.sgpr[:, descriptor]
-        if np.count_nonzero(words & _SWIZZLED):
-            raise NotImplementedError(f"{describe(at)}: the emulator has no swizzled buffers")
-        base, length = buffer_extent(words)
+        base, length = buffer_extent(_unswizzled(at, waves.sgpr[:, descriptor]))
         offsets = (lane_offset(waves) + offset).astype(I64) + wave_offset(waves)
         addresses, room = _per_lane(waves, base + offsets), length - offsets
         if room.min() >= size:
@@ -62,6 +61,32 @@ def _buffer(
         return pieces
 
     return locate
+
+
+def _structured_buffer(
+    decoder: Decoder, operands: Sequence[Operand], offset: int, size: int, writing: bool
+) -> Locate:
+    """Each lane names a record. Only that index is checked, against the number of records."""
+    at = decoder.instruction
+    index, wave_offset = decoder.source(operands[0], U32), decoder.source(operands[2], U32)
+    descriptor = decoder.read_span(operands[1])
+
+    def locate(waves: Waves) -> list[tuple[int, Cells]]:
+        words = _unswizzled(at, waves.sgpr[:, descriptor])
+        (base, records), stride = buffer_extent(words), words[:, 1:2] >> 16 & 0x3FFF
+        if not stride.all():
+            raise NotImplementedError(f"{describe(at)} indexes a buffer that has no stride")
+        addresses = base + offset + wave_offset(waves) + index(waves).astype(I64) * stride
+        inside = waves.active & (index(waves) < records)
+        return [(0, waves.spaces.in_global(at, addresses, size, inside, writing))]
+
+    return locate
+
+
+def _unswizzled(at: Instruction, descriptors: Array) -> Array:
+    if np.count_nonzero(descriptors & _SWIZZLED):
+        raise NotImplementedError(f"{describe(at)}: the emulator has no swizzled buffers")
+    return descriptors
 
 
 def _global(
