@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "attention_args.hpp"
+#include "pattern_args.hpp"
 
 namespace sparge {
 
@@ -179,7 +180,7 @@ struct BlockMapArgs {
     float* scores;    // [B, Hq, Nq, Nk], scratch
     uint8_t* map;     // [B, Hq, Nq, Nk], the Jenga form; always written
     int32_t* indices; // [B, Hq, Nq, Nk], the VSA form
-    int32_t* counts;  // [B, Hq, Nq, 2]; null means that no list is wanted
+    int32_t* counts;  // [B, Hq, Nq] of ListEnds; null means that no list is wanted
 
     // Quantising instances only.
     const float* k_centre; // [B, Hk, D]; null if K is not centred
@@ -212,7 +213,7 @@ constexpr uint32_t next_length_class(uint32_t longest) { return longest * 4 / 5;
 
 // One workgroup per class of lengths, from `longest` down to `overhead`.
 struct RowOrderArgs {
-    const uint32_t* kept;      // [B, Hq, Nq]
+    const uint32_t* kept;      // [B, Hq, Nq]; null takes the lengths of `lut`
     const int32_t* head_remap; // this and the heads as in AttentionArgs
     uint32_t* order;           // [rows]
     uint32_t rows;             // the attention kernel's workgroups
@@ -220,8 +221,9 @@ struct RowOrderArgs {
     uint32_t launch_heads;
     uint32_t blocks_q;
     uint32_t overhead; // a row's length is this, at least 1, and its kept blocks
-    uint32_t longest;  // no row may be longer
+    uint32_t longest;  // a longer row counts as this long
     uint32_t xcds;
+    BlockLut lut;
 };
 
 static_assert(sizeof(KeyBits) == 16 && sizeof(PerHead) == 16);
@@ -235,7 +237,7 @@ static_assert(offsetof(BlockMapArgs, rule) == 72 && offsetof(BlockMapArgs, score
 static_assert(offsetof(BlockMapArgs, heads_q) == 248 && sizeof(BlockMapArgs) == 312);
 static_assert(offsetof(MeanQueryArgs, group_heads) == 40 && sizeof(MeanQueryArgs) == 56);
 static_assert(offsetof(GroupsArgs, heads_k) == 112 && sizeof(GroupsArgs) == 128);
-static_assert(offsetof(ProbeArgs, block_m) == 392 && sizeof(ProbeArgs) == 400);
-static_assert(offsetof(RowOrderArgs, rows) == 24 && sizeof(RowOrderArgs) == 56);
+static_assert(sizeof(ProbeArgs) == sizeof(AttentionArgs) + 40);
+static_assert(offsetof(RowOrderArgs, rows) == 24 && sizeof(RowOrderArgs) == 120);
 
 } // namespace sparge

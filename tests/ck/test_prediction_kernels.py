@@ -167,7 +167,7 @@ def test_lists_hold_full_tiles_and_then_masked_ones(given):
     for row, listed, count in zip(kinds.view(4, -1), tiles, counts, strict=True):
         whole, masked = ((row == kind).nonzero().flatten().tolist() for kind in (1, 2))
         assert masked[0] < whole[-1]
-        assert count.tolist() == [len(whole), len(whole + masked)]
+        assert count[:2].tolist() == [len(whole), len(whole + masked)]
         assert listed[: count[1]].tolist() == whole + masked
 
 
