@@ -5,6 +5,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "host/gather_binding.hpp"
 #include "host/plan.hpp"
 
 namespace py = pybind11;
@@ -120,4 +121,5 @@ PYBIND11_MODULE(_C, module) {
     bind_problem(module);
     bind_arguments(module);
     bind_plan(module);
+    bind_gather(module);
 }

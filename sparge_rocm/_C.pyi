@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 
 MAX_TOKEN_STRIDE: int
 MAX_THREADS: int
+MAX_LIST_KEYS: int
+MAX_SPLITS: int
 
 class HipError(RuntimeError): ...
 
@@ -82,3 +84,36 @@ class Plan:
     ) -> None: ...
     def launch(self, *call: int | Sequence[int]) -> None:
         """Queue every stage. hip_csrc/host/plan.hpp lists the arguments."""
+
+class KeyIndex:
+    batch_stride: int
+    group_stride: int
+    head_stride: int
+    entry_bytes: int
+    width: int
+    num_groups: int
+    group_size: int
+    run_length: int
+
+class GatherArgs:
+    index: KeyIndex
+    batch: int
+    heads_k: int
+    group: int
+    seq_q: int
+    dim: int
+    pe_dim: int
+    value_dim: int
+    tile_rows: int
+    tiles: int
+    splits: int
+    xcds: int
+    def __init__(self, strides: Sequence[Sequence[int]], scale: float, softcap: float, /) -> None:
+        """`strides` are the first three of q, k, v, q_pe, k_pe, out and lse."""
+
+class GatherPlan:
+    def __init__(
+        self, args: GatherArgs, attend: Kernel, threads: int, combine: Kernel | None, /
+    ) -> None: ...
+    def launch(self, *call: int | Sequence[int]) -> None:
+        """Queue its kernels. hip_csrc/host/gather.hpp lists the arguments."""

@@ -139,10 +139,8 @@ public:
         if (C::kMasked && part == 0 && is_set(real.any_padding)) [[unlikely]] {
             clear_padding(held, stage, real);
         }
-        constexpr uint32_t kLowHalves = 0x05040100, kHighHalves = 0x07060302;
-        const auto two_keys = [&](int key) -> int32_t {
-            return __builtin_amdgcn_perm(held.keys[key + 1][part / 2], held.keys[key][part / 2],
-                                         part % 2 ? kHighHalves : kLowHalves);
+        const auto two_keys = [&](int key) {
+            return zip_halves(held.keys[key][part / 2], held.keys[key + 1][part / 2], part % 2);
         };
         lds_words<2>(slot + destination_ + part * Base::Layout::kPiece) = {two_keys(0),
                                                                            two_keys(2)};

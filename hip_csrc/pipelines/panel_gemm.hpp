@@ -9,6 +9,11 @@ namespace sparge::attention {
 template <int N>
 using Words = ck::ext_vector_t<int32_t, N>;
 
+// The low or the high 16 bits of two words, side by side: a step of a transposition.
+CK_TILE_DEVICE int32_t zip_halves(int32_t first, int32_t second, bool high) {
+    return __builtin_amdgcn_perm(second, first, high ? 0x07060302 : 0x05040100);
+}
+
 // A lane's part of a panel of sums, in the pieces that an MFMA writes.
 template <class T, class Shape>
 struct Panel {

@@ -27,10 +27,11 @@ CK_TILE_DEVICE bool any_lane(bool vote) { return __builtin_amdgcn_ballot_w64(vot
 
 // With MFMAs of Size x Size, a lane holds a run of consecutive columns in each of `kRows` rows.
 // Element i of its part of a panel is in its row i / kRun, at column i % kRun of the run.
-template <int Size>
+// A wave with only 16 rows has panels of 16 x 64.
+template <int Size, int Rows = kPanel>
 struct WaveShape {
     static constexpr int kSize = Size;
-    static constexpr int kRows = kPanel / Size;
+    static constexpr int kRows = Rows / Size;
     static constexpr int kRun = kPerLane / kRows;
 
     using PerRow = float[kRows];

@@ -40,7 +40,7 @@ def index_attn(
             [T, n, Hq]. They are not scaled, and may be infinite.
         deterministic: Make the gradients of k and v the same in every run, at some cost in time.
             `torch.use_deterministic_algorithms(True)` does so too.
-        backend: "triton", "torch", or "auto" for the first that supports the call.
+        backend: "ck", "triton", "torch", or "auto" for the first that supports the call.
         return_lse: Also return the natural log-sum-exp of each row, as fp32 [T, Hq].
 
     Returns:
@@ -110,11 +110,12 @@ def sparse_mla(
         is_causal: Skip the entries that lie after their query.
         scaling: The factor on the scores; by default (D + Dpe) ** -0.5.
         kernel_configs: `{"TILE_H": heads, "TILE_N": keys}` that a program takes at a time. Both
-            are powers of two; TILE_H divides H / Hkv, and TILE_N divides topk.
+            are powers of two; TILE_H divides H / Hkv, and TILE_N divides topk. Like `autotune`, it
+            is about Triton's tiles, and so rules CK out.
         align: Query s stands at key s ("top_left") or at key s + Skv - S ("bottom_right").
         autotune: Without `kernel_configs`, time the candidate tiles on the first call of each
             shape, and keep the fastest. Otherwise a tuned table gives the tile.
-        backend: "triton", "torch", or "auto" for the first that supports the call.
+        backend: "ck", "triton", "torch", or "auto" for the first that supports the call.
         return_lse: Also return the natural log-sum-exp of each row, as fp32 [B, H, S].
 
     Returns:

@@ -139,8 +139,9 @@ def qsa_attn(
     scale, sign = checks.split_scale(scale, q.shape[2])
     options = GatherOptions(backend, scale, deterministic=deterministic)
     size = _queries_per_group(q, k, backend)
+    uniting = GatherOptions("auto" if backend == "ck" else backend, 1.0)  # CK only attends
     keys, groups, query_bits = qsa.union(
-        qsa.Listed(UnionProblem(indices, k.shape[0], size, GatherOptions(backend, 1.0)), cu_seqlens)
+        qsa.Listed(UnionProblem(indices, k.shape[0], size, uniting), cu_seqlens)
     )
     index = KeyIndex(keys.unsqueeze(1), groups, query_bits.unsqueeze(1), group_size=size)
     out, lse = gather.attend_packed(q if sign == 1 else q * sign, k, v, index, options)
@@ -149,7 +150,9 @@ def qsa_attn(
 
 def _queries_per_group(q: torch.Tensor, k: torch.Tensor, backend: str) -> int:
     """Kernels wait for gathers, so masked cells are free. In PyTorch every cell costs."""
-    for_kernels = backend == "triton" or (backend == "auto" and q.is_cuda and q.itemsize == 2)
+    for_kernels = backend in ("ck", "triton") or (
+        backend == "auto" and q.is_cuda and q.itemsize == 2
+    )
     if not for_kernels or q.shape[1] == 0:
         return 1
     return max(1, min(WORD, _ROWS * k.shape[1] // q.shape[1]))

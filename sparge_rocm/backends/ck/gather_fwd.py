@@ -1,0 +1,50 @@
+"""Attention over a `KeyIndex`: what the CK kernels can serve."""
+
+from collections.abc import Iterator
+
+from sparge_rocm import _C
+from sparge_rocm._core.problem import GatherProblem
+from sparge_rocm.backends.ck import limits, self_check
+from sparge_rocm.backends.ck.gather_launch import GatherLaunches, spec_of
+from sparge_rocm.backends.ck.trials.gather_fwd import GatherTrial
+from sparge_rocm.backends.kernel import OutOfScope, Plan
+
+_CHANNEL_STEP = 8  # a lane loads 16 bytes
+
+
+def unsupported(problem: GatherProblem) -> str | None:
+    if reason := next(_limits_exceeded(problem), None):
+        return reason
+    if problem.options.backend != "auto":
+        return None
+    return self_check.fault(GatherTrial.like(problem), problem.q.device)
+
+
+def plan(problem: GatherProblem) -> Plan:
+    launches = GatherLaunches(problem)
+    return Plan(launches.workspace_bytes, launches.run)
+
+
+def _limits_exceeded(problem: GatherProblem) -> Iterator[str]:
+    """Each check relies on those before it."""
+    options = problem.options
+    if options.tile.tile_m or options.tile.tile_n or options.autotune:
+        given = "autotune=True" if options.autotune else "kernel_configs"
+        yield OutOfScope(f"{given} chooses among Triton's tiles; omit it, or use backend='triton'")
+    yield from limits.of_query(problem.q)
+    yield from limits.of_scale(options.scale)
+    tensors = zip(("q", "k", "v", "qpe", "kpe"), problem[:5], strict=True)
+    operands = {name: x for name, x in tensors if x is not None}
+    for name, x in operands.items():
+        if x.shape[3] % _CHANNEL_STEP or not x.shape[3]:
+            yield f"{name} has head size {x.shape[3]}; use a multiple of {_CHANNEL_STEP}"
+        yield from limits.of_layout(name, x)
+    if spec_of(problem) is None:
+        sizes = ", ".join(f"{x.shape[3]} for {name}" for name, x in operands.items())
+        yield (
+            f"the head sizes are {sizes}; use at most 256, or at most 128 with 64 positional "
+            "channels, or 512 with at most 64 of those and a v that is k's first 512 channels"
+        )
+    if (keys := problem.index_shape[3] * problem.key_index.run_length) > _C.MAX_LIST_KEYS:
+        yield f"a row of indices lists {keys} keys; use at most {_C.MAX_LIST_KEYS}"
+    yield from limits.of_layout("q", problem.q, GatherLaunches(problem).threads)
