@@ -3,19 +3,11 @@
 import torch
 
 from sparge_rocm._core.device import require_no_capture
-from sparge_rocm._core.problem import BlockProblem
-from sparge_rocm.backends.ck import trials
 from sparge_rocm.backends.ck.device import Device, device_of
-from sparge_rocm.backends.ck.trials.block_fwd import BlockTrial
-
-Trial = BlockTrial
+from sparge_rocm.backends.ck.trials import Trial
 
 
-def failure(problem: BlockProblem, mfma16: bool = False) -> str | None:
-    return fault(BlockTrial.like(problem, mfma16), problem.q.device)
-
-
-def fault(trial: trials.Trial, memory: torch.device) -> str | None:
+def fault(trial: Trial, memory: torch.device) -> str | None:
     """Why `auto` must not use the trial's kernels on this AMD GPU. Only the first call runs it."""
     device = device_of(memory)
     assert device is not None
@@ -27,7 +19,7 @@ def fault(trial: trials.Trial, memory: torch.device) -> str | None:
     return device.verdicts[trial]
 
 
-def _verdict(trial: trials.Trial, device: Device) -> str | None:
+def _verdict(trial: Trial, device: Device) -> str | None:
     try:
         # Autocast would lower the precision of the reference, which may also need autograd.
         with torch.autocast("cpu", enabled=False), torch.inference_mode(False), torch.enable_grad():
