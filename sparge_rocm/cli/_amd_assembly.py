@@ -46,7 +46,11 @@ def amd_assembly(
     causal = "causal" in name
     out, lse = torch.full_like(q, math.nan), torch.full(q.shape[:3], math.nan)
     values: dict[str, Value] = {
-        "R": out, "Q": q, "K": k, "V": v, "LSE": lse,
+        "R": out,
+        "Q": q,
+        "K": k,
+        "V": v,
+        "LSE": lse,
         "scalar": HEAD_DIM**-0.5,
         "seq_len": length,
         "kv_seq_len": k.shape[2],
@@ -85,9 +89,21 @@ def amd_backward(
     dq = torch.zeros_like(q, dtype=torch.float32 if atomic_bits == 32 else q.dtype)
     dk, dv = torch.full_like(k, math.nan), torch.full_like(v, math.nan)
     values: dict[str, Value] = {
-        "dQ": dq, "dK": dk, "dV": dv, "Q": q, "K": k, "V": v, "dO": d_out,
-        "Lse": lse, "D": delta, "scalar": HEAD_DIM**-0.5, "log2e": math.log2(math.e),
-        "seq_len": length, "Ts": BACKWARD_KEYS * _ROW_BYTES, "ratio": 1, "head_dim": HEAD_DIM,
+        "dQ": dq,
+        "dK": dk,
+        "dV": dv,
+        "Q": q,
+        "K": k,
+        "V": v,
+        "dO": d_out,
+        "Lse": lse,
+        "D": delta,
+        "scalar": HEAD_DIM**-0.5,
+        "log2e": math.log2(math.e),
+        "seq_len": length,
+        "Ts": BACKWARD_KEYS * _ROW_BYTES,
+        "ratio": 1,
+        "head_dim": HEAD_DIM,
         **dict.fromkeys(("Hs", "BAs", "Hs_kv", "BAs_kv"), length * _ROW_BYTES),
         **dict.fromkeys(("Seqs", "Seqs_kv", "Seqs_dkv"), _ROW_BYTES),
     }
@@ -99,26 +115,38 @@ def amd_backward(
 
 def amd_mla(
     gpu: SimulatedDevice, q: torch.Tensor, kv: torch.Tensor, pages: torch.Tensor, scale: float
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """fp32 out and lse of one step of decoding, in one split, with pages of one token.
+) -> torch.Tensor:
+    """The output of one step of decoding, in one split, with pages of one token.
 
     q is bf16 [B, H, 576], kv [S, 576] and pages int32 [B, n]. All are contiguous.
     """
     (batch, heads, _), keys = q.shape, pages.shape[1]
-    out = torch.full((batch, heads, LATENT_VALUE_DIM), math.nan)
+    dtype = q.dtype if heads == 128 else torch.float32  # the other always writes a partial result
+    out = torch.full((batch, heads, LATENT_VALUE_DIM), math.nan, dtype=dtype)
     lse = torch.full((batch, heads), math.nan)
     starts = torch.arange(batch + 1, dtype=torch.int32)
     # The metadata names these after another kernel's. In order: out, lse, q, the cache, each
     # sequence's first page, the pages, the last pages' lengths, the scale, heads, splits, the
     # strides of q and of a page, log2 of a page's length, and each sequence's first query.
     values: dict[str, Value] = {
-        "O": out, "Q": lse, "K": q, "V": kv, "BT": starts * keys, "CL": pages,
-        "KQ": torch.ones_like(starts), "sclg": scale, "mblk": heads, "batch": 1,
-        "Qs": 2 * q.stride(0), "Bs": 2 * kv.stride(0), "Cs": 0, "QT": starts,
+        "O": out,
+        "Q": lse,
+        "K": q,
+        "V": kv,
+        "BT": starts * keys,
+        "CL": pages,
+        "KQ": torch.ones_like(starts),
+        "sclg": scale,
+        "mblk": heads,
+        "batch": 1,
+        "Qs": 2 * q.stride(0),
+        "Bs": 2 * kv.stride(0),
+        "Cs": 0,
+        "QT": starts,
     }
     code = _peer(f"mla/mla_dec_stage1_bf16_a16w16_subQ{heads}_mqa{heads}")
     _launch(gpu, code, (1, batch, 1), 256, values, written=("O", "Q"))
-    return out, lse
+    return out
 
 
 def _peer(name: str) -> bytes:

@@ -1,14 +1,16 @@
 """Show each instance's registers, LDS, scratch and occupancy, beside CK's own dense kernel.
 
 For gfx942, also count in the emulator the instructions that attention executes for each tile,
-and model the cycles of one row of blocks.
+and model the cycles of one row of blocks, or of whole calls.
 """
 
 import argparse
 
 from tqdm import tqdm
 
-from sparge_rocm.cli import _cycle_report, _selection, _tile_cost
+from sparge_rocm.cli import _call_report, _cycle_report, _selection, _tile_cost
+from sparge_rocm.cli._calls import CALLS
+from sparge_rocm.cli._row_timing import Row
 from sparge_rocm.cli._table import table
 from sparge_rocm.cli._tile_cost import TileCost
 from sparge_rocm.codegen import _build
@@ -42,12 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     row_of_blocks, chosen = _cycle_report.row_of(args), _selection.selected(args)
-    if args.cycles or args.loop or args.backend != "ck":
+    if args.cycles or args.loop or args.call or args.backend == "triton":
         if args.arch != EMULATED_ARCH or args.no_counts:
             raise ValueError(
-                f"--cycles, --loop and --backend need --arch {EMULATED_ARCH}, without --no-counts"
+                f"--cycles, --loop, --call and --backend need --arch {EMULATED_ARCH}, "
+                "without --no-counts"
             )
-        print(_cycle_report.alone(chosen, row_of_blocks, args.backend, args.loop, args.jobs))
+        print(_calls(args, row_of_blocks) if args.call else _cycles(args, chosen, row_of_blocks))
         return 0
 
     specs = [_BASELINE, *(_SHAPES_OF_64_ROWS if args.shapes else ()), *chosen]
@@ -68,6 +71,31 @@ def run(args: argparse.Namespace) -> int:
     print(_LEGEND, end="\n\n")
     print(_cycle_report.beside_others(specs, row_of_blocks))
     return 0
+
+
+def _calls(args: argparse.Namespace, row: Row) -> str:
+    if args.filters or row != Row():
+        raise ValueError(
+            "--call fixes the instances and the shapes; "
+            "drop the filters, --tiles, --kept, --masked and --skipped"
+        )
+    names = list(CALLS if "all" in args.call else dict.fromkeys(args.call))
+    return _call_report.of_calls(names, args.backend, args.loop)
+
+
+def _cycles(args: argparse.Namespace, chosen: list[KernelSpec], row: Row) -> str:
+    """Over a row of blocks. Filters that leave no instance for that get each one's own trial."""
+    attention = [spec for spec in chosen if isinstance(spec, AttentionSpec)]
+    if not attention and (args.backend == "triton" or row != Row()):
+        raise ValueError(
+            "the filters select no attention instance, and only those take --backend triton or "
+            "the shape of a row; use --call"
+        )
+    if args.backend != "triton":
+        _build.build_all(attention or chosen, jobs=args.jobs)
+    if attention:
+        return _cycle_report.alone(attention, row, args.backend or "ck", args.loop)
+    return _call_report.of_instances(chosen, args.loop)
 
 
 def _resources(spec: KernelSpec, code_object: bytes) -> list[str]:

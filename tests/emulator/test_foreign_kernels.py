@@ -6,7 +6,7 @@ from foreign_kernels import HEAD_DIM, amd_assembly
 from support import assert_attends, random_qkv
 
 from sparge_rocm import reference
-from sparge_rocm.cli import _stock_dense
+from sparge_rocm.cli import _amd_assembly, _stock_dense
 from sparge_rocm.codegen._attention import StockDenseSpec
 from sparge_rocm.emulator import emulate
 from sparge_rocm.emulator._assembly import Category
@@ -51,6 +51,38 @@ def test_amds_assembly_breaks_only_llvms_stricter_hazard_rules():
     with emulate("gfx942") as gpu:
         amd_assembly(gpu, "fwd_hd128_bf16_rtne", *inputs)
     assert {finding.kind for finding in gpu.findings} == {"hazard"}
+
+
+def assert_within_bf16(result, exact):
+    """Two roundings of the largest element."""
+    assert (result - exact).abs().max() <= 2 * 2**-8 * exact.abs().max()
+
+
+@pytest.mark.parametrize("atomic_bits", [32, 16])
+def test_amds_backward_pass_differentiates(atomic_bits):
+    operands = random_qkv(320, dim=HEAD_DIM, dtype=torch.bfloat16)  # the second workgroup is ragged
+    d_out = operands[2].flip(2)
+    q, k, v = (x.double().requires_grad_() for x in operands)
+    scores = q @ k.mT * HEAD_DIM**-0.5
+    out = scores.softmax(3) @ v
+    row_terms = scores.logsumexp(3).float(), (out * d_out).sum(3).float()
+    with emulate_with(Controls(allow_amd_practice=True)) as gpu:
+        gradients = _amd_assembly.amd_backward(gpu, atomic_bits, operands, d_out, *row_terms)
+    assert {finding.kind for finding in gpu.findings} <= {"LDS race"}  # waits that it leaves out
+    for ours, exact in zip(gradients, torch.autograd.grad(out, (q, k, v), d_out), strict=True):
+        assert_within_bf16(ours, exact)
+
+
+@pytest.mark.parametrize("heads", _amd_assembly.LATENT_HEADS)
+def test_amds_mla_attends(heads):
+    generator = torch.Generator().manual_seed(0)
+    q, kv = (torch.randn(*n, 576, generator=generator).bfloat16() for n in ((2, heads), (300,)))
+    pages = torch.randperm(300, generator=generator)[:200].view(2, 100)
+    with emulate_with(Controls(allow_amd_practice=True)) as gpu:
+        out = _amd_assembly.amd_mla(gpu, q, kv, pages.int(), 0.04)
+    assert {finding.kind for finding in gpu.findings} <= {"LDS race", "missing wait"}
+    keys = kv[pages].double()
+    assert_within_bf16(out, (q.double() @ keys.mT * 0.04).softmax(2) @ keys[..., :512])
 
 
 def test_stock_ck_attends():

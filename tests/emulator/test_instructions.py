@@ -154,6 +154,13 @@ def test_registers_and_lds_start_as_nan_in_every_format():
         assert unwritten.view(dtype).isnan().all()
 
 
+def test_each_wave_indexes_its_own_register():
+    code = """s_set_gpr_idx_on s2, gpr_idx(SRC0); v_add_u32 v1, v4, v2; s_set_gpr_idx_off
+        v_mov_b32 v3, v4"""
+    v = run_clean(code, groups=3, v2=1, v4=10, v5=20, v6=30)
+    assert v[[1, 3], ::64].tolist() == [[11, 21, 31], [10, 10, 10]]
+
+
 @pytest.mark.parametrize(
     ("code", "message"),
     [
@@ -161,6 +168,7 @@ def test_registers_and_lds_start_as_nan_in_every_format():
         ("v_add_f32_e64 v1, v2, v3 mul:2", "unknown modifier mul"),
         ("buffer_load_dword v1, v[2:3], s[4:7], 0 idxen offen", "unknown modifier offen"),
         ("v_mfma_f32_16x16x16_f16 v[4:7], v[2:3], v[2:3], 0 blgp:1", "unknown modifier blgp"),
+        ("s_set_gpr_idx_on s2, gpr_idx(DST)", "only the first source"),
         ("s_mov_b32 s8, ttmp0", "unknown operand or modifier 'ttmp0'"),
         ("s_setreg_imm32_b32 hwreg(HW_REG_MODE, 0, 2), 3", "only rounding to nearest"),
     ],

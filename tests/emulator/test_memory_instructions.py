@@ -21,6 +21,12 @@ def test_a_buffer_store_drops_each_dword_past_the_end():
     assert tensor.tolist() == [-1, -2, -1, -2, -1, 6, 7, 8]
 
 
+def test_a_structured_buffer_checks_only_the_index():
+    code = f"""{descriptor(3)} s_or_b32 s5, s5, {8 << 16}
+        buffer_load_dword v2, v1, s[4:7], 4 idxen offset:8"""
+    assert run_clean(code, reads=words(8), v1=LANE)[2].tolist() == [4, 6, 8] + [0] * 61
+
+
 def test_a_direct_load_fills_lds_at_m0_plus_the_offset():
     code = f"""{descriptor(128)} s_movk_i32 m0, 512; s_nop 0
         buffer_load_dword v1, s[4:7], 0 offen offset:8 lds

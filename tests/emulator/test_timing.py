@@ -271,13 +271,31 @@ def test_reports_listing_accounts_for_every_idle_cycle(capsys):
     assert sum("v_mfma" in line for line in lines) >= 128
 
 
+def test_report_sets_a_call_beside_triton_and_amds_assembly(capsys):
+    assert main(["codegen", "report", "--call", "mla_16"]) == 0
+    _, _, *lines = capsys.readouterr().out.split("\n\n")[0].splitlines()
+    assert [line.split()[0] for line in lines if line[0] != " "] == ["ck", "triton", "assembly"]
+    _, _, cycles, busy, *_ = lines[-1].split()
+    products = 16 * 128 * (576 + 512) // 1024  # a unit multiplies 1024 pairs a cycle
+    assert float(cycles) * float(busy) / 100 == pytest.approx(products, rel=0.003)
+
+
+def test_report_models_any_other_instance_in_its_trial(capsys):
+    assert main(["codegen", "report", "keybits", "--cycles"]) == 0
+    total, launch = (line.split() for line in capsys.readouterr().out.splitlines()[2:4])
+    assert total == ["keybits", launch[2], "0"]
+    assert sum(map(float, launch[3:-1])) == pytest.approx(100, abs=0.4)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ([FILLING, "--kept", "0"], "kept=0.0 must be a share"),
         ([FILLING, "--skipped", "nan"], "skipped=nan must be a share"),
         ([FILLING, "--cycles", "--arch", "gfx950"], "need --arch gfx942"),
-        (["keybits", "--cycles"], "no attention instance"),
+        (["keybits", "--backend", "triton"], "no attention instance"),
+        (["keybits", "--cycles", "--tiles", "3"], "no attention instance"),
+        (["keybits", "--call", "mla_8"], "--call fixes the instances"),
     ],
 )
 def test_report_refuses_a_row_that_it_cannot_run(arguments, message, capsys):

@@ -11,8 +11,10 @@ from foreign_kernels import HEAD_DIM, amd_assembly
 from support import random_qkv
 from support.cycles import assembly_row, stock_row
 
+from sparge_rocm.cli._call_timing import time_call
 from sparge_rocm.emulator._assembly import Category
 from sparge_rocm.emulator._device import Controls, emulate_with
+from sparge_rocm.emulator._timing import _parameters
 
 
 @functools.cache
@@ -55,6 +57,18 @@ def test_stock_cks_counters():
     timing = causal_stock_d64()
     assert 1 <= timing.mfma_busy / 0.456 <= 1.16
     assert_lds_use(timing, 0.844)
+
+
+def test_the_backward_kernels_change_places_when_atomics_run_short(monkeypatch):
+    """The first ratio is the one that the limit was fitted to. The MI308's is independent of it."""
+
+    def advantage_of_32_bits():
+        wide, narrow = (time_call("backward", f"assembly_atomic{bits}").cycles for bits in (32, 16))
+        return narrow / wide
+
+    assert advantage_of_32_bits() ** 0.575 == pytest.approx(0.904, abs=0.02)
+    monkeypatch.setattr(_parameters, "ATOMIC_REQUEST_CYCLES", 0)  # a quarter of the units
+    assert advantage_of_32_bits() == pytest.approx(1.035, abs=0.01)  # and no limit on power
 
 
 def test_the_published_kernels_keep_their_order_and_distance():

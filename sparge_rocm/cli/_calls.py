@@ -1,0 +1,183 @@
+"""The made-up calls whose cycles `codegen report --call` models. All are bf16."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+import sparge_rocm
+from sparge_rocm import BlockPattern, RangePlan
+from sparge_rocm._core.device import SimulatedDevice
+from sparge_rocm.cli import _amd_assembly
+from sparge_rocm.cli._amd_assembly import LATENT_DIM, LATENT_VALUE_DIM
+from sparge_rocm.cli._bench import _qsa
+from sparge_rocm.cli._row_timing import TILE
+
+_LISTED, _CACHED = 2048, 4096  # keys of a list, and of the cache that it is drawn from
+_QUERIES = 4  # that each have such a list
+
+
+class Work(NamedTuple):
+    """`run` makes the launches that count. Others, such as a forward pass, have been made."""
+
+    run: Callable[[], object]
+    units: float
+
+
+class Call(NamedTuple):
+    description: str
+    unit: str  # what the cycles are divided among
+    ours: Callable[[str], Work]  # given a back end
+    peers: Mapping[str, Callable[[SimulatedDevice], Work]] = {}
+    deterministic: bool = False
+    alone: bool = False  # on a whole MI300X. Any other call stands for a part of one that fills it.
+
+
+class _Forward(NamedTuple):
+    attend: Callable[..., torch.Tensor]  # takes the operands and `backend`
+    operands: tuple[torch.Tensor, ...]
+    units: float
+
+
+def _forward(make: Callable[[], _Forward]) -> Callable[[str], Work]:
+    def prepare(backend: str) -> Work:
+        attend, operands, units = make()
+        return Work(partial(attend, *operands, backend=backend), units)
+
+    return prepare
+
+
+def _backward(make: Callable[[], _Forward]) -> Callable[[str], Work]:
+    def prepare(backend: str) -> Work:
+        attend, operands, units = make()
+        out = attend(*(x.requires_grad_() for x in operands), backend=backend)
+        return Work(partial(torch.autograd.grad, out, operands, *_noise(out.shape)), units)
+
+    return prepare
+
+
+def _noise(*shapes: tuple[int, ...]) -> tuple[torch.Tensor, ...]:
+    generator = torch.Generator().manual_seed(0)
+    return tuple(torch.randn(shape, generator=generator).bfloat16() for shape in shapes)
+
+
+def _choose(rows: int, count: int, among: int) -> torch.Tensor:
+    """int32 [rows, count], each row drawn without replacement."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.rand(rows, among, generator=generator).topk(count).indices.int()
+
+
+def _blocks(rows: int, kept: int, among: int, head_dim: int = 128) -> _Forward:
+    mask = torch.zeros(rows, among, dtype=torch.bool)
+    mask.scatter_(1, _choose(rows, kept, among).long(), True)
+    pattern = BlockPattern.from_mask(mask[None, None], (TILE, TILE))
+    operands = _noise(*((1, 1, blocks * TILE, head_dim) for blocks in (rows, among, among)))
+    return _Forward(partial(sparge_rocm.attn, pattern=pattern), operands, rows * kept)
+
+
+def _ranges(rows: int, columns: int, mask_type: str) -> _Forward:
+    plan = RangePlan([(0, rows * TILE)], [(0, columns * TILE)], mask_type, loop="q")
+    operands = _noise(*((blocks * TILE, 1, 128) for blocks in (rows, columns, columns)))
+    hidden = rows * (rows - 1) // 2 if mask_type == "causal" else 0
+    return _Forward(partial(sparge_rocm.range_attn, plan=plan), operands, rows * columns - hidden)
+
+
+def _mla(heads: int, queries: int = _QUERIES) -> _Forward:
+    indices = _choose(queries, _LISTED, _CACHED)[None, :, None]
+
+    def attend(q: torch.Tensor, kv: torch.Tensor, backend: str) -> torch.Tensor:
+        (q, qpe), (k, kpe) = (x.split(LATENT_VALUE_DIM, 3) for x in (q, kv))
+        return sparge_rocm.sparse_mla(q, k, k, indices, qpe, kpe, False, backend=backend)
+
+    operands = _noise((1, heads, queries, LATENT_DIM), (1, 1, _CACHED, LATENT_DIM))
+    return _Forward(attend, operands, queries * _LISTED / TILE)
+
+
+def _block_picks() -> _Forward:
+    queries, heads, block = 2 * _QUERIES, _qsa.HEADS // _qsa.KV_HEADS, _qsa.BLOCK
+    picks = _choose(queries, _LISTED // block, _CACHED // block)
+    indices = (block * picks[..., None] + torch.arange(block)).flatten(1)
+    operands = _noise((queries, heads, _qsa.DIM), *[(_CACHED, 1, _qsa.DIM)] * 2)
+    attend = partial(sparge_rocm.qsa_attn, indices=indices, block_size=block)
+    return _Forward(attend, operands, queries * _LISTED / TILE)
+
+
+def _sparse_load() -> _Forward:
+    groups, run = 2, 8
+    starts = run * _choose(groups, _LISTED // run, _CACHED // run).flatten()
+    firsts = TILE * torch.arange(groups).repeat_interleave(_LISTED // run)
+    q_ranges, k_ranges = (torch.stack([x, x + n], 1) for x, n in ((firsts, TILE), (starts, run)))
+    attend = partial(sparge_rocm.range_attn, plan=RangePlan(q_ranges, k_ranges, loop="k"))
+    operands = _noise((groups * TILE, 1, 128), *[(_CACHED, 1, 128)] * 2)
+    return _Forward(attend, operands, groups * _LISTED / TILE)
+
+
+def _amd_backward(atomic_bits: int, gpu: SimulatedDevice) -> Work:
+    """Its main kernel alone. lse and delta are made up, since no cycle depends on them."""
+    blocks = 24  # whole workgroups, each of which meets about as many tiles as one of ours
+    q, k, v, d_out = _noise(*[(1, 1, blocks * TILE, _amd_assembly.HEAD_DIM)] * 4)
+    lse, delta = torch.full(q.shape[:3], 8.5), torch.zeros(q.shape[:3])
+    run = partial(_amd_assembly.amd_backward, gpu, atomic_bits, (q, k, v), d_out, lse, delta)
+    return Work(run, blocks**2)
+
+
+def _amd_mla(heads: int, gpu: SimulatedDevice) -> Work:
+    """Dense decoding over pages of one token, which is a gather too."""
+    q, kv = _noise((_QUERIES, heads, LATENT_DIM), (_CACHED, LATENT_DIM))
+    pages = _choose(_QUERIES, _LISTED, _CACHED)
+    run = partial(_amd_assembly.amd_mla, gpu, q, kv, pages, LATENT_DIM**-0.5)
+    return Work(run, _QUERIES * _LISTED / TILE)
+
+
+_SPARSE = partial(_blocks, 48, 19, 48)
+_SPARSE_TEXT = "6144 tokens, with 19 of each row's 48 blocks kept at random"
+_LIST_TEXT = f"{_LISTED} of {_CACHED} keys"
+_KEPT_TILE, _LISTED_KEYS = "kept tile", "128 listed keys"
+_BACKWARD_PEERS = {f"assembly_atomic{bits}": partial(_amd_backward, bits) for bits in (32, 16)}
+
+CALLS: dict[str, Call] = {
+    "backward": Call(f"d=128, {_SPARSE_TEXT}", _KEPT_TILE, _backward(_SPARSE), _BACKWARD_PEERS),
+    "backward_deterministic": Call(
+        f"d=128, {_SPARSE_TEXT}", _KEPT_TILE, _backward(_SPARSE), deterministic=True
+    ),
+    "backward_d64": Call(_SPARSE_TEXT, _KEPT_TILE, _backward(partial(_SPARSE, head_dim=64))),
+    "blocks": Call("d=128, a row of 64 blocks", _KEPT_TILE, _forward(partial(_blocks, 1, 64, 64))),
+    "ranges": Call(
+        "d=128, that row as one full slice", _KEPT_TILE, _forward(partial(_ranges, 1, 64, "full"))
+    ),
+    **{
+        f"ranges_causal{suffix}": Call(
+            "d=128, 4096 tokens", _KEPT_TILE, passes(partial(_ranges, 32, 32, "causal"))
+        )
+        for suffix, passes in (("", _forward), ("_backward", _backward))
+    },
+    **{
+        f"mla_{heads}": Call(
+            f"{heads} heads, {_LIST_TEXT}",
+            _LISTED_KEYS,
+            _forward(partial(_mla, heads)),
+            {"assembly": partial(_amd_mla, heads)} if heads in _amd_assembly.LATENT_HEADS else {},
+        )
+        for heads in (128, 16, 8)
+    },
+    "mla_decode": Call(
+        f"one query, 16 heads, {_LIST_TEXT}",
+        _LISTED_KEYS,
+        _forward(partial(_mla, 16, 1)),
+        alone=True,
+    ),
+    **{
+        f"mla_{heads}_backward": Call(
+            f"{heads} heads, {_LIST_TEXT}", _LISTED_KEYS, _backward(partial(_mla, heads, 2))
+        )
+        for heads in (128, 16)
+    },
+    "qsa": Call(f"12 heads, d=256, {_LIST_TEXT}", _LISTED_KEYS, _forward(_block_picks)),
+    **{
+        f"sparse_load{suffix}": Call(
+            f"d=128, {_LIST_TEXT} in runs of 8", _KEPT_TILE, passes(_sparse_load)
+        )
+        for suffix, passes in (("", _forward), ("_backward", _backward))
+    },
+}
