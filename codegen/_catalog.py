@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from . import _attention, _prediction
+from . import _attention, _gather, _prediction
 from ._spec import KernelSpec
 
 
 def instances() -> list[KernelSpec]:
-    return [*_prediction.instances(), *_attention.instances()]
+    return [*_prediction.instances(), *_attention.instances(), *_gather.instances()]
 
 
 def select(filters: Iterable[str]) -> list[KernelSpec]:

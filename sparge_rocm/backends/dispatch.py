@@ -46,6 +46,7 @@ KERNELS: dict[str, tuple[Row, ...]] = {
     "reorder": (Row("triton.regroup.reorder"), Row("torch.reorder")),
     "restore": (Row("triton.regroup.restore"), Row("torch.restore")),
     "gather_fwd": (
+        Row("ck.gather_fwd"),
         Row("triton.gather.autotune"),
         Row("triton.gather.dense_scan"),
         Row("triton.sm90.gather_fwd", has_gluon_hopper),
