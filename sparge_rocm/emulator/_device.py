@@ -120,6 +120,7 @@ class Emulator:
                     launch.instructions[step.instruction.mnemonic] += waves
             for slot, trace in enumerate(scheduler.traces):
                 launch._traces[batch[slot // per_group], slot % per_group] = trace
+        dispatch.races.check(report)
         if timer:
             self.launches[position] = replace(launch, timing=timer.finish(math.prod(launch.grid)))
 

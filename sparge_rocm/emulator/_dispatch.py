@@ -13,6 +13,7 @@ from ..codegen._code_object import Kernel
 from ._assembly import EXEC, MODE, SCALAR_REGISTERS, SCC
 from ._counters import Counters
 from ._findings import EmulationError, Report
+from ._global_races import GlobalRaces
 from ._memory import POISON, Array, GlobalMemory, Region, poisoned
 from ._program import Program
 from ._races import wave_set
@@ -76,12 +77,15 @@ class Dispatch:
         own = [Region.of_array(self._kernarg), Region.of_array(self._packet), program.image]
         self.regions = [*tensors, *own]
         self._memory = GlobalMemory(self.regions)
+        self.races = GlobalRaces(self._memory, geometry.waves_per_group)
 
     def start(self, workgroups: Sequence[int], report: Report, listener: Listener | None) -> Waves:
         """Workgroups are numbered with x fastest."""
         per_group = self._geometry.waves_per_group
+        self.races.start_batch(workgroups)
         spaces = Spaces(
             self._memory,
+            self.races,
             report,
             listener,
             groups=len(workgroups),

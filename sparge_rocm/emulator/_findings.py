@@ -6,7 +6,7 @@ from typing import Literal
 
 from ._assembly import Instruction
 
-Kind = Literal["missing wait", "LDS race", "out of bounds", "hazard"]
+Kind = Literal["missing wait", "LDS race", "global race", "out of bounds", "hazard"]
 Report = Callable[[Kind, Instruction, str], None]
 
 

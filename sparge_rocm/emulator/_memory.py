@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,14 @@ def poisoned(*shape: int) -> Array:
     return np.full(shape, POISON, np.uint32)
 
 
+class Shared(NamedTuple):
+    """The `lanes` (all, if None) reach writable global memory, within [low, high)."""
+
+    low: int
+    high: int
+    lanes: Array | None
+
+
 @dataclass(slots=True)
 class Cells:
     """The bytes that one instruction reaches: `size` for each of its lanes.
@@ -31,13 +39,15 @@ class Cells:
     addresses: Array
     size: int
     valid: Array | None
+    shared: Shared | None = None
 
     @staticmethod
     def merge(parts: Sequence["Cells"]) -> "Cells":
         """Combine cells that are each valid for other lanes."""
         masks = [np.asarray(part.valid) for part in parts]
         addresses = np.select(masks, [part.addresses for part in parts])
-        return Cells(addresses, parts[0].size, np.logical_or.reduce(masks))
+        shared = next((part.shared for part in parts if part.shared), None)
+        return Cells(addresses, parts[0].size, np.logical_or.reduce(masks), shared)
 
     def load(self) -> Array:
         """uint8 [waves, lanes, size]; zeros for the lanes that are not valid."""
@@ -141,12 +151,15 @@ class Region:
 class GlobalMemory:
     def __init__(self, regions: Sequence[Region]) -> None:
         self._regions = regions
+        self._writable = [(region.start, region.end) for region in regions if region.writable]
 
-    def allowed(self, addresses: Array, size: int, writing: bool) -> Array | None:
-        """Which of these accesses lie within a region; None if all do."""
-        if addresses.size == 0:
-            return None
-        low, high = int(addresses.min()), int(addresses.max()) + size
+    def may_change(self, low: int, high: int) -> bool:
+        return any(start < high and low < end for start, end in self._writable)
+
+    def allowed(
+        self, addresses: Array, size: int, low: int, high: int, writing: bool
+    ) -> Array | None:
+        """Which of these accesses, which span [low, high), lie within a region; None if all do."""
         allowed = np.zeros(addresses.shape, bool)
         for region in self._regions:
             if region.end <= low or high <= region.start or (writing and not region.writable):
@@ -156,15 +169,16 @@ class GlobalMemory:
             allowed |= region.holds(addresses, size)
         return None if allowed.all() else allowed
 
-    def explain(self, address: int, size: int, writing: bool) -> str:
-        """Say where a refused access lies, relative to the nearest tensor."""
-        access = f"{'writes' if writing else 'reads'} {size} bytes at {address:#x}"
+    def place(self, address: int) -> str:
+        """Say where an address lies, relative to the nearest tensor."""
         tensors = [(r, r.owner) for r in self._regions if isinstance(r.owner, torch.Tensor)]
         if not tensors:
-            return f"{access}, and no tensor is declared"
-        region, tensor = min(tensors, key=lambda t: max(t[0].start - address, address - t[0].end))
+            return f"{address:#x}, and no tensor is declared"
+        region, tensor = min(
+            tensors, key=lambda t: max(t[0].start - address, address - t[0].end + 1)
+        )
         return (
-            f"{access}: offset {address - region.start} from a "
+            f"{address:#x}: offset {address - region.start} from a "
             f"{'writable' if region.writable else 'read-only'} {tensor.dtype} tensor of shape "
             f"{tuple(tensor.shape)} and strides {tensor.stride()}, which spans "
             f"{region.end - region.start} bytes"

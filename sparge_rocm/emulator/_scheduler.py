@@ -41,7 +41,7 @@ class Scheduler:
         while ready:
             waiting, ended = self._run_to_barriers(ready)
             self._check_nobody_left(waiting, ended)
-            waves.spaces.races.pass_barrier()
+            waves.spaces.pass_barrier()
             ready = _join_alike(waiting)
 
     def _run_to_barriers(self, ready: list[Waves]) -> tuple[list[Waves], list[Waves]]:

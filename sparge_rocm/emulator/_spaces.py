@@ -6,7 +6,8 @@ import numpy as np
 
 from ._assembly import Category, Instruction
 from ._findings import Report
-from ._memory import Array, Cells, GlobalMemory, poisoned
+from ._global_races import GlobalRaces
+from ._memory import Array, Cells, GlobalMemory, Shared, poisoned
 from ._races import IDLE, Access, AccessKind, RaceDetector
 
 LANES = 64
@@ -35,6 +36,7 @@ class Spaces:
     def __init__(
         self,
         memory: GlobalMemory,
+        global_races: GlobalRaces,
         report: Report,
         listener: Listener | None,
         *,
@@ -44,6 +46,7 @@ class Spaces:
         scratch_bytes: int,
     ) -> None:
         self.races = RaceDetector(waves_per_group, report)
+        self.global_races = global_races
         self._report = report
         self._listener = listener
         self._memory = memory
@@ -55,13 +58,17 @@ class Spaces:
         self._lds_bases = _row_addresses(self._lds, slots // waves_per_group)
         self._scratch_bases = _row_addresses(self._scratch, slots * LANES + LANE)
 
+    def pass_barrier(self) -> None:
+        self.races.pass_barrier()
+        self.global_races.pass_barrier()
+
     def in_global(
         self, at: Instruction, addresses: Array, size: int, active: Array | None, writing: bool
     ) -> Cells:
-        valid = self._allowed(at, addresses, size, active, writing)
+        cells = self._allowed(at, addresses, size, active, writing)
         if self._listener and at.category is Category.MEMORY:
-            self._listener.touch_global(addresses, size, valid)
-        return Cells(addresses, size, valid)
+            self._listener.touch_global(addresses, size, cells.valid)
+        return cells
 
     def in_scratch(
         self, at: Instruction, slots: Array, offsets: Array, size: int, active: Array | None
@@ -91,18 +98,21 @@ class Spaces:
 
     def _allowed(
         self, at: Instruction, addresses: Array, size: int, active: Array | None, writing: bool
-    ) -> Array | None:
-        wanted = addresses if active is None else addresses[active]
-        allowed = self._memory.allowed(wanted, size, writing)
-        if allowed is None:
-            return active
-        detail = self._memory.explain(int(wanted[~allowed][0]), size, writing)
-        self._report("out of bounds", at, detail)
-        if active is None:
-            return allowed
-        valid = active.copy()
-        valid[active] = allowed
-        return valid
+    ) -> Cells:
+        wanted, valid = addresses if active is None else addresses[active], active
+        if wanted.size == 0:
+            return Cells(addresses, size, valid)
+        low, high = int(wanted.min()), int(wanted.max()) + size
+        if (allowed := self._memory.allowed(wanted, size, low, high, writing)) is not None:
+            place = self._memory.place(int(wanted[~allowed][0]))
+            detail = f"{'writes' if writing else 'reads'} {size} bytes at {place}"
+            self._report("out of bounds", at, detail)
+            valid = allowed
+            if active is not None:
+                valid = active.copy()
+                valid[active] = allowed
+        shared = Shared(low, high, valid) if self._memory.may_change(low, high) else None
+        return Cells(addresses, size, valid, shared)
 
     def _within(
         self,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._assembly import Operand, parse_operand
+from .._assembly import Instruction, Operand, parse_operand
 from .._memory import Array
 from .._races import Access
 from .._spaces import LANE
@@ -17,8 +17,11 @@ _SIZES = {"byte": 1, "short": 2, "dword": 4, "dwordx2": 8, "dwordx3": 12, "dword
 _WIDTH = f"({'|'.join(_SIZES)})"
 
 
-def _load(waves: Waves, locate: Locate) -> Array:
-    parts = [cells.load() for _, cells in locate(waves)]
+def _load(waves: Waves, at: Instruction, locate: Locate) -> Array:
+    parts = []
+    for _, cells in locate(waves):
+        waves.spaces.global_races.record(at, "read", waves.slots, cells)
+        parts.append(cells.load())
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
 
 
@@ -29,7 +32,7 @@ def _load_to_registers(decoder: Decoder, space: str, sign: str, width: str, d16:
     target, *address = decoder.operands
     locate = locator(decoder, space, address, _SIZES[width], writing=False)
     write = load_result(decoder, target, _SIZES[width], sign == "s", d16)
-    return lambda waves: write(waves, _load(waves, locate))
+    return lambda waves: write(waves, _load(waves, decoder.instruction, locate))
 
 
 @handles(r"(global)_load_lds_(\w+)")
@@ -43,7 +46,7 @@ def _load_to_lds(decoder: Decoder, space: str, width: str) -> Execute:
     locate = locator(decoder, space, decoder.operands[-3:], 4, writing=False)
 
     def execute(waves: Waves) -> list[Access]:
-        data, offsets = _load(waves, locate), (m0(waves) & 0x3FFFF) + lane_offsets
+        data, offsets = _load(waves, at, locate), (m0(waves) & 0x3FFFF) + lane_offsets
         cells, access = waves.spaces.in_lds(
             at, waves.slots, offsets, 4, waves.partial, "write", data
         )
@@ -67,7 +70,9 @@ def _store(decoder: Decoder, space: str, width: str, high_half: str) -> Execute:
     def execute(waves: Waves) -> None:
         data = read(waves)
         for start, cells in locate(waves):
-            cells.store(data[..., start : start + cells.size])
+            part = data[..., start : start + cells.size]
+            waves.spaces.global_races.record(decoder.instruction, "write", waves.slots, cells, part)
+            cells.store(part)
 
     return execute
 
@@ -94,6 +99,9 @@ def _atomic(decoder: Decoder, space: str, sign: str, name: str, suffix: str) -> 
         pieces = [cells for _, cells in locate(waves)]
         cells = pieces[0]
         cells.size, cells.valid = dtype.itemsize, _all_valid([each.valid for each in pieces])
+        if cells.shared and (last := pieces[-1].shared):
+            cells.shared = cells.shared._replace(high=last.high)
+        waves.spaces.global_races.record(decoder.instruction, "atomic", waves.slots, cells)
         write(waves, cells.update(ATOMICS[name], [read(waves) for read in sources]))
 
     return execute
@@ -131,6 +139,7 @@ def _scalar_load(decoder: Decoder, from_buffer: str) -> Execute:
         else:
             start = waves.sgpr[:, base].view(I64)
         cells = waves.spaces.in_global(at, start + offsets & ~3, 4, inside, writing=False)
+        waves.spaces.global_races.record(at, "read", waves.slots, cells)
         write(waves, cells.load().view(U32)[..., 0])
 
     return execute
