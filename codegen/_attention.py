@@ -21,6 +21,14 @@ _CHOICES = {
     "mfma16": (False, True),
 }
 
+# What patterns lower to: (element masks, block_m, block_n, softcap).
+LUT_FORMS = (
+    *(("boxes", size, size, softcap) for size in (64, 128) for softcap in (False, True)),
+    *(("bitmasks", block_m, block_n, False) for block_m in (64, 128) for block_n in (64, 128)),
+)
+
+_SPACE = "sparge::attention"
+
 # Vector combining widens loads of neighbouring members, which then end up in scratch.
 # SLP pairs up the products that should each become one rounding instruction.
 # Structurising branches that all lanes take alike keeps both sides' scores in registers.
@@ -70,20 +78,36 @@ class AttentionSpec(KernelSpec):
 
     @property
     def kernel_type(self) -> str:
-        space = "sparge::attention"
-        choices = (
-            f"ck_tile::{self.dtype}_t",
-            f"/*HeadDim=*/{self.head_dim}",
-            f"/*BlockM=*/{self.block_m}",
-            f"/*BlockN=*/{self.block_n}",
-            f"/*MfmaSize=*/{16 if self.mfma16 else 32}",
-            f"{space}::Traversal::{self.pipeline}",
-            f"/*Masked=*/{str(self.masked).lower()}",
-            f"{space}::PvSkip::{self.pv_skip}",
-            f"{space}::Quant::{self.quant}",
-            f"/*Fill=*/{str(self.fill).lower()}",
+        return _kernel_type(self, self.block_n)
+
+
+@dataclass(frozen=True)
+class LutSpec(KernelSpec):
+    """The same kernel over a given LUT with element masks: ranges, or a `mask_mod`."""
+
+    family: ClassVar[str] = "lut_fwd"
+    header: ClassVar[str] = AttentionSpec.header
+    type_fields: ClassVar[tuple[str, ...]] = ("dtype", "block_m")
+
+    element_masks: str = "boxes"
+    dtype: str = "fp16"
+    head_dim: int = labelled("d", 128)
+    block_m: int = labelled("m", 128)
+    block_n: int = labelled("n", 128)
+    softcap: bool = False
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return PIPELINE_FLAGS
+
+    @property
+    def kernel_type(self) -> str:
+        return _kernel_type(
+            AttentionSpec("vsa", self.dtype, self.head_dim, self.block_m, masked=True),
+            self.block_n,
+            f"{_SPACE}::ElementMasks::{self.element_masks}",
+            f"/*Capped=*/{str(self.softcap).lower()}",
         )
-        return f"{space}::Kernel<{space}::Config<\n    " + ",\n    ".join(choices) + ">>"
 
 
 @dataclass(frozen=True)
@@ -105,6 +129,23 @@ class StockDenseSpec(KernelSpec):
         return f"sparge::stock::Kernel</*BlockM=*/{self.block_m}, /*Mfma=*/{self.mfma}>"
 
 
+def _kernel_type(spec: AttentionSpec, block_n: int, *more: str) -> str:
+    choices = (
+        f"ck_tile::{spec.dtype}_t",
+        f"/*HeadDim=*/{spec.head_dim}",
+        f"/*BlockM=*/{spec.block_m}",
+        f"/*BlockN=*/{block_n}",
+        f"/*MfmaSize=*/{16 if spec.mfma16 else 32}",
+        f"{_SPACE}::Traversal::{spec.pipeline}",
+        f"/*Masked=*/{str(spec.masked).lower()}",
+        f"{_SPACE}::PvSkip::{spec.pv_skip}",
+        f"{_SPACE}::Quant::{spec.quant}",
+        f"/*Fill=*/{str(spec.fill).lower()}",
+        *more,
+    )
+    return f"{_SPACE}::Kernel<{_SPACE}::Config<\n    " + ",\n    ".join(choices) + ">>"
+
+
 def has_mfma16(head_dim: int, quant: str) -> bool:
     """Elsewhere the softmax is the limit, and less of it fits behind a small MFMA."""
     return head_dim == 128 and quant == "none"
@@ -114,3 +155,9 @@ def instances() -> Iterator[AttentionSpec]:
     for values in itertools.product(*_CHOICES.values()):
         with contextlib.suppress(ValueError):  # choices that do not go together
             yield AttentionSpec(*values)  # type: ignore[arg-type]
+
+
+def lut_instances() -> Iterator[LutSpec]:
+    for dtype, head_dim in itertools.product(("fp16", "bf16"), (64, 128)):
+        for element_masks, block_m, block_n, softcap in LUT_FORMS:
+            yield LutSpec(element_masks, dtype, head_dim, block_m, block_n, softcap)

@@ -9,7 +9,12 @@ from ._spec import KernelSpec
 
 
 def instances() -> list[KernelSpec]:
-    return [*_prediction.instances(), *_attention.instances(), *_gather.instances()]
+    return [
+        *_prediction.instances(),
+        *_attention.instances(),
+        *_attention.lut_instances(),
+        *_gather.instances(),
+    ]
 
 
 def select(filters: Iterable[str]) -> list[KernelSpec]:

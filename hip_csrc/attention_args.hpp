@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "pattern_args.hpp"
+
 namespace sparge {
 
 // Fill pools the keys in groups of this many.
@@ -31,7 +33,6 @@ struct PooledKeys {
     AttentionOperand k, v;
     const float* k_scale; // [B, Hk, tiles of groups]; 8-bit instances only
     const float* biases;  // [B, Hk, Ng], in log2 units; -inf with no real key, NaN if not finite
-    const uint8_t* map;   // [B, Hq, Nq, Nk] of TileKind
 };
 
 // The kernel's one argument, passed by value. Tables are contiguous; unused pointers are null.
@@ -41,10 +42,10 @@ struct AttentionArgs {
     AttentionOperand q, k, v, out;
     float* lse; // [B, Hq, Sq]
 
-    // VSA: int32 [B, Hq, Nq, Nk], the full tiles and then the masked ones.
-    // Jenga: uint8 [B, Hq, Nq, Nk] of TileKind.
-    const void* lut;
-    const int32_t* counts; // VSA: [B, Hq, Nq, 2] = (full tiles, all tiles)
+    // VSA. Without element masks it is [B, Hq, Nq, Nk], and its strides are not read. It lists no
+    // pooled tiles: fill finds them in the map.
+    BlockLut lut;
+    const uint8_t* map; // Jenga and fill: [B, Hq, Nq, Nk] of TileKind
 
     const uint8_t* key_mask; // [B, Sk], nonzero for real keys; read by masked instances if not null
     int64_t key_mask_stride; // between batch items; may be 0
@@ -74,15 +75,17 @@ struct AttentionArgs {
 
     const uint32_t* row_order; // each workgroup's row of [B, Hq, Nq]; null places them by heads
     int32_t xcds;
+
+    Softcap softcap; // capped instances only
 };
 
 static_assert(sizeof(AttentionOperand) == 32);
 static_assert(offsetof(AttentionArgs, lse) == 128);
-static_assert(offsetof(AttentionArgs, key_mask) == 152);
-static_assert(offsetof(AttentionArgs, q_scale) == 184);
-static_assert(offsetof(AttentionArgs, batch) == 216);
-static_assert(offsetof(AttentionArgs, scale) == 248);
-static_assert(offsetof(AttentionArgs, pooled) == 256 && sizeof(AttentionArgs) == 360);
+static_assert(offsetof(AttentionArgs, key_mask) == 208);
+static_assert(offsetof(AttentionArgs, q_scale) == 240);
+static_assert(offsetof(AttentionArgs, batch) == 272);
+static_assert(offsetof(AttentionArgs, scale) == 304);
+static_assert(offsetof(AttentionArgs, pooled) == 312 && sizeof(AttentionArgs) == 416);
 
 // One wave of 64 lanes per 32 query rows. All LDS is static.
 constexpr int32_t attention_threads(int32_t block_m) { return 2 * block_m; }

@@ -31,6 +31,11 @@ struct BlockLut {
     int64_t batch_stride; // in lists
     int32_t head_stride;
     int32_t width; // of a list, unless there are `starts`
+
+    // Its place in `counts` and in `starts`.
+    constexpr int64_t list(int32_t batch, int32_t head, int32_t owner) const {
+        return batch * batch_stride + int64_t{head} * head_stride + owner;
+    }
 };
 
 // A product q.k becomes ceiling * tanh(q.k / ceiling), and then meets the scale as any other does.

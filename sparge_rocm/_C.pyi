@@ -31,6 +31,7 @@ class Problem:
     fills: bool
     centres_k: bool
     builds_lut: bool
+    given_lut: bool
     int8_qk: bool
     fp8_v: bool
     orders_rows: bool
@@ -56,8 +57,10 @@ class Arguments:
     out: View
     key_mask: View
     block_mask: View
+    lut_strides: Sequence[int]
     xcds: int
     scale: float
+    softcap: float
     mean_query_scale: float
     causal: bool
     rule: Rule

@@ -143,6 +143,7 @@ public:
         args.scores = reinterpret_cast<float*>(buffers_.indices);
         args.map = buffers_.map;
         args.indices = buffers_.indices;
+        args.counts = buffers_.counts;
         args.k_centre = buffers_.k_centre;
         args.q8 = buffers_.q8;
         args.block_m = problem_.block_m;
@@ -156,6 +157,7 @@ public:
     // For the `attention` that follows, with the same heads.
     void row_order(const Kernel& kernel, Address head_remap, int32_t heads) const {
         RowOrderArgs args{};
+        args.lut = lut();
         args.kept = buffers_.kept;
         args.head_remap = pointer<const int32_t>(head_remap);
         args.order = buffers_.row_order;
@@ -188,7 +190,9 @@ public:
                      : call_.v.operand();
         args.out = call_.out.operand();
         args.lse = pointer<float>(call_.lse);
-        args.lut = problem_.builds_lut ? static_cast<void*>(buffers_.indices) : buffers_.map;
+        args.lut = lut();
+        args.map = buffers_.map;
+        args.softcap = Softcap::of(call_.softcap, call_.scale);
         args.key_mask = pointer<const uint8_t>(call_.key_mask.address);
         args.key_mask_stride = call_.key_mask.strides[0];
         args.pv_thresholds = pointer<const float>(call_.pv_threshold.table);
@@ -214,7 +218,6 @@ private:
     // The fields on which the block-map kernel and the attention kernel must agree.
     template <typename Args>
     void describe_map(Args& args) const {
-        args.counts = buffers_.counts;
         args.q_scale = buffers_.q_scale;
         args.row_bias = buffers_.row_bias;
         args.heads_q = problem_.heads_q;
@@ -223,6 +226,11 @@ private:
         args.min_offset = call_.min_offset;
         args.max_offset = call_.max_offset;
         args.scale = call_.scale;
+    }
+
+    BlockLut lut() const {
+        const LutAddresses built{Address(buffers_.indices), Address(buffers_.counts)};
+        return block_lut(problem_.given_lut ? call_.lut : built, call_.lut_strides);
     }
 
     KStatsArgs k_pool_args() const {
@@ -270,7 +278,7 @@ private:
                                : operand(buffers_.group_k, pooled.seq_k),
                 pooled.fp8_v ? operand(buffers_.group_v8, pooled.blocks_k() * pooled.block_n)
                              : operand(buffers_.group_v, pooled.seq_k),
-                buffers_.group_k_scale, buffers_.group_biases, buffers_.map};
+                buffers_.group_k_scale, buffers_.group_biases};
     }
 
     AttentionOperand packed(void* data, int64_t heads, int64_t tokens) const {

@@ -38,7 +38,7 @@ public:
     void launch(Address q, Address k, Address v, Address key_mask, Address block_mask, Address out,
                 Address lse, Address workspace, Address stream, int32_t seq_k,
                 const std::array<int32_t, 3>& window, const Strides& k_strides,
-                const Strides& v_strides, int64_t key_mask_stride) const {
+                const Strides& v_strides, int64_t key_mask_stride, const LutAddresses& lut) const {
         if (seq_k > problem_.seq_k) {
             throw std::invalid_argument("the plan's workspace is for at most " +
                                         std::to_string(problem_.seq_k) + " keys");
@@ -52,6 +52,7 @@ public:
         call.key_mask.address = key_mask;
         call.block_mask.address = block_mask;
         call.out.address = out;
+        call.lut = lut;
         call.lse = lse;
         call.workspace = workspace;
         call.stream = stream;

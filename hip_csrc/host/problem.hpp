@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 
+#include "host/block_lut.hpp"
 #include "host/runtime.hpp"
 #include "prediction_args.hpp"
 
@@ -27,6 +28,7 @@ struct Problem {
     bool fills = false;
     bool centres_k = false;
     bool builds_lut = false; // VSA
+    bool given_lut = false;  // the caller lists the tiles, so there is no map
     bool int8_qk = false;
     bool fp8_v = false;
     bool orders_rows = false;
@@ -68,12 +70,15 @@ struct Threshold {
 // The call's memory and the numbers that only kernels need.
 struct Arguments {
     View q, k, v, out, key_mask, block_mask;
+    LutAddresses lut{};
+    LutStrides lut_strides{};
     Address lse = 0;
     Address workspace = 0;
     Address stream = 0;
     int32_t xcds = 1;
 
     float scale = 0.0f;
+    double softcap = 0.0;
     float mean_query_scale = 0.0f; // 0 pools the groups by plain means
     int32_t min_offset = 0;
     int32_t max_offset = 0;

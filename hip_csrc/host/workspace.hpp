@@ -66,10 +66,10 @@ struct Workspace {
               block_channels);
         place(k_centre, "k_centre", problem.centres_k, head_channels);
         place(k_similarity, "k_similarity", problem.tests_similarity, problem.key_blocks());
-        place(map, "map", true, cells);
+        place(map, "map", !problem.given_lut, cells);
         place(indices, "indices", problem.selects || problem.builds_lut, cells);
-        place(counts, "counts", problem.builds_lut, 2 * problem.map_rows());
-        place(kept, "kept", problem.orders_rows, problem.map_rows());
+        place(counts, "counts", problem.builds_lut, 3 * problem.map_rows());
+        place(kept, "kept", problem.orders_rows && !problem.given_lut, problem.map_rows());
         place(row_order, "row_order", problem.orders_rows, problem.map_rows());
         place(q8, "q8", problem.int8_qk, queries * problem.head_dim);
         place(q_scale, "q_scale", problem.int8_qk, queries);

@@ -4,17 +4,21 @@
 // whether the block that it last gave needs its elements masked.
 #pragma once
 
-#include "pipelines/rows.hpp"
+#include "pipelines/element_mask.hpp"
+#include "pipelines/scheduler.hpp"
 
 namespace sparge::attention {
 
 // VSA: reads a list of block numbers.
+template <class C>
 class LutIterator {
 public:
-    CK_TILE_DEVICE LutIterator(const AttentionArgs& args, int64_t map_row, int blocks_k)
-        : list_(static_cast<const int32_t*>(args.lut) + map_row * blocks_k),
-          full_(load_uniform(args.counts + 2 * map_row)),
-          count_(load_uniform(args.counts + 2 * map_row + 1)) {}
+    CK_TILE_DEVICE LutIterator(const AttentionArgs& args, WorkTile work, int64_t map_row,
+                               int blocks_k)
+        : LutIterator(args.lut, C::kElementMasks == ElementMasks::none
+                                    ? LutList(args.lut.counts + map_row,
+                                              map_row * blocks_k) // as the map is laid out
+                                    : LutList(args.lut, work.batch, work.head, work.q_block)) {}
 
     CK_TILE_DEVICE int next() {
         ++position_;
@@ -23,8 +27,16 @@ public:
 
     CK_TILE_DEVICE bool masked() const { return position_ >= full_; }
 
+    // Of that block, if it is masked and the LUT has element masks.
+    CK_TILE_DEVICE int mask_id() const { return load_uniform(mask_ids_ + uint32_t(position_)); }
+
 private:
+    CK_TILE_DEVICE LutIterator(const BlockLut& lut, LutList list)
+        : list_(lut.indices + list.start), mask_ids_(lut.mask_ids + list.start), full_(list.full),
+          count_(list.count) {}
+
     const int32_t* list_;
+    const int32_t* mask_ids_;
     int full_;
     int count_;
     int position_ = -1;
@@ -34,9 +46,8 @@ private:
 // cost nothing but their share of that load, and no length is too long.
 class MapIterator {
 public:
-    CK_TILE_DEVICE MapIterator(const AttentionArgs& args, int64_t map_row, int blocks_k)
-        : map_(static_cast<const uint8_t*>(args.lut) + map_row * blocks_k), length_(blocks_k),
-          first_masked_(blocks_k) {}
+    CK_TILE_DEVICE MapIterator(const AttentionArgs& args, WorkTile, int64_t map_row, int blocks_k)
+        : map_(args.map + map_row * blocks_k), length_(blocks_k), first_masked_(blocks_k) {}
 
     CK_TILE_DEVICE int next() {
         while (pending_ == 0) {
@@ -78,6 +89,7 @@ private:
 };
 
 template <class C>
-using BlockIterator = std::conditional_t<C::kTraversal == Traversal::vsa, LutIterator, MapIterator>;
+using BlockIterator =
+    std::conditional_t<C::kTraversal == Traversal::vsa, LutIterator<C>, MapIterator>;
 
 } // namespace sparge::attention

@@ -9,9 +9,11 @@ namespace sparge::attention {
 enum class Traversal { vsa, jenga };
 enum class PvSkip { none, warp, block };
 enum class Quant { none, int8, int8_fp8 };
+enum class ElementMasks { none, boxes, bitmasks };
 
 template <class Element_, int HeadDim, int BlockM, int BlockN, int MfmaSize, Traversal Order,
-          bool Masked, PvSkip Skip, Quant Quantised, bool Fill>
+          bool Masked, PvSkip Skip, Quant Quantised, bool Fill,
+          ElementMasks Elements = ElementMasks::none, bool Capped = false>
 struct Config {
     static constexpr int kHeadDim = HeadDim;
     static constexpr int kBlockM = BlockM;
@@ -22,6 +24,8 @@ struct Config {
     static constexpr bool kInt8 = Quantised != Quant::none;
     static constexpr bool kFp8 = Quantised == Quant::int8_fp8;
     static constexpr bool kFill = Fill;
+    static constexpr ElementMasks kElementMasks = Elements;
+    static constexpr bool kCapped = Capped;
 
     static constexpr int kWaves = attention_threads(BlockM) / kWaveSize;
     static constexpr int kKeyPanels = BlockN / kPanel;

@@ -58,10 +58,12 @@ struct LutList {
     int full;      // entries
     int count;     // of the full and the masked ones
 
-    CK_TILE_DEVICE LutList(const BlockLut& lut, int batch, int head, int owner) {
-        const int64_t list = batch * lut.batch_stride + int64_t{head} * lut.head_stride + owner;
-        full = load_uniform(&lut.counts[list].full);
-        count = load_uniform(&lut.counts[list].masked);
+    CK_TILE_DEVICE LutList(const ListEnds* ends, int64_t start_)
+        : start(start_), full(load_uniform(&ends->full)), count(load_uniform(&ends->masked)) {}
+
+    CK_TILE_DEVICE LutList(const BlockLut& lut, int batch, int head, int owner)
+        : LutList(lut.counts + lut.list(batch, head, owner), 0) {
+        const int64_t list = lut.list(batch, head, owner);
         start = lut.starts ? load_uniform(lut.starts + list) : list * lut.width;
     }
 };

@@ -23,8 +23,8 @@ public:
 
     CK_TILE_DEVICE FillIterator(const AttentionArgs& args, int64_t key_head, int64_t map_row,
                                 int blocks_k)
-        : map_(args.pooled.map + map_row * blocks_k), blocks_(blocks_k),
-          groups_(count_groups(args.seq_k)), biases_(args.pooled.biases + key_head * groups_) {}
+        : map_(args.map + map_row * blocks_k), blocks_(blocks_k), groups_(count_groups(args.seq_k)),
+          biases_(args.pooled.biases + key_head * groups_) {}
 
     CK_TILE_DEVICE bool started() const { return tile_ >= 0; }
 

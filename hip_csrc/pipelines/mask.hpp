@@ -1,7 +1,7 @@
 // Which keys of a masked tile a query row sees.
 #pragma once
 
-#include "pipelines/rows.hpp"
+#include "pipelines/element_mask.hpp"
 #include "pipelines/tile_scores.hpp"
 
 namespace sparge::attention {
@@ -36,12 +36,17 @@ public:
         return {word(first), C::kBlockN > kWaveSize ? word(first + kWaveSize) : ~uint64_t{0}};
     }
 
+    CK_TILE_DEVICE Span window(int query) const {
+        if constexpr (C::kMasked) {
+            return {query + args_.min_offset, ck::min(query + args_.max_offset + 1, args_.seq_k)};
+        }
+        return {0, args_.seq_k};
+    }
+
     // For the lane's row `row`, which holds `query`. Returns whether the lane sees any of its keys.
     CK_TILE_DEVICE bool apply_mask(TileScores<C>& scores, int row, int query, int block,
                                    RealKeys real) const {
-        const int first = C::kMasked ? query + args_.min_offset : 0;
-        const int end =
-            C::kMasked ? ck::min(query + args_.max_offset + 1, args_.seq_k) : args_.seq_k;
+        const auto [first, end] = window(query);
         return keep_only(scores, row, first - block * C::kBlockN, end - block * C::kBlockN, real,
                          -INFINITY);
     }
@@ -54,10 +59,8 @@ public:
         uint32_t any = 0;
 #pragma unroll
         for (int number = 0; number < C::kKeyPanels; ++number) {
-            const auto before = [&](int limit) {
-                return (1u << ck::clamp(limit - number * kPanel - own, 0, Shape::kRun)) - 1;
-            };
-            const uint32_t seen = real.of_panel(number) >> own & before(end) & ~before(first);
+            const uint32_t seen = real.of_panel(number) >> own &
+                                  Span{first - own, end - own}.bits<Shape::kRun>(number * kPanel);
             any |= seen;
             scores.panels[number].update([&](float x, int i) {
                 return i / Shape::kRun == row ? select_by_bit(seen, i % Shape::kRun, x, hidden) : x;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "pipelines/block_iterator.hpp"
+#include "pipelines/entry_mask.hpp"
 #include "pipelines/fill.hpp"
 #include "pipelines/kv_pipeline.hpp"
 #include "pipelines/mask.hpp"
@@ -10,6 +11,7 @@
 #include "pipelines/scheduler.hpp"
 #include "pipelines/softmax.hpp"
 #include "pipelines/softmax_order.hpp"
+#include "pipelines/tile_cap.hpp"
 
 namespace sparge::attention {
 
@@ -26,13 +28,16 @@ class SparsePipeline {
     using Early = WeightRun<C, 0, kEarly>;
     using Late = WeightRun<C, kEarly, Scores::kElements>;
 
+    // Most tiles may have an element mask, so those get a loop that masks behind the MFMAs.
+    static constexpr bool kElementMasks = C::kElementMasks != ElementMasks::none;
+
 public:
     CK_TILE_DEVICE explicit SparsePipeline(const AttentionArgs& args)
         : args_(args), blocks_q_(ck::integer_divide_ceil(args.seq_q, C::kBlockM)),
           blocks_k_(ck::integer_divide_ceil(args.seq_k, C::kBlockN)),
           work_(WorkTile::schedule(args, blocks_q_)),
           first_query_(work_.q_block * C::kBlockM + ck::get_warp_id() * kPanel),
-          iterator_(args, map_row(), blocks_k_), tile_{iterator_.next()},
+          iterator_(args, work_, map_row(), blocks_k_), tile_{iterator_.next()},
           kv_pipeline_(args.k, args.v, args.seq_k, work_.batch, work_.kv_head, tile_.block),
           fill_(args, key_head(), map_row(), blocks_k_), mask_(args, work_.batch),
           vote_(args, work_.head, first_query_),
@@ -49,8 +54,14 @@ public:
             // Were Q still in flight, the compiler would wait for it in the loop, on every tile.
             ck::s_waitcnt<0>();
             kv_pipeline_.start();
+            if constexpr (kElementMasks) {
+                while (!iterator_.masked()) {
+                    attend<NoEntryMask>();
+                    tile_.block = tile_.next_block;
+                }
+            }
             while (tile_.block >= 0) {
-                attend();
+                attend<std::conditional_t<kElementMasks, EntryMask<C>, NoEntryMask>>();
                 tile_.block = tile_.next_block;
             }
         } while (C::kFill && start_filling());
@@ -58,15 +69,17 @@ public:
     }
 
 private:
+    template <class Entry>
     CK_TILE_DEVICE void attend() {
         const bool pooled = C::kFill && fill_.started();
-        const bool masked = pooled || iterator_.masked();
+        const bool masked = !kElementMasks && (pooled || iterator_.masked());
+        Entry entry(args_.lut, iterator_, first_query_);
         const uint32_t filled = fill_.filled();
         tile_.real = {};
         if (__builtin_expect(pooled, 0)) {
             tile_.next_block = fill_.next();
         } else {
-            if (__builtin_expect(masked, 0)) {
+            if (Entry::kHides || __builtin_expect(masked, 0)) {
                 tile_.real = mask_.real_keys(tile_.block);
             }
             tile_.next_block = iterator_.next();
@@ -74,7 +87,7 @@ private:
 
         Scores scores;
         Weights weights;
-        score(scores, weights);
+        score(scores, weights, entry);
         if (__builtin_expect(masked | softmax_.exceeds(scores), 0)) {
             giving_way([&] {
                 adjust(scores, masked, pooled, filled);
@@ -94,7 +107,8 @@ private:
     }
 
     // Q K^T. Each panel's maximum, and the early weights, go behind the panels that follow.
-    CK_TILE_DEVICE void score(Scores& scores, Weights& weights) {
+    template <class Entry>
+    CK_TILE_DEVICE void score(Scores& scores, Weights& weights, Entry& entry) {
         constexpr int kSteps = Pipeline::kKeySteps;
         using Order = ScoreOrder<C, kSteps, C::kFp8 ? 0 : kEarly>;
         const float key_scale = C::kInt8 ? load_uniform(key_scales_ + uint32_t(tile_.block)) : 1;
@@ -103,14 +117,21 @@ private:
             factor = scale_ * key_scale;
         }
         typename Pipeline::QkGemm::Sums products[C::kKeyPanels];
+        TileCap<C> cap(args_.softcap);
+        const auto admit = [&]<int Begin, int End>() {
+            cap.template apply<Begin, End>(products);
+            entry.template hide<Begin, End>(products);
+            scores.template admit<Begin, End>(products);
+        };
         kv_pipeline_.multiply_keys(products, queries_, tile_, [&](auto step, auto half) {
             if constexpr (half == 1) {
-                scores.template admit<Order::admitted(step), Order::admitted(step + 1)>(products);
+                entry.template behind<step, Order::kFirst>(mask_, tile_, softmax_);
+                admit.template operator()<Order::admitted(step), Order::admitted(step + 1)>();
             }
             Early::template beats<typename Order::Beats, step, half>(weights, scores,
                                                                      softmax_.origin());
         });
-        scores.template admit<Order::admitted(kSteps), Scores::kElements>(products);
+        admit.template operator()<Order::admitted(kSteps), Scores::kElements>();
     }
 
     // The long way to a tile's scores.

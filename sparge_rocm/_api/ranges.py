@@ -46,7 +46,7 @@ def range_attn(
             [Tq, n, Hq]. They are neither scaled nor capped, and may be infinite.
         deterministic: Make the gradients the same in every run, at some cost in time.
             `torch.use_deterministic_algorithms(True)` does so too.
-        backend: "triton", "torch", or "auto" for the first that supports the call.
+        backend: "ck", "triton", "torch", or "auto" for the first that supports the call.
         return_lse: Also return the natural log-sum-exp of each row, as fp32 [Tq, Hq].
 
     Returns:

@@ -12,6 +12,7 @@ from support.runners import Runner
 from sparge_rocm import RangePlan, range_attn
 
 CPU, EMULATOR, GPU = Runner("torch", "cpu"), Runner("triton", "emulator"), Runner("triton", "gpu")
+CK = Runner("ck", "emulator")
 BLOCKS = [(128, 128), (64, 64), (32, 64), (16, 64), (64, 8), (16, 8), (128, 1), (None, None)]
 HEADS = [((8, 8), 128), ((16, 4), 128), ((1, 1), 64), ((4, 2), 64)]
 KEPT = [0.1, 0.5, 1]
@@ -24,13 +25,15 @@ MIXED = (
 
 loops = pytest.mark.parametrize("loop", ["q", "k"])
 runners = pytest.mark.parametrize(
-    "runner", [CPU, EMULATOR, pytest.param(GPU, marks=pytest.mark.gpu)], ids=str
+    "runner", [CPU, EMULATOR, CK, pytest.param(GPU, marks=pytest.mark.gpu)], ids=str
 )
 
 
 @loops
 @runners
 def test_overlapping_slices_of_every_type_beside_huge_uncovered_tokens(runner, loop):
+    if (runner, loop) == (CK, "k"):
+        pytest.skip("CK's gather kernels have tests of their own")
     qkv = packed_qkv(runner, 270, 260, heads=(2, 1))
     counts = counts_of(MIXED, 270, 260)
     junk = [x.sign() * torch.finfo(x.dtype).max for x in qkv]
@@ -93,6 +96,11 @@ def test_softcap_and_sink(runner, shape, loop):
     torch.testing.assert_close(
         lse[-1], (sink[-1] if sink.dim() == 3 else sink).view(-1, 2).logsumexp(0)
     )
+
+
+def test_softcap_and_sink_on_ck():
+    sink = 3 + torch.randn(3, 2, generator=torch.Generator().manual_seed(0))
+    assert_ranges(CK, *packed_qkv(CK, 270, 260, heads=(2, 1)), MIXED, "q", softcap=5.0, sink=sink)
 
 
 @loops

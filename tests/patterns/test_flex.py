@@ -50,51 +50,44 @@ def listed(entries, full_entries=None, mask_mod=causal, seq_lengths=(128, 300)):
     )
 
 
-@pytest.fixture
-def lister(runner):
-    if runner.backend == "ck":
-        pytest.skip("CK takes whole blocks only")
-    return runner
-
-
 @pytest.mark.parametrize(
     "name", ["causal", "block-causal", "block-diagonal", "window", "documents", "scattered"]
 )
 @pytest.mark.parametrize("lengths", [(113, 203), (333, 444), (1023, 1024)], ids=str)
-def test_masks_and_their_gradients(lister, name, lengths):
-    if lister.place == "emulator" and (name, lengths) != ("scattered", (113, 203)):
+def test_masks_and_their_gradients(runner, name, lengths):
+    if runner.place == "emulator" and (name, lengths) != ("scattered", (113, 203)):
         pytest.skip("the emulator takes one case")
-    if lister.device == "cpu" and min(lengths) > 512:
+    if runner.device == "cpu" and min(lengths) > 512:
         pytest.skip("too slow for a CPU")
-    q, k, v = lister.qkv(*lengths, batch=2, heads=(2, 1), dim=128, dtype=torch.bfloat16)
+    q, k, v = runner.qkv(*lengths, batch=2, heads=(2, 1), dim=128, dtype=torch.bfloat16)
     settings = (mask_mod(name, *lengths, q.device), 2, 2, *lengths, q.device)
     pattern = BlockPattern.from_flex(create_block_mask(*settings))
-    lister.differentiates(q, k, v, create_mask(*settings), pattern=pattern)
+    runner.differentiates(q, k, v, create_mask(*settings), pattern=pattern)
 
 
 @pytest.mark.parametrize("block_size", [64, 256, (192, 128)], ids=str)
-def test_a_mask_mod_meets_the_calls_own_masks(lister, block_size):
-    if lister.place == "emulator" and block_size != (192, 128):
+def test_a_mask_mod_meets_the_calls_own_masks(runner, block_size):
+    if runner.place == "emulator" and block_size != (192, 128):
         pytest.skip("the emulator takes one case")
-    q, k, v = lister.qkv(300, batch=2)
+    q, k, v = runner.qkv(300, batch=2)
     settings = (mask_mod("documents", 300, 300, q.device), None, None, 300, 300, q.device)
     pattern = BlockPattern.from_flex(create_block_mask(*settings, BLOCK_SIZE=block_size))
     padding = key_padding(k, (0, 280), (50, 300))
     seen = create_mask(*settings).tril() & padding
-    lister.differentiates(q, k, v, seen, attn_mask=padding, pattern=pattern, is_causal=True)
+    runner.differentiates(q, k, v, seen, attn_mask=padding, pattern=pattern, is_causal=True)
 
 
 @pytest.mark.parametrize("block_size", [1, 16, 32, (128, 112), (64, 24), (200, 90)], ids=str)
-def test_blocks_of_any_size(lister, block_size):
+def test_blocks_of_any_size(runner, block_size):
     """Exported, the pattern keeps the same cells, and the reference reads it alike."""
-    if lister.place == "emulator" and block_size != (128, 112):
+    if runner.place == "emulator" and block_size != (128, 112):
         pytest.skip("the emulator takes one case")
-    q, k, v = lister.qkv(210, 270, heads=(2, 1), dim=128, dtype=torch.bfloat16)
+    q, k, v = runner.qkv(210, 270, heads=(2, 1), dim=128, dtype=torch.bfloat16)
     settings = (lambda b, h, q, k: (k <= q + 60) & (q - k < 40 + 50 * h), 1, 2, 210, 270, q.device)
     flex, seen = create_block_mask(*settings, BLOCK_SIZE=block_size), create_mask(*settings)
     pattern = BlockPattern.from_flex(flex)
     assert_attends(
-        lister.differentiates(q, k, v, seen, pattern=pattern)[:2], q, k, v, pattern=pattern
+        runner.differentiates(q, k, v, seen, pattern=pattern)[:2], q, k, v, pattern=pattern
     )
     assert pattern.block_size == flex.BLOCK_SIZE == pattern.to_flex().BLOCK_SIZE
     assert torch.equal(pattern.to_mask(), flex.to_dense() != 0)
@@ -163,7 +156,7 @@ def test_repeated_tiles_share_a_bitmask():
     assert [len(cells.by_query) for cells in pattern._element_masks.values()] == [2]
 
 
-def test_ck_takes_a_flex_mask_of_whole_blocks_only():
+def test_a_flex_mask_of_whole_blocks_needs_no_element_masks():
     q, k, v = random_qkv(300)
     whole, cut = (
         BlockPattern.from_flex(create_block_mask(mod, None, None, 300, 300, "cpu"))
@@ -173,12 +166,12 @@ def test_ck_takes_a_flex_mask_of_whole_blocks_only():
         create_block_mask(whole.to_flex().mask_mod, 1, 1, 300, 300, "cpu", 32)
     )
     assert torch.equal(whole.to_mask()[0, 0], torch.ones(3, 3, dtype=torch.bool).tril())
+    options = {"config": SpargeConfig(quant="int8"), "backend": "ck"}  # for whole blocks only
     with sparge_rocm.emulator.emulate("gfx942"):
-        assert sparge_rocm.backend_for(q, k, v, pattern=whole, backend="ck") == "ck"
-        assert sparge_rocm.backend_for(q, k, v, pattern=small, backend="ck") == "ck"
-        assert sparge_rocm.backend_for(q, k, v, pattern=cut) == "triton"
+        assert sparge_rocm.backend_for(q, k, v, pattern=whole, **options) == "ck"
+        assert sparge_rocm.backend_for(q, k, v, pattern=small, **options) == "ck"
         with pytest.raises(NotImplementedError, match="mask_mod"):
-            attn(q, k, v, pattern=cut, backend="ck")
+            attn(q, k, v, pattern=cut, **options)
 
 
 def test_pv_skip_applies_under_a_mask_mod():

@@ -21,13 +21,6 @@ from sparge_rocm import BlockPattern, RangePlan, SpargeConfig, attn, range_attn
 TORCH = Runner("torch", "cpu")
 
 
-@pytest.fixture
-def lister(runner):
-    if runner.backend == "ck":
-        pytest.skip("CK takes whole blocks only")
-    return runner
-
-
 class Spoil(torch.autograd.Function):
     """Junk in some tokens of a tensor, or with `backward` in those of its gradient."""
 
@@ -66,25 +59,25 @@ SLACK = [(0, 100), (100, 250)], [(0, 100), (100, 250)], [1, 1]
 
 @pytest.mark.parametrize("loop", ["q", "k"])
 @pytest.mark.parametrize("slices", [GAPS, SLACK], ids=["gaps", "slack"])
-def test_tokens_outside_all_ranges(lister, slices, loop):
-    if lister.place == "emulator" and (slices, loop) != (GAPS, "q"):
+def test_tokens_outside_all_ranges(runner, slices, loop):
+    if runner.place == "emulator" and (slices, loop) != (GAPS, "q"):
         pytest.skip("the emulator takes one case")
     plan = RangePlan(*slices, loop=loop)
-    function = functools.partial(range_attn, plan=plan, backend=lister.backend, return_lse=True)
-    with lister.active():
-        qkv = packed_qkv(lister, 270, 300, heads=(2, 1))
+    function = functools.partial(range_attn, plan=plan, backend=runner.backend, return_lse=True)
+    with runner.active():
+        qkv = packed_qkv(runner, 270, 300, heads=(2, 1))
         assert_junk_is_harmless(function, *qkv, counts_of(slices, 270, 300), packed=True)
 
 
-def test_slack_in_tiles_of_128(lister):
+def test_slack_in_tiles_of_128(runner):
     """Hopper has kernels of its own for those."""
-    if lister.place == "emulator":
+    if runner.place == "emulator":
         pytest.skip("the emulator takes smaller tiles")
     slices = [(2, 1020)], [(3, 1021)], [0]
     plan = RangePlan(*slices, loop="q")
     assert plan._block == 128
-    function = functools.partial(range_attn, plan=plan, backend=lister.backend, return_lse=True)
-    qkv = packed_qkv(lister, 1030, heads=(2, 1), dim=128)
+    function = functools.partial(range_attn, plan=plan, backend=runner.backend, return_lse=True)
+    qkv = packed_qkv(runner, 1030, heads=(2, 1), dim=128)
     assert_junk_is_harmless(function, *qkv, counts_of(slices, 1030, 1030), packed=True)
 
 
@@ -117,14 +110,14 @@ def assert_bad_scores_show(function, q, k, v, seen, seed):
 @pytest.mark.parametrize("loop", ["q", "k"])
 @pytest.mark.parametrize("softcap", [0.0, 20.0])
 @pytest.mark.parametrize("seed", range(6))
-def test_a_bad_score_within_ranges_shows(lister, seed, softcap, loop):
-    if lister.place == "emulator" and (seed not in (3, 4) or loop == "k" or not softcap):
+def test_a_bad_score_within_ranges_shows(runner, seed, softcap, loop):
+    if runner.place == "emulator" and (seed not in (3, 4) or loop == "k" or not softcap):
         pytest.skip("the emulator takes two cases")
     slices = random_slices(150, 200, 4, seed)
-    options = {"softcap": softcap, "backend": lister.backend, "return_lse": True}
+    options = {"softcap": softcap, "backend": runner.backend, "return_lse": True}
     function = functools.partial(range_attn, plan=RangePlan(*slices, loop=loop), **options)
-    with lister.active():
-        qkv = packed_qkv(lister, 150, 200, heads=(1, 1))
+    with runner.active():
+        qkv = packed_qkv(runner, 150, 200, heads=(1, 1))
         assert_bad_scores_show(function, *qkv, counts_of(slices, 150, 200), seed)
 
 
@@ -159,11 +152,11 @@ MASK_MODS = {
         ("dilated", "window"),
     ],
 )
-def test_tokens_that_a_mask_mod_hides(lister, name, masks):
-    if lister.place == "emulator" and name != "by KV head":
+def test_tokens_that_a_mask_mod_hides(runner, name, masks):
+    if runner.place == "emulator" and name != "by KV head":
         pytest.skip("the emulator takes one case")
-    batch = 1 if lister.place == "emulator" else 2
-    q, k, v = lister.qkv(140, 200, batch=batch, heads=(4, 2), dtype=torch.bfloat16)
+    batch = 1 if runner.place == "emulator" else 2
+    q, k, v = runner.qkv(140, 200, batch=batch, heads=(4, 2), dtype=torch.bfloat16)
     settings = (MASK_MODS[name], batch, 4, 140, 200, q.device)
     seen, options = create_mask(*settings), {}
     if masks == "padding":
@@ -175,9 +168,9 @@ def test_tokens_that_a_mask_mod_hides(lister, name, masks):
         seen, options = seen.tril(4).triu(-9), {"window": (9, 4)}
     pattern = BlockPattern.from_flex(create_block_mask(*settings))
     function = functools.partial(
-        attn, pattern=pattern, backend=lister.backend, return_lse=True, **options
+        attn, pattern=pattern, backend=runner.backend, return_lse=True, **options
     )
-    with lister.active():
+    with runner.active():
         assert_junk_is_harmless(function, q, k, v, seen)
 
 

@@ -53,7 +53,7 @@ CK_TILE_DEVICE void write_lut(const uint8_t* map, BlockRange range, index_t full
     });
     if (lane() == 0) {
         counts[0] = full;
-        counts[1] = next_masked;
+        counts[1] = counts[2] = next_masked;
     }
 }
 

@@ -58,7 +58,7 @@ public:
         if (args.counts) {
             publish_to_wave(); // the list overwrites the scores of other lanes
             write_lut(args.map + place.map_offset, row.visible_range(), counts.full,
-                      args.indices + place.map_offset, args.counts + 2 * int64_t{blockIdx.x});
+                      args.indices + place.map_offset, args.counts + 3 * int64_t{blockIdx.x});
         }
     }
 

@@ -111,13 +111,21 @@ private:
             for (uint32_t i = 0; i < kLoadsInFlight; ++i) {
                 items[i] = first + i * kWaveSize + threadIdx.x % kWaveSize;
                 rows[i] = map_row(args, ck_tile::min(items[i], end - 1));
-                kept[i] = args.kept[rows[i]];
+                kept[i] = args.kept ? args.kept[rows[i]] : listed(args, rows[i]);
             }
 #pragma unroll
             for (uint32_t i = 0; i < kLoadsInFlight; ++i) {
                 visit(rows[i], items[i] < end ? kept[i] + args.overhead : 0);
             }
         }
+    }
+
+    // A list may name a block many times.
+    CK_TILE_DEVICE static uint32_t listed(const Args& args, uint32_t row) {
+        const uint32_t sequence = row / args.blocks_q;
+        const int64_t list =
+            args.lut.list(sequence / args.heads_q, sequence % args.heads_q, row % args.blocks_q);
+        return ck_tile::min<uint32_t>(args.lut.counts[list].masked, args.longest - args.overhead);
     }
 
     CK_TILE_DEVICE static uint32_t map_row(const Args& args, uint32_t item) {

@@ -1,25 +1,24 @@
-"""Prediction and the forward pass over whole blocks: what the CK kernels can serve."""
+"""Prediction and the forward pass over blocks: what the CK kernels can serve."""
 
 from collections.abc import Iterator
 
 from sparge_rocm._core.problem import BlockProblem
 from sparge_rocm.backends.ck import limits, self_check, wave_shape
-from sparge_rocm.backends.ck.launch import Launches
+from sparge_rocm.backends.ck.launch import Launches, lut_spec
 from sparge_rocm.backends.ck.trials.block_fwd import BlockTrial
+from sparge_rocm.backends.ck.trials.lut_fwd import LutTrial
 from sparge_rocm.backends.kernel import OutOfScope, Plan
+from sparge_rocm.codegen._attention import lut_instances
 from sparge_rocm.codegen._prediction import HEAD_DIMS, TILES
 
 
 def unsupported(problem: BlockProblem) -> str | None:
-    if problem.q_to_kv is not None:
-        return OutOfScope(
-            "it has ranges or a mask_mod, and CK takes whole blocks; use backend='triton'"
-        )
     if reason := next(_limits_exceeded(problem), None):
         return reason
     if problem.options.backend != "auto":
         return None
-    return self_check.fault(BlockTrial.like(problem), problem.q.device)
+    trial = BlockTrial.like(problem) if problem.q_to_kv is None else LutTrial.like(problem)
+    return self_check.fault(trial, problem.q.device)
 
 
 def plan(problem: BlockProblem) -> Plan:
@@ -34,7 +33,10 @@ def _limits_exceeded(problem: BlockProblem) -> Iterator[str]:
         yield f"q has head size {problem.head_dim}; use {' or '.join(map(str, HEAD_DIMS))}"
     if problem.v is not None and problem.v.shape[3] != problem.head_dim:
         yield f"v has head size {problem.v.shape[3]}; it must equal q's, {problem.head_dim}"
-    if (tile := (options.block_m, options.block_n)) not in TILES.items():
+    tile = options.block_m, options.block_n
+    if problem.q_to_kv is not None:
+        yield from _lut_limits_exceeded(problem)
+    elif tile not in TILES.items():
         yield f"(block_m, block_n) is {tile}; use {' or '.join(map(str, TILES.items()))}"
     yield from limits.of_scale(options.scale)
     for name, tensor in (("q", problem.q), ("k", problem.k), ("v", problem.v)):
@@ -42,3 +44,14 @@ def _limits_exceeded(problem: BlockProblem) -> Iterator[str]:
             # No kernel has more than two threads for each token of a block.
             batch, heads, tokens, _ = tensor.shape
             yield from limits.of_layout(name, tensor, 2 * batch * heads * (tokens + max(tile)))
+
+
+def _lut_limits_exceeded(problem: BlockProblem) -> Iterator[str]:
+    lut, options = problem.q_to_kv, problem.options
+    assert lut is not None
+    if options.skips:
+        yield f"it has a mask_mod and pv_skip={options.pv_skip!r}; use pv_skip='none'"
+    if options.quant != "none":
+        yield f"it has a mask_mod and quant={options.quant!r}; use quant='none'"
+    if lut.mask_ids is None or lut_spec(problem) not in lut_instances():
+        yield OutOfScope("its LUT is not one of ranges or of a mask_mod; use backend='triton'")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from sparge_rocm import _C
+from sparge_rocm._core.block_lut import BlockLut
 from sparge_rocm._core.device import constant_table, per_head
 from sparge_rocm._core.options import PV_SKIP_OFF
 from sparge_rocm._core.problem import BlockProblem, Stages, strides_of
@@ -13,18 +14,19 @@ from sparge_rocm.backends.ck.device import Device, device_of
 from sparge_rocm.backends.ck.limits import DTYPE_NAMES
 from sparge_rocm.backends.ck.placement import orders_rows
 from sparge_rocm.codegen import _prediction
-from sparge_rocm.codegen._attention import AttentionSpec
+from sparge_rocm.codegen._attention import AttentionSpec, LutSpec
 from sparge_rocm.codegen._spec import KernelSpec
 
 _DROPPED, _FILLED = 0, 3  # of TileKind in hip_csrc/attention_args.hpp
 _ABSENT = (0, 0, 0, 0)
+_NO_LUT = (0,) * len(BlockLut._fields)
 
 
 class HeadGroup(NamedTuple):
     """Query heads that share an attention kernel."""
 
     heads: tuple[int, ...] | None  # None means all
-    spec: AttentionSpec
+    spec: AttentionSpec | LutSpec
 
 
 class Launches:
@@ -56,7 +58,7 @@ class Launches:
         return [*specs, _prediction.RowOrderSpec()] if self._sizes.orders_rows else specs
 
     @property
-    def attention_specs(self) -> list[AttentionSpec]:
+    def attention_specs(self) -> list[AttentionSpec | LutSpec]:
         return [group.spec for group in self._groups]
 
     def run(
@@ -67,7 +69,7 @@ class Launches:
             self._loaded = self._load(problem, results)
         device, plan, tables = self._loaded
         q, k, v, key_mask, block_mask = inputs = problem[:5]
-        outputs = () if v is None else results
+        lut, outputs = problem.q_to_kv, () if v is None else results
         call = (
             q.data_ptr(),
             k.data_ptr(),
@@ -82,11 +84,15 @@ class Launches:
             k.stride(),
             _ABSENT if v is None else v.stride(),
             0 if key_mask is None else key_mask.stride(0),
+            _NO_LUT if lut is None else lut.addresses,
         )
         device.launch(
             plan.launch,
             call,
-            lambda: ((*inputs, *tables), (*self.buffers(problem, workspace).values(), *outputs)),
+            lambda: (
+                (*inputs, *(lut or ()), *tables),
+                (*self.buffers(problem, workspace).values(), *outputs),
+            ),
         )
         if v is None:
             results[0].copy_(self.kept_blocks(problem, workspace))
@@ -150,8 +156,9 @@ def _sizes(problem: BlockProblem, stages: Stages) -> _C.Problem:
     sizes.batch, sizes.heads_q, sizes.seq_q, sizes.head_dim = problem.q.shape
     sizes.heads_k, sizes.seq_k = problem.heads_k, problem.blocks_k * options.block_n
     sizes.block_m, sizes.block_n = options.block_m, options.block_n
-    sizes.has_key_mask = problem.key_mask is not None
-    sizes.builds_lut = problem.v is not None and options.pipeline == "vsa"
+    sizes.given_lut = given = problem.q_to_kv is not None
+    sizes.has_key_mask = problem.key_mask is not None and not given
+    sizes.builds_lut = problem.v is not None and options.pipeline == "vsa" and not given
     for name, needed in stages._asdict().items():
         setattr(sizes, name, needed)
     return sizes
@@ -164,6 +171,8 @@ def _arguments(problem: BlockProblem, out: torch.Tensor | None, tables: _Tables)
     ):
         setattr(arguments, name, _C.View(() if x is None else strides_of(x)))
     arguments.scale, arguments.mean_query_scale = options.scale, problem.mean_query_scale
+    if problem.q_to_kv is not None:
+        arguments.lut_strides, arguments.softcap = problem.q_to_kv.strides, options.softcap
     arguments.causal = problem.causal
     arguments.rule = getattr(_C.Rule, options.rule)
     arguments.attention_sink = options.attention_sink
@@ -181,6 +190,8 @@ def _arguments(problem: BlockProblem, out: torch.Tensor | None, tables: _Tables)
 
 def _pre_passes(problem: BlockProblem, stages: Stages) -> Iterator[tuple[str, KernelSpec]]:
     """The kernels ahead of attention, in order, by their names in hip_csrc/host/plan.hpp."""
+    if problem.q_to_kv is not None:
+        return
     dtype, head_dim = DTYPE_NAMES[problem.q.dtype], problem.head_dim
     k_stats = _prediction.KStatsSpec(dtype, head_dim, stages.int8_qk)
     v_stats = _prediction.VStatsSpec(dtype, head_dim)
@@ -207,8 +218,24 @@ def _pre_passes(problem: BlockProblem, stages: Stages) -> Iterator[tuple[str, Ke
     yield "block_map", _prediction.BlockMapSpec(dtype, head_dim, stages.int8_qk)
 
 
+def lut_spec(problem: BlockProblem) -> LutSpec:
+    """For a problem whose `q_to_kv` has element masks. There may be no such instance."""
+    lut, options = problem.q_to_kv, problem.options
+    assert lut is not None
+    return LutSpec(
+        element_masks="bitmasks" if lut.boxes is None else "boxes",
+        dtype=DTYPE_NAMES[problem.q.dtype],
+        head_dim=problem.head_dim,
+        block_m=options.block_m,
+        block_n=options.block_n,
+        softcap=options.softcap != 0,
+    )
+
+
 def _head_groups(problem: BlockProblem, fills: bool, mfma16: bool) -> list[HeadGroup]:
     """Heads that never skip run the plain instance, which does not pay for the vote."""
+    if problem.q_to_kv is not None:
+        return [HeadGroup(None, lut_spec(problem))]
     options = problem.options
 
     def spec(pv_skip: str) -> AttentionSpec:

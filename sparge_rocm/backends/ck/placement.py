@@ -19,7 +19,7 @@ def orders_rows(problem: BlockProblem) -> bool:
 def _lengths_may_differ(problem: BlockProblem) -> bool:
     """By more than a few forced blocks."""
     options, stages = problem.options, Stages.of(problem)
-    if problem.masked or problem.block_mask is not None:
+    if problem.masked or problem.block_mask is not None or problem.q_to_kv is not None:
         return True
     one_topk = options.rule == "topk" and len(set(options.threshold)) == 1
     return stages.selects and (

@@ -30,7 +30,9 @@ _LEAST_GAIN = 0.02  # any less is noise
 
 def prefers_mfma16(problem: BlockProblem) -> bool:
     """The first call for an instance on a model of GPU takes a few seconds."""
-    if problem.v is None or not _attention.has_mfma16(problem.head_dim, problem.options.quant):
+    if problem.v is None or problem.q_to_kv is not None:
+        return False
+    if not _attention.has_mfma16(problem.head_dim, problem.options.quant):
         return False
     if size := os.environ.get(VARIABLE):
         if size not in ("16", "32"):
