@@ -1,13 +1,22 @@
 """An AMD GPU, real or simulated, and the kernels loaded on it."""
 
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TypeGuard, cast
 
 import torch
 
 from sparge_rocm import _C
-from sparge_rocm._core.device import Chip, SimulatedDevice, require_no_capture, simulator_of
+from sparge_rocm._core.device import (
+    Chip,
+    SimulatedDevice,
+    require_no_capture,
+    simulated_device,
+    simulator_of,
+)
 from sparge_rocm._core.torch_internals import current_stream
 from sparge_rocm._core.util import cdiv
 from sparge_rocm.backends.ck import hip
@@ -17,6 +26,7 @@ from sparge_rocm.codegen._spec import KernelSpec
 _MI300_XCD_UNITS = 38
 
 Tensors = Iterable[torch.Tensor | None]
+_is_given = cast(Callable[[object], TypeGuard[torch.Tensor]], partial(operator.is_not, None))
 
 
 class Device:
@@ -61,11 +71,11 @@ class Device:
         `tensors` gives those that they read, and those that they also write. Only a simulator
         asks. It finds an overrun only of what is listed, so list each buffer of a workspace.
         """
-        if self._index is not None or (simulator := simulator_of(self.memory)) is None:
+        if self._index is not None or (simulator := simulated_device.get()) is None:
             queue(*arguments)
             return
-        reads, writes = ([x for x in group if x is not None] for group in tensors())
-        with simulator.memory(reads, writes):
+        reads, writes = tensors()
+        with simulator.memory(filter(_is_given, reads), filter(_is_given, writes)):
             queue(*arguments)
 
 
