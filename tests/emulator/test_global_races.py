@@ -8,7 +8,8 @@ import torch
 from snippets import descriptor, run
 
 from sparge_rocm import index_attn
-from sparge_rocm.emulator import _device
+from sparge_rocm.backends.triton.launch import Recorder
+from sparge_rocm.emulator import _device, emulate
 from sparge_rocm.emulator._device import Controls, emulate_with
 
 READ = "global_load_dword v3, v1, s[4:5]"
@@ -118,3 +119,18 @@ def test_gradients_that_are_stored_in_place_of_added_race():
 
     assert kinds(None) == set()
     assert kinds(lambda old: old.text.replace("atomic_add_f32", "store_dword")) == {"global race"}
+
+
+@pytest.mark.parametrize("overlap", [0, 16])
+def test_the_partial_results_of_a_split_list_race_if_they_overlap(overlap, monkeypatch):
+    def closer_splits(recorder, x, dim, unused=0, stride=Recorder.stride):
+        if dim == 0 and x is recorder.buffers["partial_out"]:
+            return x.stride(0) - overlap
+        return stride(recorder, x, dim, unused)
+
+    monkeypatch.setattr(Recorder, "stride", closer_splits)
+    with emulate() as gpu:
+        index_attn(*listed_keys(1, 512), backend="triton")
+    assert [launch.grid[0] for launch in gpu.launches] == [2, 1]
+    found = {(finding.kind, finding.kernel) for finding in gpu.findings}
+    assert found == ({("global race", "gather_fwd")} if overlap else set())
