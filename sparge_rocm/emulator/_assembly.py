@@ -97,7 +97,7 @@ class Instruction:
     def category(self) -> Category:
         return category_of(self.mnemonic)
 
-    @property
+    @cached_property
     def end(self) -> int:
         return self.address + 4 * len(self.words)
 

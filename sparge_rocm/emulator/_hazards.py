@@ -21,6 +21,7 @@ from ._isa import Step
 History = tuple[Step, ...]
 
 _LONGEST_WAIT = 19
+_LONGEST_OTHER_WAIT = 5  # After anything but an MFMA
 _SGPRS = (1 << SCALAR_REGISTERS) - 1
 _VGPRS = ~_SGPRS
 _EXEC, _VCC, _M0 = 3 << EXEC, 3 << VCC, 1 << M0
@@ -45,11 +46,14 @@ class _Rule(NamedTuple):
 
 
 def hazards_within(steps: Sequence[Step]) -> list[Hazard]:
-    return [
-        hazard
-        for index, step in enumerate(steps)
-        for hazard in _hazards(steps[max(0, index - _LONGEST_WAIT) : index], (), step)
-    ]
+    hazards: list[Hazard] = []
+    last_mfma = -_LONGEST_WAIT - 1
+    for index, step in enumerate(steps):
+        reach = _LONGEST_WAIT if index - last_mfma <= _LONGEST_WAIT else _LONGEST_OTHER_WAIT
+        hazards += _hazards(steps[max(0, index - reach) : index], (), step)
+        if step.instruction.category is Category.MFMA:
+            last_mfma = index
+    return hazards
 
 
 def hazards_across(history: History, steps: History) -> list[Hazard]:
@@ -72,12 +76,15 @@ def _wait_states(step: Step) -> int:
 
 
 def _hazards(history: Sequence[Step], between: Sequence[Step], later: Step) -> Iterator[Hazard]:
+    if later.instruction.category in (Category.SCALAR, Category.BARRIER):
+        return
     elapsed = sum(map(_wait_states, between))
     following, stalled = (between[0] if between else later).instruction, False
     for earlier in reversed(history):
         if elapsed >= _LONGEST_WAIT:
             return
-        if earlier.writes & (later.touches | _EXEC) or earlier.reads & later.writes:
+        is_near = elapsed < _LONGEST_OTHER_WAIT or earlier.instruction.category is Category.MFMA
+        if is_near and (earlier.writes & (later.touches | _EXEC) or earlier.reads & later.writes):
             for applies, needed, cause, is_amd_practice in _rules(earlier, later):
                 if applies and elapsed < needed:
                     detail = (
@@ -94,8 +101,6 @@ def _hazards(history: Sequence[Step], between: Sequence[Step], later: Step) -> I
 
 def _rules(earlier: Step, later: Step) -> Iterator[_Rule]:
     category = earlier.instruction.category
-    if later.instruction.category in (Category.SCALAR, Category.BARRIER):
-        return
     if category is Category.MFMA:
         yield from _after_mfma(earlier, later)
     elif earlier.instruction.mnemonic.startswith("v_dot"):

@@ -7,7 +7,7 @@ a constant as [1, 1]. A set of registers is an integer with one bit for each.
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -158,6 +158,7 @@ def _scalar_writer(span: slice) -> Writer:
     return write
 
 
+@lru_cache(maxsize=4096)
 def constant(operand: Operand, dtype: DType) -> Array:
     """An inline constant or 32-bit literal, as an operand of this type sees it."""
     value = operand.value
