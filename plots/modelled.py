@@ -1,16 +1,23 @@
-"""Model probe and fill on gfx942 against AMD's dense assembly, and write modelled.csv.
+"""Model the gfx942 kernels against AMD's dense assembly.
 
-One head of 16384 tokens at d = 128 in bf16. Prediction is run whole, once, since the density hardly
-changes it. Attention is run for one row of blocks, which stands for all 128. `speed.py` draws the
-result.
+usage: python plots/modelled.py [speedups | calls]
+
+`speedups` writes modelled.csv, which `speed.py` draws: probe and fill for one head of 16384 tokens
+at d = 128 in bf16. Prediction is run whole, once, since the density hardly changes it. Attention is
+run for one row of blocks, which stands for all 128.
+
+`calls` writes modelled_calls.csv, with the figures of `sparge-rocm codegen report --call all`.
 """
+
+import argparse
 
 import torch
 from _models import Row, write
 from tqdm import tqdm
 
 from sparge_rocm import SpargeConfig
-from sparge_rocm.cli import _row_timing
+from sparge_rocm.cli import _call_timing, _row_timing
+from sparge_rocm.cli._calls import CALLS
 from sparge_rocm.cli._row_timing import TILE
 from sparge_rocm.codegen._attention import AttentionSpec
 
@@ -21,7 +28,7 @@ CONFIGS = [
 ]
 
 
-def main() -> None:
+def speedups() -> None:
     dense = _row_timing.time_assembly(_row_timing.Row(BLOCKS)).tile_cycles * BLOCKS**2
     operands = _row_timing.random_operands(BLOCKS * TILE, BLOCKS, 128, torch.bfloat16)
     table: list[Row] = []
@@ -42,6 +49,34 @@ def main() -> None:
                 }
             )
     write("modelled", table)
+
+
+def calls() -> None:
+    table: list[Row] = []
+    for name, call in tqdm(CALLS.items()):
+        for contender in _call_timing.contenders(name):
+            if result := _call_timing.time_call(name, contender):
+                table.append(
+                    {
+                        "call": name,
+                        "kernels": contender,
+                        "unit": call.unit,
+                        "cycles": round(result.cycles),
+                        "launches": len(result.launches),
+                        "main_mfma_busy": round(result.main.mfma_busy, 3),
+                        "findings": len(result.findings),
+                    }
+                )
+    write("modelled_calls", table)
+
+
+def main() -> None:
+    tables = {"speedups": speedups, "calls": calls}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("table", nargs="?", choices=tables, help="default: both")
+    chosen = parser.parse_args().table
+    for name in [chosen] if chosen else tables:
+        tables[name]()
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ emulator asks for, which are its findings."""
 
 def of_calls(names: Sequence[str], backend: str | None, with_loop: bool) -> str:
     """Without a back end, both, and AMD's assembly where it has such a kernel."""
-    sections = []
+    sections: list[str] = []
     for name in tqdm(names, "Modelling", unit="call", delay=10):
         results = {
             each: time_call(name, each) for each in ([backend] if backend else contenders(name))

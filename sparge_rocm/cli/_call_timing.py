@@ -63,7 +63,8 @@ def time_call(name: str, contender: str) -> CallTiming | None:
 
 def time_trial(spec: KernelSpec) -> CallTiming:
     """The instance's launches in its large trial of `doctor --check`."""
-    trial = replace(_check.trials_for([spec])[0], size="large")
+    small = next(trial for trial in _check.trials_for([spec]) if spec in trial.specs())
+    trial = replace(small, size="large")
     work = Work(lambda: trial.run(torch.device("cpu")), units=1)
     return _time(lambda _: work, Controls(), kernel=spec.name)
 

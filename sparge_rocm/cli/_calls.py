@@ -162,7 +162,7 @@ CALLS: dict[str, Call] = {
         for heads in (128, 16, 8)
     },
     "mla_decode": Call(
-        f"one query, 16 heads, {_LIST_TEXT}",
+        f"one query, 16 heads, {_LIST_TEXT}, split by CK for 304 units and by Triton in two",
         _LISTED_KEYS,
         _forward(partial(_mla, 16, 1)),
         alone=True,

@@ -13,7 +13,7 @@ from sparge_rocm.cli._calls import CALLS
 from sparge_rocm.cli._row_timing import Row
 from sparge_rocm.cli._table import table
 from sparge_rocm.cli._tile_cost import TileCost
-from sparge_rocm.codegen import _build
+from sparge_rocm.codegen import _build, _prediction
 from sparge_rocm.codegen._attention import AttentionSpec, StockDenseSpec
 from sparge_rocm.codegen._code_object import CodeObject
 from sparge_rocm.codegen._spec import KernelSpec
@@ -70,6 +70,8 @@ def run(args: argparse.Namespace) -> int:
     print(table([_RESOURCE_TITLES + _COST_TITLES, *rows]))
     print(_LEGEND, end="\n\n")
     print(_cycle_report.beside_others(specs, row_of_blocks))
+    if others := _in_trials(chosen):
+        print(f"\n{_call_report.of_instances(others, with_loop=False)}")
     return 0
 
 
@@ -84,18 +86,30 @@ def _calls(args: argparse.Namespace, row: Row) -> str:
 
 
 def _cycles(args: argparse.Namespace, chosen: list[KernelSpec], row: Row) -> str:
-    """Over a row of blocks. Filters that leave no instance for that get each one's own trial."""
     attention = [spec for spec in chosen if isinstance(spec, AttentionSpec)]
-    if not attention and (args.backend == "triton" or row != Row()):
-        raise ValueError(
-            "the filters select no attention instance, and only those take --backend triton or "
-            "the shape of a row; use --call"
-        )
+    others = _in_trials(chosen)
+    if args.backend == "triton" or row != Row():
+        if not attention:
+            raise ValueError(
+                "the filters select no attention instance, and only those take --backend triton "
+                "or the shape of a row; use --call"
+            )
+        others = []
     if args.backend != "triton":
-        _build.build_all(attention or chosen, jobs=args.jobs)
+        _build.build_all([*attention, *others], jobs=args.jobs)
+    parts = []
     if attention:
-        return _cycle_report.alone(attention, row, args.backend or "ck", args.loop)
-    return _call_report.of_instances(chosen, args.loop)
+        parts.append(_cycle_report.alone(attention, row, args.backend or "ck", args.loop))
+    if others:
+        parts.append(_call_report.of_instances(others, args.loop))
+    return "\n\n".join(parts)
+
+
+def _in_trials(chosen: list[KernelSpec]) -> list[KernelSpec]:
+    """Those that run over no row of blocks. Prediction's count only if nothing else is chosen."""
+    pre_passes = set(_prediction.instances())
+    main = [spec for spec in chosen if spec not in pre_passes] or chosen
+    return [spec for spec in main if not isinstance(spec, AttentionSpec)]
 
 
 def _resources(spec: KernelSpec, code_object: bytes) -> list[str]:

@@ -4,7 +4,7 @@ Each family of kernels has a module here: a `Trial` class, and the function that
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import Field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
@@ -20,7 +20,7 @@ class Outcome(NamedTuple):
     fault: str | None
 
 
-class Trial(Protocol):
+class Trial(Hashable, Protocol):
     """A frozen dataclass of the choices that decide which instances run, and which of their paths.
 
     A device keeps one verdict for equal trials, so no field is a size of the caller's.
