@@ -5,11 +5,15 @@
 The model learns to predict the bytes of Python's own documentation. Each token attends to the
 first block and to a window of the tokens before it. Both twins start from the same weights and see
 the same batches, so their losses differ by rounding alone.
+
+Without an AMD GPU, `--emulate --steps 2` runs its kernels in the emulator.
 """
 
 import argparse
+import contextlib
 import copy
 import functools
+from collections import Counter
 from collections.abc import Callable
 from pydoc_data.topics import topics
 
@@ -18,6 +22,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
 import sparge_rocm
+from sparge_rocm.emulator import emulate
 
 Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -59,10 +64,10 @@ class Model(nn.Module):
         return nn.functional.cross_entropy(self.head(x).flatten(0, 1), text[:, 1:].flatten())
 
 
-def train(model: Model, attention: Attention, batches: torch.Tensor) -> list[float]:
+def train(model: Model, attention: Attention, batches: torch.Tensor, bf16: bool) -> list[float]:
     optimiser, losses = torch.optim.AdamW(model.parameters(), lr=3e-3), []
     for text in batches:
-        with torch.autocast(text.device.type, torch.bfloat16, enabled=text.is_cuda):
+        with torch.autocast(text.device.type, torch.bfloat16, enabled=bf16):
             loss = model(text, attention)
         optimiser.zero_grad()
         loss.backward()
@@ -75,8 +80,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--tokens", type=int, default=512)
+    parser.add_argument("--emulate", action="store_true", help="on an emulated MI300X")
     args = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = "cuda" if torch.cuda.is_available() and not args.emulate else "cpu"
     torch.manual_seed(0)
     corpus = torch.tensor(list("".join(topics.values()).encode()))
     starts = torch.randint(len(corpus) - args.tokens, (args.steps, BATCH, 1))
@@ -89,11 +95,17 @@ def main() -> None:
         nn.functional.scaled_dot_product_attention, attn_mask=create_mask(visible, *shape)
     )
     model = Model(args.tokens).to(device)
-    losses = [train(copy.deepcopy(model), attention, batches) for attention in (sparse, dense)]
+    bf16 = device == "cuda" or args.emulate
+    with emulate("gfx942") if args.emulate else contextlib.nullcontext() as gpu:
+        losses = [train(copy.deepcopy(model), each, batches, bf16) for each in (sparse, dense)]
 
     print(f"The pattern keeps {pattern.density:.0%} of the blocks.\nstep  sparse   dense")
     for step in sorted({*range(0, args.steps, 10), args.steps - 1}):
         print(f"{step:4} {losses[0][step]:7.4f} {losses[1][step]:7.4f}")
+    if gpu is not None:
+        print(f"The emulator found {len(gpu.findings)} faults in these launches:")
+        for kernel, count in Counter(launch.kernel for launch in gpu.launches).items():
+            print(f"{count:4} {kernel}")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "host/backward_binding.hpp"
 #include "host/gather_binding.hpp"
 #include "host/plan.hpp"
 
@@ -125,4 +126,5 @@ PYBIND11_MODULE(_C, module) {
     bind_arguments(module);
     bind_plan(module);
     bind_gather(module);
+    bind_backward(module);
 }

@@ -120,3 +120,40 @@ class GatherPlan:
     ) -> None: ...
     def launch(self, *call: int | Sequence[int]) -> None:
         """Queue its kernels. hip_csrc/host/gather.hpp lists the arguments."""
+
+class BackwardProblem:
+    def __init__(
+        self,
+        *,
+        batch: int,
+        heads_q: int,
+        heads_k: int,
+        seq_q: int,
+        seq_k: int,
+        head_dim: int,
+        block_m: int,
+        block_n: int,
+        splits: int,
+        min_offset: int,
+        max_offset: int,
+        lut_batch: int,
+        lut_heads: int,
+        least_keys: int,
+        xcds: int,
+        scale: float,
+        softcap: float,
+    ) -> None: ...
+
+class BackwardLauncher:
+    def __init__(
+        self,
+        problem: BackwardProblem,
+        row_terms: Kernel,
+        round_sums: Kernel,
+        keys: Kernel,
+        queries: Kernel,
+        merge_lists: Kernel | None = None,
+        fused: Kernel | None = None,
+    ) -> None: ...
+    def launch(self, *call: object) -> None:
+        """Queue every kernel. hip_csrc/host/backward.hpp lists the arguments."""

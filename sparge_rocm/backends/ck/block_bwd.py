@@ -1,0 +1,64 @@
+"""The backward pass over a problem's LUTs: what the CK kernels can serve."""
+
+from collections.abc import Iterator
+
+from sparge_rocm._core.problem import BlockProblem
+from sparge_rocm.backends.ck import limits, self_check
+from sparge_rocm.backends.ck.backward_launch import BackwardLaunches
+from sparge_rocm.backends.ck.device import device_of
+from sparge_rocm.backends.ck.trials.block_bwd import BackwardTrial
+from sparge_rocm.backends.kernel import Plan
+from sparge_rocm.codegen._prediction import HEAD_DIMS
+
+_TILES_EACH = 4  # of 128 keys; with fewer for each compute unit, the longest list decides the time
+
+# At d = 128, adding to a query's dQ takes 184 modelled cycles however many keys share it, and seven
+# products take one for each key. Five draw less power, so they run unless they are 10% behind.
+_LEAST_KEYS = 168
+
+
+def unsupported(problem: BlockProblem) -> str | None:
+    if reason := next(_limits_exceeded(problem), None):
+        return reason
+    if problem.options.backend != "auto":
+        return None
+    return self_check.fault(BackwardTrial.like(problem, _may_fuse(problem)), problem.q.device)
+
+
+def plan(problem: BlockProblem) -> Plan:
+    launches = BackwardLaunches(
+        problem, _head_splits(problem), _LEAST_KEYS if _may_fuse(problem) else None
+    )
+    return Plan(launches.workspace_bytes, launches.run)
+
+
+def _may_fuse(problem: BlockProblem) -> bool:
+    lut = problem.kv_to_q
+    assert lut is not None
+    is_possible = not problem.options.deterministic and lut.indices.numel() < 2**31
+    return is_possible and problem.seq_k > problem.options.block_n
+
+
+def _head_splits(problem: BlockProblem) -> int:
+    device, group = device_of(problem.q.device), problem.heads_q // problem.heads_k
+    assert device is not None
+    keys = problem.batch * problem.heads_k * problem.seq_k
+    wanted = _TILES_EACH * 128 * device.chip.compute_units
+    return next((n for n in range(1, group) if group % n == 0 and n * keys >= wanted), group)
+
+
+def _limits_exceeded(problem: BlockProblem) -> Iterator[str]:
+    q, k, v, grads = *problem[:3], problem.grads
+    assert v is not None and grads is not None
+    yield from limits.of_query(q)
+    if problem.head_dim not in HEAD_DIMS:
+        yield f"q has head size {problem.head_dim}; use {' or '.join(map(str, HEAD_DIMS))}"
+    if v.shape[3] != problem.head_dim:
+        yield f"v has head size {v.shape[3]}; it must equal q's, {problem.head_dim}"
+    yield from limits.of_scale(problem.options.scale)
+    out, d_out = map(problem.heads_first, (grads.out, grads.d_out))
+    for name, x in (("q", q), ("k", k), ("v", v), ("out", out), ("out.grad", d_out)):
+        # No kernel has more than four threads for each token of a query head.
+        yield from limits.of_layout(
+            name, x, 4 * problem.batch * problem.heads_q * (x.shape[2] + 64)
+        )
