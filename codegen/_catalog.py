@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from . import _attention, _gather, _prediction
+from . import _attention, _backward, _gather, _prediction
 from ._spec import KernelSpec
 
 
@@ -13,6 +13,7 @@ def instances() -> list[KernelSpec]:
         *_prediction.instances(),
         *_attention.instances(),
         *_attention.lut_instances(),
+        *_backward.instances(),
         *_gather.instances(),
     ]
 

@@ -38,6 +38,7 @@ KERNELS: dict[str, tuple[Row, ...]] = {
         Row("torch.block_fwd"),
     ),
     "block_bwd": (
+        Row("ck.block_bwd"),
         Row("triton.sm90.block_bwd", has_gluon_hopper),
         Row("triton.block.bwd"),
         Row("torch.block_bwd"),

@@ -22,6 +22,7 @@ from sparge_rocm.codegen._spec import KernelSpec
 # The modules of `backends.ck.trials`.
 FAMILIES = [
     "block_fwd",
+    "block_bwd",
     "lut_fwd",
     "gather_fwd",
 ]
