@@ -16,6 +16,7 @@ from sparge_rocm.cli._row_timing import TILE
 
 _LISTED, _CACHED = 2048, 4096  # keys of a list, and of the cache that it is drawn from
 _QUERIES = 4  # that each have such a list
+_DENSE_BLOCKS = 24  # a whole number of the workgroups of AMD's backward kernel
 
 
 class Work(NamedTuple):
@@ -115,11 +116,10 @@ def _sparse_load() -> _Forward:
 
 def _amd_backward(atomic_bits: int, gpu: SimulatedDevice) -> Work:
     """Its main kernel alone. lse and delta are made up, since no cycle depends on them."""
-    blocks = 24  # whole workgroups, each of which meets about as many tiles as one of ours
-    q, k, v, d_out = _noise(*[(1, 1, blocks * TILE, _amd_assembly.HEAD_DIM)] * 4)
+    q, k, v, d_out = _noise(*[(1, 1, _DENSE_BLOCKS * TILE, _amd_assembly.HEAD_DIM)] * 4)
     lse, delta = torch.full(q.shape[:3], 8.5), torch.zeros(q.shape[:3])
     run = partial(_amd_assembly.amd_backward, gpu, atomic_bits, (q, k, v), d_out, lse, delta)
-    return Work(run, blocks**2)
+    return Work(run, _DENSE_BLOCKS**2)
 
 
 def _amd_mla(heads: int, gpu: SimulatedDevice) -> Work:
@@ -138,6 +138,12 @@ _BACKWARD_PEERS = {f"assembly_atomic{bits}": partial(_amd_backward, bits) for bi
 
 CALLS: dict[str, Call] = {
     "backward": Call(f"d=128, {_SPARSE_TEXT}", _KEPT_TILE, _backward(_SPARSE), _BACKWARD_PEERS),
+    "backward_dense": Call(
+        f"d=128, {_DENSE_BLOCKS * TILE} tokens, with every block kept",
+        _KEPT_TILE,
+        _backward(partial(_blocks, *[_DENSE_BLOCKS] * 3)),
+        _BACKWARD_PEERS,
+    ),
     "backward_deterministic": Call(
         f"d=128, {_SPARSE_TEXT}", _KEPT_TILE, _backward(_SPARSE), deterministic=True
     ),

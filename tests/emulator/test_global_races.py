@@ -7,7 +7,7 @@ import pytest
 import torch
 from snippets import descriptor, run
 
-from sparge_rocm import index_attn
+from sparge_rocm import attn, index_attn
 from sparge_rocm.backends.triton.launch import Recorder
 from sparge_rocm.emulator import _device, emulate
 from sparge_rocm.emulator._device import Controls, emulate_with
@@ -110,11 +110,19 @@ def listed_keys(queries, keys):
     return *operands, torch.arange(0, 4 * keys, 4).expand(queries, 1, keys).contiguous()
 
 
-def test_gradients_that_are_stored_in_place_of_added_race():
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda *operands: index_attn(*operands, backend="triton"),
+        lambda *x: attn(*(each.transpose(0, 1)[None] for each in x[:3]), topk=1.0, backend="ck"),
+    ],
+    ids=["dK and dV of a gather", "dQ over blocks"],
+)
+def test_gradients_that_are_stored_in_place_of_added_race(attend):
     def kinds(edit):
-        q, k, v, indices = listed_keys(2, 64)
+        q, k, v, indices = listed_keys(2, 128)
         with emulate_with(Controls(edit=edit)) as gpu:
-            index_attn(q, k.requires_grad_(), v, indices, backend="triton").sum().backward()
+            attend(q.requires_grad_(), k.requires_grad_(), v, indices).sum().backward()
         return {finding.kind for finding in gpu.findings}
 
     assert kinds(None) == set()
