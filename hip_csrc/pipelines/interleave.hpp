@@ -46,6 +46,9 @@ CK_TILE_DEVICE void settle(T value) {
 // A condition that is the same in all lanes, as one comparison here. Were it evaluated earlier, it
 // would be kept as a mask of lanes, and be turned back with vector instructions.
 CK_TILE_DEVICE bool is_set(int32_t flag) {
+    if (__builtin_constant_p(flag)) {
+        return flag != 0;
+    }
     flag = __builtin_amdgcn_readfirstlane(flag);
     asm volatile("" : "+s"(flag));
     return flag != 0;
