@@ -8,11 +8,16 @@
 
 namespace sparge::attention {
 
-// Cuts the tiles of one head into stages of up to 2 KiB a wave, taking the panels key by key.
+// Where one of a thread's loads lies, from its stage's first row and byte.
+struct StagePlace {
+    uint32_t row;
+    uint32_t byte;
+};
+
+// Cuts a tile into stages of up to 2 KiB a wave, taking the panels key by key.
 // Where a stage has less, some waves repeat the work of others.
 template <class C, class T, bool RowsAreKeys, int MinStages = 1>
-class TileLoader {
-public:
+struct TileStages {
     using Element = T;
     using Tiles = std::conditional_t<RowsAreKeys, Blocks<T, C::kBlockN, C::kHeadDim>,
                                      Blocks<T, C::kHeadDim, C::kBlockN>>;
@@ -26,34 +31,23 @@ public:
     static constexpr int kStageSteps = kStagePanels * PanelGemm<T, typename C::Shape>::kSteps;
     static constexpr int kLdsBytes = Layout::strip(kStagePanels * Layout::template kStrips<T>);
 
-    // Before the stage's first request. Stage 0 must come first.
-    CK_TILE_DEVICE void seek(int block, int stage) {
-        if (stage == 0) {
-            source_ = tile_ = tiles_[block];
-            return;
-        }
-        const int key = stage * kStagePanels / C::kChannelPanels * kPanel;
-        const int channel = stage * kStagePanels % C::kChannelPanels * kPanel;
-        source_ = RowsAreKeys ? tile_.from(key, channel * sizeof(T))
-                              : tile_.from(channel, key * sizeof(T));
-    }
-
-protected:
     // A stage's extent, in panels.
     static constexpr int kChannelSpan = ck::min(kStagePanels, C::kChannelPanels);
     static constexpr int kKeySpan = kStagePanels / kChannelSpan;
 
-    CK_TILE_DEVICE explicit TileLoader(const Tiles& tiles) : tiles_(tiles) {}
-
-    Tiles tiles_;
-    Rows tile_;
-    Rows source_;
+    // Within its tile.
+    static constexpr StagePlace start_of(uint32_t stage) {
+        constexpr uint32_t kBytes = sizeof(T);
+        const uint32_t key = stage * kStagePanels / C::kChannelPanels * kPanel;
+        const uint32_t channel = stage * kStagePanels % C::kChannelPanels * kPanel;
+        return RowsAreKeys ? StagePlace{key, channel * kBytes} : StagePlace{channel, key * kBytes};
+    }
 };
 
 // Copies rows as they are. Neighbouring lanes take neighbouring pieces of 16 bytes.
 template <class C, class T, bool RowsAreKeys, int MinStages = 1>
-class CopyingLoader : public TileLoader<C, T, RowsAreKeys, MinStages> {
-    using Base = TileLoader<C, T, RowsAreKeys, MinStages>;
+class CopyLanding : public TileStages<C, T, RowsAreKeys, MinStages> {
+    using Base = TileStages<C, T, RowsAreKeys, MinStages>;
     using Layout = typename Base::Layout;
 
     static constexpr uint32_t kStrips = Layout::template kStrips<T>;
@@ -64,23 +58,19 @@ class CopyingLoader : public TileLoader<C, T, RowsAreKeys, MinStages> {
 
 public:
     static constexpr int kParts = kPieces / kThreads;
+    static constexpr int kWords = 4; // of a load
 
     struct Held {
-        Words<4> parts[kParts];
+        Words<kWords> parts[kParts];
     };
 
-    CK_TILE_DEVICE CopyingLoader(const typename Base::Tiles& tiles, uint32_t thread)
-        : Base(tiles), destination_(destination(thread % kThreads)) {
-#pragma unroll
-        for (int part = 0; part < kParts; ++part) {
-            const uint32_t piece = part * kThreads + thread % kThreads, row = piece / kRowPieces;
-            const int source_row = row / kPanel * kPanel + C::Shape::column_in_row(row % kPanel);
-            offsets_[part] = source_row * tiles.pitch() + piece % kRowPieces * Layout::kPiece;
-        }
-    }
+    CK_TILE_DEVICE explicit CopyLanding(uint32_t thread)
+        : destination_(destination(thread % kThreads)) {}
 
-    CK_TILE_DEVICE void request(Held& held, int part) const {
-        held.parts[part] = this->source_.template load<4>(offsets_[part]);
+    static CK_TILE_DEVICE StagePlace source(uint32_t thread, int part) {
+        const uint32_t piece = part * kThreads + thread % kThreads, row = piece / kRowPieces;
+        return {row / kPanel * kPanel + C::Shape::column_in_row(row % kPanel),
+                piece % kRowPieces * Layout::kPiece};
     }
 
     CK_TILE_DEVICE void land(Held& held, int part, int /*stage*/, RealKeys, LdsByte* slot) const {
@@ -97,42 +87,35 @@ private:
     }
 
     int destination_;
-    int offsets_[kParts];
 };
 
 // Transposes 16-bit V, since the MFMA wants a channel's keys side by side. Each wave moves one
 // panel of a stage, and each lane 4 keys x 4 channels of it.
 template <class C>
-class TransposingLoader : public TileLoader<C, typename C::Element, true> {
+class TransposeLanding : public TileStages<C, typename C::Element, true> {
     using T = typename C::Element;
-    using Base = TileLoader<C, T, true>;
+    using Base = TileStages<C, T, true>;
 
 public:
     static constexpr int kParts = 4; // a key to each request, and a channel to each landing
+    static constexpr int kWords = 2;
 
     struct Held {
-        Words<2> keys[kParts];
+        Words<kWords> parts[kParts];
     };
 
-    CK_TILE_DEVICE TransposingLoader(const typename Base::Tiles& tiles, uint32_t thread)
-        : Base(tiles) {
-        // 16 neighbouring lanes take 8 groups of keys in 2 runs, whose rows are on different banks.
-        constexpr uint32_t kRun = C::Shape::kRun;
-        const uint32_t panel = own_panel(thread), key = first_key(thread);
-        const uint32_t rest = thread % kWaveSize / 16 * 4;
-        const uint32_t channel = thread % 2 * kRun + rest % kRun + rest / kRun * 2 * kRun;
+    CK_TILE_DEVICE explicit TransposeLanding(uint32_t thread) {
+        const uint32_t row = C::Shape::row_of_column(first_channel(thread));
+        const uint32_t key = first_key(thread);
         destination_ =
-            Base::Layout::template offset<T>(panel, C::Shape::row_of_column(channel), key / 8) +
-            key % 8 * sizeof(T);
-#pragma unroll
-        for (int part = 0; part < kParts; ++part) {
-            offsets_[part] = (panel / Base::kChannelSpan * kPanel + key + part) * tiles.pitch() +
-                             (panel % Base::kChannelSpan * kPanel + channel) * sizeof(T);
-        }
+            Base::Layout::template offset<T>(own_panel(thread), row, key / 8) + key % 8 * sizeof(T);
     }
 
-    CK_TILE_DEVICE void request(Held& held, int part) const {
-        held.keys[part] = this->source_.template load<2>(offsets_[part]);
+    static CK_TILE_DEVICE StagePlace source(uint32_t thread, int part) {
+        const uint32_t panel = own_panel(thread);
+        const uint32_t channel = panel % Base::kChannelSpan * kPanel + first_channel(thread);
+        return {panel / Base::kChannelSpan * kPanel + first_key(thread) + part,
+                channel * uint32_t{sizeof(T)}};
     }
 
     CK_TILE_DEVICE void land(Held& held, int part, int stage, RealKeys real, LdsByte* slot) const {
@@ -140,7 +123,7 @@ public:
             clear_padding(held, stage, real);
         }
         const auto two_keys = [&](int key) {
-            return zip_halves(held.keys[key][part / 2], held.keys[key + 1][part / 2], part % 2);
+            return zip_halves(held.parts[key][part / 2], held.parts[key + 1][part / 2], part % 2);
         };
         lds_words<2>(slot + destination_ + part * Base::Layout::kPiece) = {two_keys(0),
                                                                            two_keys(2)};
@@ -150,7 +133,14 @@ private:
     static CK_TILE_DEVICE uint32_t own_panel(uint32_t thread) {
         return thread / kWaveSize % Base::kStagePanels;
     }
+
+    // 16 neighbouring lanes take 8 groups of keys in 2 runs, whose rows are on different banks.
     static CK_TILE_DEVICE uint32_t first_key(uint32_t thread) { return thread / 2 % 8 * 4; }
+    static CK_TILE_DEVICE uint32_t first_channel(uint32_t thread) {
+        constexpr uint32_t kRun = C::Shape::kRun;
+        const uint32_t rest = thread % kWaveSize / 16 * 4;
+        return thread % 2 * kRun + rest % kRun + rest / kRun * 2 * kRun;
+    }
 
     // A padded key has weight 0, but its value may be NaN.
     static CK_TILE_DEVICE void clear_padding(Held& held, int stage, RealKeys real) {
@@ -159,13 +149,52 @@ private:
         const uint32_t own = real.of_panel(panel / C::kChannelPanels) >> first_key(thread);
 #pragma unroll
         for (int key = 0; key < kParts; ++key) {
-            held.keys[key] &= __builtin_amdgcn_sbfe(own, key, 1);
+            held.parts[key] &= __builtin_amdgcn_sbfe(own, key, 1);
         }
     }
 
     int destination_;
-    int offsets_[kParts];
 };
+
+// Loads the tiles of one head, whose rows follow each other. `Landing` is one of the two above.
+template <class Landing>
+class TileLoader : public Landing {
+public:
+    CK_TILE_DEVICE TileLoader(const typename Landing::Tiles& tiles, uint32_t thread)
+        : Landing(thread), tiles_(tiles) {
+#pragma unroll
+        for (int part = 0; part < Landing::kParts; ++part) {
+            const StagePlace place = Landing::source(thread, part);
+            offsets_[part] = int(place.row) * tiles.pitch() + place.byte;
+        }
+    }
+
+    // Before the stage's first request. Stage 0 must come first.
+    CK_TILE_DEVICE void seek(int block, int stage) {
+        if (stage == 0) {
+            source_ = tile_ = tiles_[block];
+            return;
+        }
+        const StagePlace start = Landing::start_of(stage);
+        source_ = tile_.from(start.row, start.byte);
+    }
+
+    CK_TILE_DEVICE void request(typename Landing::Held& held, int part) const {
+        held.parts[part] = source_.template load<Landing::kWords>(offsets_[part]);
+    }
+
+private:
+    typename Landing::Tiles tiles_;
+    Rows tile_;
+    Rows source_;
+    int offsets_[Landing::kParts];
+};
+
+template <class C, class T, bool RowsAreKeys, int MinStages = 1>
+using CopyingLoader = TileLoader<CopyLanding<C, T, RowsAreKeys, MinStages>>;
+
+template <class C>
+using TransposingLoader = TileLoader<TransposeLanding<C>>;
 
 // Takes V's place in a kernel that only scores.
 struct NoLoader {

@@ -16,9 +16,9 @@ struct TileCursor {
 // Fragments are read from LDS four steps ahead, so a stage's barrier comes while its last steps
 // still have their operands. The stages past a tile's last are the first of the next tile, wherever
 // that lies, so a jump adds no wait. Every wave must go through every step, in order.
-template <class C, class Values = ValueLoader<C>>
+template <class C, class Values = ValueLoader<C>,
+          class Keys = CopyingLoader<C, typename C::QkElement, true, Values::kStages ? 1 : 2>>
 class KvPipeline {
-    using Keys = CopyingLoader<C, typename C::QkElement, true, Values::kStages ? 1 : 2>;
     using Layout = LdsStage<typename C::Shape>;
 
     static constexpr int kStages = Keys::kStages + Values::kStages;
@@ -39,10 +39,13 @@ public:
                               int batch, int kv_head, int block, uint32_t thread = threadIdx.x)
         : keys_({k, batch, kv_head, length}, thread),
           values_(value_tiles(v, length, batch, kv_head), thread) {
-        ck::static_for<0, kInFlight + 1, 1>{}([&](auto stage) {
-            ck::static_for<0, parts_of(stage), 1>{}(
-                [&](auto part) { request<stage, part>({block, -1}); });
-        });
+        request_first_stages(block);
+    }
+
+    // The same with other loaders.
+    CK_TILE_DEVICE KvPipeline(const Keys& keys, const Values& values, int block)
+        : keys_(keys), values_(values) {
+        request_first_stages(block);
     }
 
     // Before the first step.
@@ -112,6 +115,13 @@ private:
             return is_key(stage) ? Keys::kParts : Values::kParts;
         }
         return Keys::kParts;
+    }
+
+    CK_TILE_DEVICE void request_first_stages(int block) {
+        ck::static_for<0, kInFlight + 1, 1>{}([&](auto stage) {
+            ck::static_for<0, parts_of(stage), 1>{}(
+                [&](auto part) { request<stage, part>({block, -1}); });
+        });
     }
 
     template <class Gemm, int Step, class Own, class Between>
