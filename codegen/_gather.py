@@ -8,28 +8,32 @@ from typing import ClassVar, NamedTuple
 from ._attention import PIPELINE_FLAGS
 from ._spec import KernelSpec, labelled
 
+TALL = 128
+"""With so many rows the waves divide those, as in the block kernel, and not the channels."""
+
+DTYPES = ("fp16", "bf16")
+_WAVE_ROWS = 32
+
 
 class Channels(NamedTuple):
-    """The most channels that an instance takes, which its waves divide."""
+    """The most channels that an instance takes, and the rows that it exists with."""
 
     dim: int
     pe_dim: int
     value_dim: int
-    waves: int
+    rows: tuple[int, ...]
+    slices: int = 1  # waves that divide them
     latent: bool = False  # v is k's first channels, and has exactly `value_dim`
 
 
 CHANNELS = {
-    64: Channels(64, 0, 64, 1),
-    128: Channels(128, 0, 128, 1),
-    192: Channels(128, 64, 128, 2),
-    256: Channels(256, 0, 256, 2),
-    576: Channels(512, 64, 512, 4, latent=True),
+    64: Channels(64, 0, 64, rows=(16, 32)),
+    128: Channels(128, 0, 128, rows=(16, 32, TALL)),
+    192: Channels(128, 64, 128, rows=(32,)),
+    256: Channels(256, 0, 256, rows=(16, 32), slices=2),
+    576: Channels(512, 64, 512, rows=(16, 32), slices=4, latent=True),
 }
-"""By the channels of a score, cheapest first."""
-
-DTYPES = ("fp16", "bf16")
-ROWS = (16, 32)
+"""By the channels of a score, cheapest first. Other rows would gain under a tenth in the model."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,16 @@ class GatherSpec(KernelSpec):
     rows: int = labelled("r", 32)  # (query, head) pairs of a workgroup
 
     def __post_init__(self) -> None:
-        for name, choices in (("dtype", DTYPES), ("head_dim", tuple(CHANNELS)), ("rows", ROWS)):
+        rows = self.channels.rows if self.head_dim in CHANNELS else ()
+        for name, choices in (("dtype", DTYPES), ("head_dim", tuple(CHANNELS)), ("rows", rows)):
             if (value := getattr(self, name)) not in choices:
-                raise ValueError(f"No gather kernel has {name}={value!r}: use one of {choices}")
+                raise ValueError(
+                    f"No such gather kernel has {name}={value!r}: use one of {choices}"
+                )
+
+    @property
+    def waves(self) -> int:
+        return TALL // _WAVE_ROWS if self.rows == TALL else self.channels.slices
 
     @property
     def channels(self) -> Channels:
@@ -59,7 +70,11 @@ class GatherSpec(KernelSpec):
 
     @property
     def kernel_type(self) -> str:
-        dim, pe_dim, value_dim, waves, latent = self.channels
+        space = "sparge::attention"
+        if self.rows == TALL:
+            config = f"TallConfig<ck_tile::{self.dtype}_t, /*HeadDim=*/{self.head_dim}>"
+            return f"{space}::GatherKernel<{space}::{config}>"
+        dim, pe_dim, value_dim, _, waves, latent = self.channels
         choices = (
             f"ck_tile::{self.dtype}_t",
             f"/*Rows=*/{self.rows}",
@@ -69,9 +84,8 @@ class GatherSpec(KernelSpec):
             f"/*ValueDim=*/{value_dim // waves}",
             f"/*Latent=*/{str(latent).lower()}",
         )
-        space = "sparge::attention"
         return (
-            f"{space}::GatherKernel<{space}::GatherConfig<\n    " + ",\n    ".join(choices) + ">>"
+            f"{space}::GatherKernel<{space}::SlicedConfig<\n    " + ",\n    ".join(choices) + ">>"
         )
 
 
@@ -88,5 +102,6 @@ class CombineSpec(KernelSpec):
 
 
 def instances() -> Iterator[KernelSpec]:
-    yield from itertools.starmap(GatherSpec, itertools.product(DTYPES, CHANNELS, ROWS))
+    for dtype, head_dim in itertools.product(DTYPES, CHANNELS):
+        yield from (GatherSpec(dtype, head_dim, rows) for rows in CHANNELS[head_dim].rows)
     yield from map(CombineSpec, DTYPES)

@@ -2,22 +2,45 @@
 #pragma once
 
 #include "gather_args.hpp"
-#include "pipelines/wave_shape.hpp"
+#include "pipelines/config.hpp"
 
 namespace sparge::attention {
 
-// Every wave of a workgroup has all of its rows, and a slice of the channels: `Dim` of k, `PeDim`
-// of k_pe and `ValueDim` of v. In the latent form v is k, and has exactly the instance's channels.
+// The waves divide 128 rows, and share K and V through LDS, as in the block kernel.
+template <class Element, int HeadDim>
+struct TallConfig : Config<Element, HeadDim, /*BlockM=*/128, /*BlockN=*/64, /*MfmaSize=*/32,
+                           Traversal::vsa, /*Masked=*/false, PvSkip::none, Quant::none, false> {
+    static constexpr int kKeys = TallConfig::kBlockN; // of a tile
+    static constexpr int kWaveRows = kPanel;
+    static constexpr bool kSliced = false;
+
+    static CK_TILE_DEVICE int wave() { return ck::get_warp_id(); }
+
+    // The keys of a lane's scores come in fours. This is the first of one, in a row of a panel.
+    static CK_TILE_DEVICE int first_key(int four) {
+        return TallConfig::Shape::first_column(fresh_thread()) + 4 * four;
+    }
+};
+
+// An operand of a 16 x 16 MFMA has its row in `lane % 16`, and four of its columns in each quarter
+// of the wave. In the result, a quarter has four rows of the first operand.
+CK_TILE_DEVICE uint32_t lane_in_quarter() { return threadIdx.x % 16; }
+CK_TILE_DEVICE uint32_t quarter() { return lane_id() / 16; }
+
+// Every wave has all of the 16 or 32 rows, and a slice of the channels: `Dim` of k, `PeDim` of k_pe
+// and `ValueDim` of v. In the latent form v is k, and has exactly the instance's channels.
 template <class Element_, int Rows, int Waves, int Dim, int PeDim, int ValueDim, bool Latent>
-struct GatherConfig {
+struct SlicedConfig {
     using Element = Element_;
     using Shape = WaveShape<16, Rows>;
 
     static constexpr int kWaves = Waves;
+    static constexpr int kWaveRows = Rows;
     static constexpr int kDim = Dim;
     static constexpr int kPeDim = PeDim;
     static constexpr int kValueDim = ValueDim;
     static constexpr bool kLatent = Latent;
+    static constexpr bool kSliced = true;
 
     // A tile is one panel of scores. An MFMA takes a strip of 16 of its keys.
     static constexpr int kKeys = kPanel * kPanel / Rows;
@@ -31,11 +54,7 @@ struct GatherConfig {
     static constexpr bool kFp8 = false;
 
     static CK_TILE_DEVICE int wave() { return Waves == 1 ? 0 : ck::get_warp_id(); }
+    static CK_TILE_DEVICE int first_key(int strip) { return 16 * strip + 4 * quarter(); }
 };
-
-// An operand of a 16 x 16 MFMA has its row in `lane % 16`, and four of its columns in each quarter
-// of the wave. In the result, a quarter has four rows of the first operand.
-CK_TILE_DEVICE uint32_t lane_in_quarter() { return threadIdx.x % 16; }
-CK_TILE_DEVICE uint32_t quarter() { return lane_id() / 16; }
 
 } // namespace sparge::attention

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/gather/config.hpp"
-#include "pipelines/rows.hpp"
+#include "pipelines/element_mask.hpp"
 
 namespace sparge::attention {
 
@@ -55,6 +55,11 @@ struct GatherJob {
         const uint32_t row = top + ck::min(number, rows - 1), group = args.group;
         return {first_query + int(row / group), kv_head * args.group + int(row % group),
                 number < rows};
+    }
+
+    // Of so many rows from `first` on.
+    CK_TILE_DEVICE Span queries(const GatherArgs& args, int first, int count) const {
+        return {scalar(row(args, first).query), scalar(row(args, first + count - 1).query + 1)};
     }
 
 private:

@@ -11,19 +11,21 @@ from sparge_rocm._core.workspace import Buffer, carve, spans_of, total_bytes
 from sparge_rocm.backends.ck.device import Device, device_of
 from sparge_rocm.backends.ck.limits import DTYPE_NAMES
 from sparge_rocm.codegen._code_object import WAVE_SIZE
-from sparge_rocm.codegen._gather import CHANNELS, ROWS, Channels, CombineSpec, GatherSpec
+from sparge_rocm.codegen._gather import CHANNELS, TALL, Channels, CombineSpec, GatherSpec
 from sparge_rocm.codegen._spec import KernelSpec
 
+_TILE_COSTS = {16: 0.75, 32: 1.0, TALL: 3.5}  # modelled cycles for a tile of so many rows
 _WAVES_PER_UNIT = 8
 _LEAST_SPLIT = 256  # keys; in a shorter split, starting and storing take a third of the cycles
 
 
 def spec_of(problem: GatherProblem) -> GatherSpec | None:
     """The cheapest instance that has room for the problem's channels."""
-    rows = ROWS[problem.key_index.group_size * problem.group > ROWS[0]]
+    rows = problem.key_index.group_size * problem.group
     for head_dim, channels in CHANNELS.items():
         if _fits(problem, channels):
-            return GatherSpec(DTYPE_NAMES[problem.q.dtype], head_dim, rows)
+            size = min(channels.rows, key=lambda size: cdiv(rows, size) * _TILE_COSTS[size])
+            return GatherSpec(DTYPE_NAMES[problem.q.dtype], head_dim, size)
     return None
 
 
@@ -52,7 +54,7 @@ class GatherLaunches:
         self.spec = spec
         self._tile_rows = _tile_rows(problem, spec.rows)
         self._tiles = cdiv(problem.key_index.group_size * problem.group, self._tile_rows)
-        waves = batch * groups * heads_k * self._tiles * spec.channels.waves
+        waves = batch * groups * heads_k * self._tiles * spec.waves
         self.splits = problem.options.tile.num_splits or _splits(problem, device, waves)
         self.threads = waves * self.splits * WAVE_SIZE
 
@@ -124,7 +126,7 @@ class GatherLaunches:
         args.xcds = device.chip.xcds
         attend, combine, *_ = *device.kernels(self.specs), None
         assert attend is not None
-        return device, _C.GatherPlan(args, attend, self.spec.channels.waves * WAVE_SIZE, combine)
+        return device, _C.GatherPlan(args, attend, self.spec.waves * WAVE_SIZE, combine)
 
 
 def _tile_rows(problem: GatherProblem, most: int) -> int:

@@ -92,7 +92,7 @@ class GatherTrial:
     def _tensors(self, generator: torch.Generator, queries: int) -> tuple[torch.Tensor, ...]:
         """With their positional channels. A group's rows end inside a tile."""
         channels, copies = self.spec.channels, 2 if self.size == "large" else 1
-        rows = {16: 12, 32: 40}[self.spec.rows]
+        rows = {16: 12, 32: 52, 128: 116}[self.spec.rows]
         group = rows if self.masks == "none" else rows // _GROUP_SIZE
 
         def noise(heads: int, tokens: int, dim: int) -> torch.Tensor:

@@ -10,65 +10,96 @@
 
 namespace sparge::attention {
 
-// A lane's channels of one query or key. The quarters take turns, 16 bytes at a time.
-template <class C>
-struct ScoreChannels {
-    static constexpr int kPieces = C::kDim / 32;
-    static constexpr int kPeWords = ck::max(C::kPeDim / 8, 2);
-    static constexpr int kOperands = (C::kDim + C::kPeDim) / 16;
+// A lane's part of a slice of `Dim` channels of one query or key. The quarters take turns, a piece
+// of up to 16 bytes at a time.
+template <class C, int Dim>
+struct Slice {
+    static constexpr int kWords = Dim == 16 ? 2 : 4; // of a piece
+    static constexpr int kPieces = Dim / (8 * kWords);
 
-    Words<4> pieces[kPieces];
-    Words<kPeWords> pe;
+    Words<kWords> pieces[ck::max(kPieces, 1)];
 
     static CK_TILE_DEVICE int channel(int piece) {
-        return C::wave() * C::kDim + piece * 32 + quarter() * 8;
-    }
-    static CK_TILE_DEVICE int pe_channel() {
-        return C::wave() * C::kPeDim + quarter() * (C::kPeDim / 4);
+        return C::wave() * Dim + (4 * piece + quarter()) * 2 * kWords;
     }
 
     CK_TILE_DEVICE Words<2> operand(int i) const {
-        const int word = i % 2 * 2;
-        return i < 2 * kPieces ? Words<2>{pieces[i / 2][word], pieces[i / 2][word + 1]}
-                               : Words<2>{pe[word], pe[word + 1]};
+        const auto& piece = pieces[2 * i / kWords];
+        return {piece[2 * i % kWords], piece[2 * i % kWords + 1]};
+    }
+
+    CK_TILE_DEVICE void clear_from(int dim) {
+#pragma unroll
+        for (int piece = 0; piece < kPieces; ++piece) {
+            pieces[piece] &= -(channel(piece) < dim);
+        }
     }
 };
 
-// Loads those channels, of q and q_pe or of k and k_pe.
-template <class C>
-class ScoreLoader {
-    using T = typename C::Element;
-    using Channels = ScoreChannels<C>;
+// With `Whole`, the head is known to have all the channels.
+template <class C, int Dim, bool Whole = false>
+class SliceLoader {
+    using Own = Slice<C, Dim>;
 
 public:
-    CK_TILE_DEVICE ScoreLoader(const GatherArgs& args, const AttentionOperand& x,
-                               const AttentionOperand& x_pe, int batch, int head) {
+    CK_TILE_DEVICE SliceLoader(const AttentionOperand& operand, int batch, int head, int dim) {
+        const int last = Whole ? INT32_MAX : ck::max(dim - 2 * Own::kWords, 0);
+        const int first = ck::min(Own::channel(0), last);
+        source_ = {operand, batch, head, first};
 #pragma unroll
-        for (int piece = 0; piece < kSources; ++piece) {
-            const int channel = Channels::channel(piece);
-            sources_[piece] = {x, batch, head,
-                               C::kLatent ? channel : ck::min(channel, args.dim - 8)};
+        for (int piece = 0; piece < Own::kPieces; ++piece) {
+            distances_[piece] =
+                Whole ? piece * 8 * Own::kWords : ck::min(Own::channel(piece), last) - first;
         }
-        const int last = ck::max(args.pe_dim - 2 * Channels::kPeWords, 0);
-        pe_ = {x_pe, batch, head, ck::min(Channels::pe_channel(), last)};
     }
 
-    CK_TILE_DEVICE void request(Channels& channels, uint32_t token) const {
-#pragma unroll
-        for (int piece = 0; piece < Channels::kPieces; ++piece) {
-            channels.pieces[piece] = load_words<4>(C::kLatent ? sources_[0][token] + piece * 32
-                                                              : sources_[piece][token]);
+    CK_TILE_DEVICE void request(Own& slice, uint32_t token) const {
+        const char* start = reinterpret_cast<const char*>(source_[token]);
+        uint32_t bytes = sizeof(typename C::Element);
+        if constexpr (!Whole) { // multiplied ahead of the loop, a distance would take two registers
+            asm volatile("" : "+s"(bytes));
         }
-        if constexpr (C::kPeDim > 0) {
-            channels.pe = load_words<Channels::kPeWords>(pe_[token]);
+#pragma unroll
+        for (int piece = 0; piece < Own::kPieces; ++piece) {
+            slice.pieces[piece] =
+                load_words<Own::kWords>(start + uint64_t{distances_[piece]} * bytes);
         }
     }
 
 private:
-    static constexpr int kSources = C::kLatent ? 1 : Channels::kPieces;
+    TokenRows<typename C::Element> source_;
+    uint32_t distances_[ck::max(Own::kPieces, 1)]; // of the pieces, in channels
+};
 
-    TokenRows<T> sources_[kSources];
-    TokenRows<T> pe_;
+// All of a lane's channels that enter a score.
+template <class C>
+struct ScoreChannels {
+    static constexpr int kOperands = (C::kDim + C::kPeDim) / 16;
+
+    Slice<C, C::kDim> main;
+    Slice<C, C::kPeDim> pe;
+
+    CK_TILE_DEVICE Words<2> operand(int i) const {
+        return i < C::kDim / 16 ? main.operand(i) : pe.operand(i - C::kDim / 16);
+    }
+};
+
+// Loads those, of q and q_pe or of k and k_pe.
+template <class C>
+class ScoreLoader {
+public:
+    CK_TILE_DEVICE ScoreLoader(const GatherArgs& args, const AttentionOperand& x,
+                               const AttentionOperand& x_pe, int batch, int head)
+        : main_(x, batch, head, args.dim), pe_(x_pe, batch, head, args.pe_dim) {}
+
+    CK_TILE_DEVICE void request(ScoreChannels<C>& channels, uint32_t token) const {
+        main_.request(channels.main, token);
+        pe_.request(channels.pe, token);
+    }
+
+private:
+    SliceLoader<C, C::kDim, /*Whole=*/C::kLatent> main_;
+    SliceLoader<C, C::kPeDim> pe_;
 };
 
 // A lane's part of a strip of V: the four keys of its quarter, in one of the slice's 16 chunks of
@@ -127,7 +158,7 @@ struct LatentStage {
 #pragma unroll
         for (int piece = 0; piece < 4; ++piece) { // it holds the chunk of lane 4 * quarter + piece
             lds_words<4>(stage + lane_in_quarter() * kPitch + column(4 * quarter()) +
-                         column(piece)) = keys.pieces[piece];
+                         column(piece)) = keys.main.pieces[piece];
         }
         lanes_exchange();
 #pragma unroll
