@@ -10,6 +10,7 @@ import torch
 from support import random_qkv
 from support.compiling import GFX942, SM90, assert_fit_gfx942, assert_fits_hopper, on_target
 from support.gradients import assert_differentiates
+from support.key_index import ints, random_index
 from support.ops import attend_index
 from support.runners import Runner
 
@@ -17,46 +18,6 @@ from sparge_rocm._core.key_index import KeyIndex
 from sparge_rocm._core.options import TileConfig
 
 TORCH, EMULATOR, GPU = Runner("torch", "cpu"), Runner("triton", "emulator"), Runner("triton", "gpu")
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-def random_index(seed, seq_q, seq_k, queries, run, masks, longest):
-    """Ragged lists whose `masks` are None, "bits" or "boxes", and their [Sq, Sk] counts."""
-    rng = random.Random(seed)
-    counts = torch.zeros(seq_q, seq_k + run, dtype=torch.int64)
-    indices, table, words, boxes = [0], [], [0], [[0] * 6]
-    first, covered = 0, seq_q - rng.choice((0, 3))
-    while first < covered:
-        stop = min(first + rng.choice((queries, queries, rng.randint(0, queries))), covered)
-        rows, begin = torch.arange(first, stop)[:, None], len(indices)
-        full, cut = (rng.choice((0, *rng.choices(range(longest), k=4))) for _ in range(2))
-        full, cut = full * (masks != "bits"), cut * (masks is not None)
-        for entry in range(full + cut):
-            start = rng.randint(0, seq_k - (1 if entry >= full and masks == "boxes" else run))
-            keys, seen, word = start + torch.arange(run), True, -12345
-            if entry >= full and masks == "bits":
-                word = rng.getrandbits(32) - 2**31
-                seen = word >> (rows - first) & 1
-            elif entry >= full:
-                a, b = sorted(rng.randint(first - 5, stop + 5) for _ in range(2))
-                c, d = start + rng.randint(-run, run // 2), start + rng.randint(1, 2 * run)
-                low, high = sorted(start - rng.randint(first - 50, stop + 50) for _ in range(2))
-                seen = (rows >= a) & (rows < b) & (keys >= c) & (keys < d)
-                seen, word = seen & (keys - rows >= low) & (keys - rows <= high), len(boxes)
-                boxes.append([a, b, c, d, low, high])
-            counts[first:stop, start : start + run] += seen
-            indices.append(start)
-            words.append(word)
-        table.append([first, stop, begin, begin + full, len(indices)])
-        first = stop
-    rng.shuffle(table)
-    tables = {None: (None,) * 3, "bits": (ints(words), None, None)}.get(
-        masks, (None, ints(words), ints(boxes))
-    )
-    return KeyIndex(ints(indices), ints(table), *tables, queries, run, covered), counts[:, :seq_k]
 
 
 def check(runner, index, counts, heads, dim, dtype=torch.bfloat16, softcap=0.0, **options):
@@ -79,6 +40,7 @@ def check(runner, index, counts, heads, dim, dtype=torch.bfloat16, softcap=0.0, 
     [
         pytest.param(TORCH, TileConfig(), id="torch"),
         pytest.param(EMULATOR, TileConfig(), id="emulator"),
+        pytest.param(Runner("ck", "emulator"), TileConfig(), id="ck"),
         pytest.param(GPU, TileConfig(), id="gpu", marks=pytest.mark.gpu),
         pytest.param(GPU, TileConfig(num_splits=1), id="portable", marks=pytest.mark.gpu),
     ],
@@ -92,7 +54,7 @@ def test_ragged_lists(runner, tile, queries, heads, run, masks, softcap):
     groups, keys, copies, dim = 2, 100, 1, 40
     if runner == GPU:  # several jobs for each processor, and lists that go round the rings
         groups, keys, copies, dim = 7, 700, 40, 40 if masks else 128
-    for seed in range(1 if runner == EMULATOR else 2):
+    for seed in range(1 if runner.place == "emulator" else 2):
         index, counts = random_index(
             seed, queries * groups + 4, 333, queries, run, masks, keys // run
         )

@@ -18,7 +18,7 @@ from support.runners import Runner
 from sparge_rocm import RangePlan, index_attn, merge_attn, qsa_attn, range_attn, sparse_mla
 from sparge_rocm.backends.triton.gather import dense_scan
 
-TORCH, EMULATOR = Runner("torch", "cpu"), Runner("triton", "emulator")
+TORCH, EMULATOR, CK = Runner("torch", "cpu"), Runner("triton", "emulator"), Runner("ck", "emulator")
 GPUS = [pytest.param(Runner("triton", x), marks=pytest.mark.gpu) for x in ("gpu", "portable")]
 JUNK = (math.nan, math.inf, -math.inf)
 QUERIES, KEYS = 20, 48
@@ -150,7 +150,7 @@ def run(runner, case, q, k, v, d_out):
 
 def trials(runner, name):
     """A case, and finite q, k, v and d_out with which every row that sees a key is sound."""
-    for seed in range(1 if runner == EMULATOR else 6):
+    for seed in range(1 if runner.place == "emulator" else 6):
         rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
         case = CASES[name](rng)
         # The Hopper kernels take wide heads, or many.
@@ -170,7 +170,7 @@ def is_spoiled(x):
     return (~x.isfinite()).any(2).all(1)
 
 
-@pytest.mark.parametrize("runner", [TORCH, EMULATOR, *GPUS], ids=str)
+@pytest.mark.parametrize("runner", [TORCH, EMULATOR, CK, *GPUS], ids=str)
 @pytest.mark.parametrize("name", CASES)
 class TestEveryFunction:
     def test_what_no_query_sees_may_hold_anything(self, runner, name):
@@ -214,7 +214,7 @@ class TestEveryFunction:
                     assert out[rows].isnan().all() and lse[rows].isnan().all(), where
                 for x, y, spoiled in zip(results, right, (rows,) * 3 + (keys,) * 2, strict=True):
                     x[spoiled] = y[spoiled]
-                if case.shared and runner.backend == "triton":
+                if case.shared and runner.backend != "torch":
                     seeing = [i for i, keys in enumerate(case.lists) if keys]
                     used = (seeing,) * 3 + (sorted(set().union(*case.lists)),) * 2
                     for x, y, tokens in zip(results, right, used, strict=True):

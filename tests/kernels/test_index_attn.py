@@ -13,9 +13,9 @@ from support.runners import Runner
 import sparge_rocm
 from sparge_rocm import index_attn
 
-TORCH, EMULATOR = Runner("torch", "cpu"), Runner("triton", "emulator")
+TORCH, EMULATOR, CK = Runner("torch", "cpu"), Runner("triton", "emulator"), Runner("ck", "emulator")
 GPU = pytest.param(Runner("triton", "gpu"), marks=pytest.mark.gpu)
-everywhere = pytest.mark.parametrize("runner", [TORCH, EMULATOR, GPU], ids=str)
+everywhere = pytest.mark.parametrize("runner", [TORCH, EMULATOR, CK, GPU], ids=str)
 
 
 def problem(runner=TORCH, tokens=(3, 50), heads=(6, 2), dims=(32, 16), n=70, dtype=torch.half):

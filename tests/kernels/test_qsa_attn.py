@@ -14,9 +14,9 @@ from support.runners import Runner
 
 from sparge_rocm import qsa_attn, qsa_select
 
-TORCH, EMULATOR = Runner("torch", "cpu"), Runner("triton", "emulator")
+TORCH, EMULATOR, CK = Runner("torch", "cpu"), Runner("triton", "emulator"), Runner("ck", "emulator")
 GPU = pytest.param(Runner("triton", "gpu"), marks=pytest.mark.gpu)
-on_every_runner = pytest.mark.parametrize("runner", [TORCH, EMULATOR, GPU], ids=str)
+on_every_runner = pytest.mark.parametrize("runner", [TORCH, EMULATOR, CK, GPU], ids=str)
 
 
 def packed_qkv(runner, *lengths, heads=(2, 1), dim=32, **options):
@@ -107,7 +107,7 @@ def test_the_production_heads(runner):
     check(runner, qkv, indices)
 
 
-@on_every_runner
+@pytest.mark.parametrize("runner", [TORCH, EMULATOR, GPU], ids=str)
 @pytest.mark.parametrize("queries", [1, 5, 32])
 def test_a_group_gets_each_of_its_keys_once_in_order_with_a_bit_for_each_query(runner, queries):
     seq_q, seq_k, listed = {1: (9, 40, 60), 5: (27, 40000, 450), 32: (70, 300, 9)}[queries]

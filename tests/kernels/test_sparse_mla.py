@@ -15,7 +15,7 @@ import sparge_rocm
 from sparge_rocm import sparse_mla
 from sparge_rocm.backends.triton.gather import autotune as tuning
 
-TORCH, EMULATOR = Runner("torch", "cpu"), Runner("triton", "emulator")
+TORCH, EMULATOR, CK = Runner("torch", "cpu"), Runner("triton", "emulator"), Runner("ck", "emulator")
 ON_GPU = Runner("triton", "gpu")
 GPU = pytest.param(ON_GPU, marks=pytest.mark.gpu)
 DIM = 128  # and 64 positional channels
@@ -71,7 +71,7 @@ def test_common_shapes(runner, sizes, is_causal):
     check(runner, *problem(runner, *sizes), is_causal=is_causal)
 
 
-@pytest.mark.parametrize("runner", [TORCH, EMULATOR, GPU], ids=str)
+@pytest.mark.parametrize("runner", [TORCH, EMULATOR, CK, GPU], ids=str)
 def test_entries_after_the_query_are_never_read(runner):
     q, k, v, _ = problem(runner)
     indices = torch.tensor([5, 0, 2, 7], dtype=torch.int32, device=q.device).repeat(1, 3, 1, 1)
@@ -88,18 +88,19 @@ def test_entries_after_the_query_are_never_read(runner):
     [
         *((TORCH, seed) for seed in range(24)),
         *((EMULATOR, seed) for seed in range(3)),
+        *((CK, seed) for seed in range(8)),
         *(pytest.param(ON_GPU, seed, marks=pytest.mark.gpu) for seed in range(24)),
     ],
     ids=str,
 )
 def test_random_calls(runner, seed):
-    pick, small = random.Random(seed), runner == EMULATOR
+    pick, small = random.Random(seed), runner.place == "emulator"
     batch, kv_heads = pick.choice([1, 2]), pick.choice([1, 2])
     group = pick.choice([1, 3, 6, 16] if small else [1, 3, 6, 16, 70])
     seq_q, seq_k = pick.randint(1, 3 if small else 150), pick.randint(1, 200)
     q, k, v, _ = problem(runner, batch, kv_heads * group, seq_q, seq_k, kv_heads, seed=seed)
     shape = (batch, seq_q, pick.choice([1, kv_heads]), pick.randint(1, 40 if small else 300))
-    dtype = torch.int32 if small else pick.choice([torch.int32, torch.int64])
+    dtype = torch.int32 if runner == EMULATOR else pick.choice([torch.int32, torch.int64])
     options = {
         "is_causal": pick.random() < 0.6,
         "align": pick.choice(["top_left", "bottom_right"]),
@@ -108,7 +109,7 @@ def test_random_calls(runner, seed):
     check(runner, q, k, v, unruly_rows(shape, seq_k, seed, dtype).to(q.device), **options)
 
 
-@pytest.mark.parametrize("runner", [TORCH, EMULATOR, GPU], ids=str)
+@pytest.mark.parametrize("runner", [TORCH, EMULATOR, CK, GPU], ids=str)
 def test_one_query_with_a_long_list(runner):
     """The list is split across programs."""
     check(runner, *problem(runner, seq_q=1, seq_k=300, topk=300), align="bottom_right")
@@ -123,7 +124,7 @@ def test_empty_calls(sizes):
     assert lse.isneginf().all()
 
 
-@pytest.mark.parametrize("runner", [TORCH, EMULATOR, GPU], ids=str)
+@pytest.mark.parametrize("runner", [TORCH, EMULATOR, CK, GPU], ids=str)
 def test_gradients_of_all_five_operands(runner):
     q, k, v, indices = problem(runner, kv_heads=2, seq_q=2)
     options = {"align": "bottom_right", "backend": runner.backend, "return_lse": True}
