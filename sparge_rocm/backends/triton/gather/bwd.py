@@ -1,91 +1,40 @@
-"""The loop-K backward kernel: a tile of rows keeps dQ on chip, and scatter-adds dK and dV.
+"""The loop-K backward kernel: a tile of rows keeps dQ on chip, and scatter-adds dK and dV."""
 
-Float additions depend on their order, so a deterministic call runs it twice. The first pass finds
-the largest term that each key receives. The second adds the terms as integers, in units of 2^-30
-of that one, rounded up to a power of two. An int64 holds 2^33 such terms.
-"""
-
-from collections.abc import Sequence
-
-import torch
 import triton
 import triton.language as tl
 
 from sparge_rocm._core.problem import GatherProblem
-from sparge_rocm._core.workspace import Buffer, carve
 from sparge_rocm.backends.kernel import Plan
-from sparge_rocm.backends.triton import softmax
-from sparge_rocm.backends.triton.common import Operand, token_pointer
-from sparge_rocm.backends.triton.device import device_for
-from sparge_rocm.backends.triton.gather import common
+from sparge_rocm.backends.triton.common import Operand
+from sparge_rocm.backends.triton.gather import cells, common, key_sums
 from sparge_rocm.backends.triton.gather.common import GEOMETRY, GatherRecorder, Params, Shape
 from sparge_rocm.backends.triton.gather.common import unsupported as unsupported
 from sparge_rocm.backends.triton.gather.config import backward_config
-from sparge_rocm.backends.triton.launch import Launches, Recorder
-
-_FLOATS, _AMAX, _INTEGERS = map(tl.constexpr, range(3))
-_NOTHING = tl.constexpr(float("-inf"))
-_UNIT_BITS = tl.constexpr(29)  # a unit's exponent lies this far below that of the largest term
-_NOT_FINITE = 255  # as an fp32 exponent
+from sparge_rocm.backends.triton.gather.key_sums import AMAX
 
 
 def plan(problem: GatherProblem) -> Plan:
-    """The sums, and in a deterministic call their largest terms, are laid out as the gradients."""
-    deterministic, buffers = problem.options.deterministic, {}
-    for name, x in (("k", problem.k), ("v", problem.v), ("k_pe", problem.k_pe)):
-        if x is not None:
-            shape = tuple(problem.heads_first(x).shape)
-            buffers[name] = Buffer(shape, torch.int64 if deterministic else torch.float32)
-    names = list(buffers)
-    if deterministic:
-        buffers |= {f"{name}_amax": Buffer(buffers[name].shape[:3], torch.int32) for name in names}
-    launches = Launches(device_for(problem.q), buffers, _describe, Recorder).plan
-
-    def run(
-        problem: GatherProblem, results: Sequence[torch.Tensor], workspace: torch.Tensor
-    ) -> None:
-        workspace[: launches.workspace_bytes].zero_()
-        launches.run(problem, results, workspace)
-        views = carve(workspace, buffers)
-        for name, target in zip(names, (*results[1:3], *results[4:]), strict=True):
-            if deterministic:
-                torch.mul(views[name], _units(views[f"{name}_amax"])[..., None], out=target)
-            else:
-                target.copy_(views[name])
-
-    return launches._replace(run=run)
+    return key_sums.plan(problem, _launch_pass)
 
 
-def _describe(recorder: GatherRecorder) -> None:
+def _launch_pass(recorder: GatherRecorder, targets: key_sums.Targets, mode: int) -> None:
     problem, device = recorder.problem, recorder.device
     assert problem.grads is not None
     out, lse, d_out, d_lse = (recorder.view(x, problem.heads_first) for x in problem.grads)
-    tile, views = (
-        backward_config(problem, device),
-        list(map(problem.heads_first, recorder.buffers.values())),
+    tile = backward_config(problem, device)
+    common.launch(
+        recorder,
+        tile,
+        gather_bwd,
+        common.count_programs(problem, tile),
+        *common.arguments(recorder, tile, lse),
+        *(Operand.of(out), Operand.of(d_out), lse, d_lse),
+        tuple(Operand.of(problem.heads_first(x)) for x in recorder.results[::3]),
+        targets,
+        common.shape_of(problem, device, tile, out, d_out),
+        mode,
+        device.is_amd,
     )
-    count = 2 if problem.k_pe is None else 3
-    sums, amaxes = views[:count], views[-count:]  # the latter are unused without a first pass
-    for mode in (_AMAX, _INTEGERS) if problem.options.deterministic else (_FLOATS,):
-        common.launch(
-            recorder,
-            tile,
-            gather_bwd,
-            common.count_programs(problem, tile),
-            *common.arguments(recorder, tile, lse),
-            *(Operand.of(out), Operand.of(d_out), lse, d_lse),
-            tuple(Operand.of(problem.heads_first(x)) for x in recorder.results[::3]),
-            tuple(map(Operand.of, sums)),
-            tuple(amaxes),
-            common.shape_of(problem, device, tile, out, d_out),
-            mode.value,
-        )
-
-
-def _units(amaxes: torch.Tensor) -> torch.Tensor:
-    exponents = amaxes >> 23
-    units = ((exponents - _UNIT_BITS.value).clamp_(min=1) << 23).view(torch.float32)
-    return units.masked_fill_(exponents == _NOT_FINITE, torch.nan)
 
 
 @triton.jit(do_not_specialize=GEOMETRY)
@@ -121,11 +70,11 @@ def gather_bwd(
     d_out: Operand,
     lse: tl.tensor,
     d_lse: tl.tensor,
-    d_queries: tl.tuple,  # of q and q_extra
-    sums: tl.tuple,  # of k, v and k_extra, as are `amaxes`
-    amaxes: tl.tuple,
+    d_queries: tl.tuple,  # of q and q_pe
+    targets: tl.tuple,  # of k, v and k_pe
     S: Shape,
     MODE: tl.constexpr,
+    ON_AMD: tl.constexpr,
 ) -> None:
     p = Params(
         *(indices, groups, query_bits, box_ids, boxes, seq_q, seq_k, kv_heads, group, num_groups),
@@ -133,55 +82,44 @@ def gather_bwd(
     )
     job = common.job_at(tl.program_id(0), p, S.run_length)
     rows = common.rows_at(tl.arange(0, S.tile_m), job, p)
-    batch, heads, positions = job.batch, rows.heads, rows.queries
-    log2_scale = scale * softmax.LOG2_E
-    where = token_pointer(Operand(0, lse_batch, lse_head, lse_token), batch, heads, positions)
-    shift = tl.load(lse + where, rows.real, _NOTHING)
-    active = shift != _NOTHING  # an empty row passes nothing on, whatever arrives for it
-    shift = tl.where(active, -softmax.LOG2_E * shift, _NOTHING)[:, None]
-    q_parts = common.load_scored(q, q_pe, batch, heads, positions, active, S)
-    d_out_parts = common.load_parts(d_out, batch, heads, positions, active, S.v_parts)
-    out_parts = common.load_parts(out, batch, heads, positions, active, S.v_parts)
-    delta = -tl.load(d_lse + where, active, 0)
-    for i in tl.static_range(len(out_parts)):
-        delta += tl.sum(out_parts[i].to(tl.float32) * d_out_parts[i].to(tl.float32), 1)
+    batch, lses = job.batch, Operand(lse, lse_batch, lse_head, lse_token)
+    active, shift, delta = cells.row_terms(out, d_out, lses, d_lse, batch, rows, S)
+    own = (batch, rows.heads, rows.queries, active)
+    q_parts = common.load_scored(q, q_pe, *own, S)
+    d_out_parts = common.load_parts(d_out, *own, S.v_parts)
+    q_columns = _columns(q, own, S.k_parts, ON_AMD)
+    d_out_columns = _columns(d_out, own, S.v_parts, ON_AMD)
+    if q_pe is not None:
+        q_pe_columns = _columns(q_pe, own, S.pe_parts, ON_AMD)
     acc: tl.tuple = ()
     for i in tl.static_range(len(q_parts)):
         acc += (tl.zeros(q_parts[i].shape, tl.float32),)
 
     for slot in range(0, job.slots, S.tile_n):
         keys, live = common.keys_at(slot, tl.arange(0, S.tile_n), job, p, S.run_length)
-        k_parts = common.load_scored(k, k_pe, batch, job.kv_head, keys, live, S)
-        if S.v_is_k:
-            v_parts = k_parts
-        else:
-            v_parts = common.load_parts(v, batch, job.kv_head, keys, live, S.v_parts)
-        scores, d_weights = common.products(q_parts, k_parts), common.products(d_out_parts, v_parts)
-        if softcap is not None:
-            scores, slopes = softmax.cap(scores, log2_scale, softcap)
-        # `exp_scores` absorbs a NaN, which dV must show. Such a row's `delta` is NaN too.
-        weights = softmax.exp_scores(scores, log2_scale, shift) + (delta * 0.0)[:, None]
-        d_scores = softmax.score_gradients(weights, d_weights, delta[:, None])
-        if softcap is not None:
-            d_scores *= slopes
-        cells = (weights, d_scores)
+        listed = (batch, job.kv_head, keys, live)
+        k_columns = _columns(k, listed, S.k_parts, ON_AMD)
+        if k_pe is not None:
+            k_columns += _columns(k_pe, listed, S.pe_parts, ON_AMD)
+        v_columns = k_columns if S.v_is_k else _columns(v, listed, S.v_parts, ON_AMD)
+        k_parts = common.load_scored(k, k_pe, *listed, S)
+        scores, d_weights = _product(q_parts, k_columns), _product(d_out_parts, v_columns)
+        tiles = cells.weigh(scores, d_weights, shift, delta, scale, softcap)
         weights, d_scores = common.apply_mask(
-            cells, 0.0, slot, live, positions, job, p, S.run_length
+            tiles, 0.0, slot, live, rows.queries, job, p, S.run_length, ON_AMD
         )
         weights, d_scores = weights.to(q_parts[0].dtype), d_scores.to(q_parts[0].dtype)
-        if MODE != _AMAX:
+        if MODE != AMAX:
             added: tl.tuple = ()
             for i in tl.static_range(len(acc)):
                 added += (tl.dot(d_scores, k_parts[i], acc[i]),)
             acc = added
-        to = (job, keys, live)
-        _scatter(to, sums[1], amaxes[1], weights, d_out_parts, 1.0, 0, S.v_parts, MODE)
-        _scatter(to, sums[0], amaxes[0], d_scores, q_parts, scale, 0, S.k_parts, MODE)
+        _scatter(targets[1], listed, d_out_columns, weights, 1.0, S.v_parts, MODE, ON_AMD)
+        _scatter(targets[0], listed, q_columns, d_scores, scale, S.k_parts, MODE, ON_AMD)
         if k_pe is not None:
-            FIRST: tl.constexpr = len(S.k_parts)
-            _scatter(to, sums[2], amaxes[2], d_scores, q_parts, scale, FIRST, S.pe_parts, MODE)
+            _scatter(targets[2], listed, q_pe_columns, d_scores, scale, S.pe_parts, MODE, ON_AMD)
 
-    if MODE != _AMAX:
+    if MODE != AMAX:
         results: tl.tuple = ()
         for i in tl.static_range(len(acc)):
             results += (tl.where(active[:, None], acc[i] * scale, 0.0),)
@@ -191,31 +129,45 @@ def gather_bwd(
 
 
 @triton.jit
+def _columns(x: Operand, tokens: tl.tuple, PARTS: tl.tuple, ON_AMD: tl.constexpr) -> tl.tuple:
+    """`load_parts`, with a column for each token.
+
+    On AMD a tile that Triton transposes has no swizzle in LDS, so this is a load of its own.
+    Elsewhere it is the load of the rows again, and the compiler keeps one of the two.
+    """
+    parts: tl.tuple = ()
+    for i in tl.static_range(len(PARTS)):
+        if ON_AMD:
+            parts += (common.load_channels(x, tokens, PARTS[i].start, PARTS[i], 1),)
+        else:
+            parts += (common.load_parts(x, *tokens, (PARTS[i],))[0].T,)
+    return parts
+
+
+@triton.jit
+def _product(rows: tl.tuple, columns: tl.tuple) -> tl.tensor:
+    total = tl.dot(rows[0], columns[0])
+    for i in tl.static_range(1, len(rows)):
+        total = tl.dot(rows[i], columns[i], total)
+    return total
+
+
+@triton.jit
 def _scatter(
-    to: tl.tuple,
-    sums: Operand,
-    amaxes: tl.tensor,
-    cells: tl.tensor,
-    parts: tl.tuple,
+    target: tl.tuple,
+    listed: tl.tuple,
+    columns: tl.tuple,
+    tile: tl.tensor,
     factor: tl.tensor,
-    FIRST: tl.constexpr,
     PARTS: tl.tuple,
     MODE: tl.constexpr,
+    ON_AMD: tl.constexpr,
 ) -> None:
-    """Add factor * cells.T @ parts[FIRST:] to the sums of the live keys."""
-    job, keys, live = to
+    """Add factor * columns @ tile to the sums of the listed keys."""
     CHANNELS: tl.constexpr = PARTS[len(PARTS) - 1].stop
-    offsets = common.offsets_of(sums, job.batch, job.kv_head, keys, PARTS[0].step)
-    if MODE == _INTEGERS:
-        exponents = tl.load(amaxes + offsets // CHANNELS, live, 0) >> 23
-        inverse = ((254 - tl.maximum(exponents - _UNIT_BITS, 1)) << 23).to(tl.float32, bitcast=True)
     for i in tl.static_range(len(PARTS)):
-        terms = tl.dot(cells.T, parts[FIRST + i]) * factor
-        if MODE == _AMAX:  # as integers, magnitudes keep their order and NaN is the largest
-            amax = tl.max(terms.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
-            tl.atomic_max(amaxes + offsets // CHANNELS, amax, live, sem="relaxed")
-        else:
-            if MODE == _INTEGERS:
-                terms = (terms * inverse[:, None]).to(tl.int32).to(tl.int64)
-            pointers, inside = common.part_of(sums.data + offsets, live, PARTS[i])
-            tl.atomic_add(pointers, terms, inside, sem="relaxed")
+        # Either way gives the same terms. Each suits its target's layouts.
+        terms = tl.dot(columns[i], tile) if ON_AMD else tl.dot(tile.T, columns[i].T).T
+        key_sums.scatter_add(
+            target, listed, terms * factor, PARTS[i].start, PARTS[i], CHANNELS, MODE, ON_AMD
+        )

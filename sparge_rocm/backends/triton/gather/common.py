@@ -85,6 +85,11 @@ def padded_rows(rows: int) -> int:
     return max(16, 1 << (rows - 1).bit_length())
 
 
+def part(start: int, stop: int, step: int, width: int = 0) -> Part:
+    """By default it is just wide enough."""
+    return Part(*map(tl.constexpr, (start, stop, width or padded_rows(stop - start), step)))
+
+
 def shape_of(
     problem: GatherProblem, device: Device, tile: TileConfig, *others: torch.Tensor
 ) -> Shape:
@@ -95,11 +100,8 @@ def shape_of(
     # A thread works out the address of each key that it copies, and narrow parts give it few.
     widest = 128 if device.is_amd or problem.widest > 256 else 64
 
-    def part(start: int, stop: int) -> Part:
-        return Part(*map(tl.constexpr, (start, stop, padded_rows(stop - start), step)))
-
     def parts(start: int, stop: int) -> tuple[Part, ...]:
-        return tuple(part(at, min(at + widest, stop)) for at in range(start, stop, widest))
+        return tuple(part(at, min(at + widest, stop), step) for at in range(start, stop, widest))
 
     return Shape(
         tl.constexpr(padded_rows(tile.tile_m)),
@@ -288,23 +290,45 @@ def apply_mask(
     job: Job,
     p: Params,
     RUN_LENGTH: tl.constexpr,
+    CHAINED: tl.constexpr = False,
 ) -> tl.tuple:
-    """[rows, keys] tiles, with `filler` in the cells that do not count."""
-    columns = tl.arange(0, live.shape[0])
-    ALWAYS: tl.constexpr = p.groups is None or p.query_bits is not None
-    if ALWAYS or slot + live.shape[0] > job.full:
-        if p.query_bits is None and p.boxes is None:
-            seen = live[None, :]
-        elif p.boxes is None:
-            bits = tl.load(
-                p.query_bits + _entries_at(slot, columns, job, p, RUN_LENGTH)[2], live, 0
-            )
-            seen = bits[None, :] & (1 << (queries - job.first & 31))[:, None] != 0
-        else:
-            first, last = viewers(slot, columns, job, p, RUN_LENGTH)
-            seen = (queries[:, None] >= first[None, :]) & (queries[:, None] <= last[None, :])
+    """[rows, keys] tiles, with `filler` in the cells that do not count.
+
+    CHAINED tiles pass through no branch, which on AMD would give the next product another layout.
+    """
+    if p.groups is None or p.query_bits is not None or (CHAINED and p.boxes is None):
+        seen = _seen(slot, live, queries, job, p, RUN_LENGTH)
+        tiles = [tl.where(seen, tile, filler) for tile in tiles]
+    elif CHAINED:
+        seen = tl.full(tiles[0].shape, True, tl.int1)
+        if slot + live.shape[0] > job.full:
+            seen = _seen(slot, live, queries, job, p, RUN_LENGTH)
+        tiles = [tl.where(seen, tile, filler) for tile in tiles]
+    elif slot + live.shape[0] > job.full:
+        seen = _seen(slot, live, queries, job, p, RUN_LENGTH)
         tiles = [tl.where(seen, tile, filler) for tile in tiles]
     return tiles
+
+
+@triton.jit
+def _seen(
+    slot: tl.tensor,
+    live: tl.tensor,
+    queries: tl.tensor,
+    job: Job,
+    p: Params,
+    RUN_LENGTH: tl.constexpr,
+) -> tl.tensor:
+    columns = tl.arange(0, live.shape[0])
+    if p.query_bits is None and p.boxes is None:
+        seen = live[None, :]
+    elif p.boxes is None:
+        bits = tl.load(p.query_bits + _entries_at(slot, columns, job, p, RUN_LENGTH)[2], live, 0)
+        seen = bits[None, :] & (1 << (queries - job.first & 31))[:, None] != 0
+    else:
+        first, last = viewers(slot, columns, job, p, RUN_LENGTH)
+        seen = (queries[:, None] >= first[None, :]) & (queries[:, None] <= last[None, :])
+    return seen
 
 
 @triton.jit
@@ -328,6 +352,25 @@ def part_of(pointers: tl.tensor, real: tl.tensor, PART: Part) -> tuple[tl.tensor
     if PART.start + PART.width > PART.stop:
         inside &= channels < PART.stop
     return pointers[:, None] + channels, inside
+
+
+@triton.jit
+def addresses(
+    x: Operand, tokens: tl.tuple, first: tl.tensor, PART: Part, AXIS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`part_of` for the channels from `first` on, with (batch, heads, tokens, real) along AXIS."""
+    batch, heads, positions, real = tokens
+    starts = tl.expand_dims(x.data + offsets_of(x, batch, heads, positions, PART.step), 1 - AXIS)
+    channels = tl.expand_dims(first + tl.arange(0, PART.width), AXIS)
+    return starts + channels, tl.expand_dims(real, 1 - AXIS) & (channels < PART.stop)
+
+
+@triton.jit
+def load_channels(
+    x: Operand, tokens: tl.tuple, first: tl.tensor, PART: Part, AXIS: tl.constexpr
+) -> tl.tensor:
+    pointers, inside = addresses(x, tokens, first, PART, AXIS)
+    return tl.load(pointers, inside, 0)
 
 
 @triton.jit

@@ -1,4 +1,6 @@
-"""The tiles of the portable gather kernels. Only those for Hopper have been timed."""
+"""The tiles of the portable gather kernels. Hopper's are timed, and AMD's modelled."""
+
+from typing import NamedTuple
 
 from sparge_rocm._core.options import TileConfig
 from sparge_rocm._core.problem import GatherProblem
@@ -46,5 +48,31 @@ def backward_config(problem: GatherProblem, device: Device) -> TileConfig:
         rows = min(rows, 128 if widest <= 128 else 64 if widest <= 256 else 32)
         warps = 8 if padded_rows(rows) * widest > 64 * 128 else 4
         return TileConfig(rows, 64 if widest <= 256 else 32, 1, warps, 5 if rows > 64 else 3)
+    if device.is_amd:  # a wave has 512 registers, which leaves the plainest loop a second stage
+        plain = problem.key_index.boxes is None and not problem.options.deterministic
+        rows = min(rows, 128 if widest <= 128 else 64 if widest <= 256 else 32)
+        return TileConfig(rows, 32 if widest <= 256 else 16, 1, 4, 1 + (plain and widest <= 128))
     rows = min(rows, 64 if widest <= 128 else 32 if widest <= 256 else 16)
     return TileConfig(rows, 32 if widest <= 256 else 16, 1, 4, 1)
+
+
+class Stages(NamedTuple):
+    """The tiles of the staged backward pass, which all have the same rows."""
+
+    cells: TileConfig
+    depth: int  # the channels of a step towards the cells
+    values: TileConfig  # of dV
+    keys: TileConfig  # of dQ and dK
+
+
+def staged_config(problem: GatherProblem, device: Device) -> Stages:
+    rows = min(problem.key_index.group_size * problem.group, 128)
+
+    def tile(keys: int, stages: int, warps: int = 4 if rows <= 64 else 8) -> TileConfig:
+        return TileConfig(rows, keys, 1, warps, stages)
+
+    if device.is_hopper:  # with a gather in the loop, each buffer takes two stages
+        return Stages(tile(128, 5), 32, tile(64, 3), tile(64, 5))
+    if device.is_amd:
+        return Stages(tile(128, 2), 32, tile(32, 2, warps=4), tile(32, 1, warps=4))
+    return Stages(tile(64, 2), 32, tile(32, 2), tile(32, 2))
