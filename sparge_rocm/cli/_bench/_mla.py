@@ -1,13 +1,20 @@
 """Token-level selection: the latent form beside dense attention, and a sweep of `sparse_mla`."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from sparge_rocm import index_attn, sparse_mla
 from sparge_rocm._core.util import relative_l1
-from sparge_rocm.cli._bench._contest import Contest, Entrant, dtype_on
+from sparge_rocm.cli._bench._contest import (
+    PASSES,
+    Contest,
+    Entrant,
+    dtype_on,
+    passes_of,
+    worst_error,
+)
 from sparge_rocm.cli._bench._peers import dense_entrant
 
 _SAMPLED_ROWS = 16
@@ -16,27 +23,57 @@ _SCORED_ROWS = 512  # at a time, when the picks are drawn
 
 def contests(device: torch.device) -> Iterator[Contest]:
     generator = torch.Generator(device).manual_seed(0)
-    yield _latent(generator)
+    yield from _latent(generator)
     for topk in (64, 128, 256, 512, 1024, 2048) if device.type == "cuda" else (16, 32):
         yield _positional(topk, generator)
 
 
-def _latent(generator: torch.Generator) -> Contest:
+def _latent(generator: torch.Generator) -> Iterator[Contest]:
     on_gpu = generator.device.type == "cuda"
     heads, queries, keys, topk = (128, 4096, 32768, 2048) if on_gpu else (4, 32, 512, 32)
     q, kv = _normal(generator, queries, heads, 576), _normal(generator, keys, 1, 576)
     indices = _picks(generator, queries, keys, topk)
     run = functools.partial(index_attn, q, kv, kv[..., :512], indices)
     rows = slice(None, None, queries // _SAMPLED_ROWS)
-    listed = kv[indices[rows, 0], 0].double()
-    exact = (q[rows].double() @ listed.mT * 576**-0.5).softmax(2) @ listed[..., :512]
+    exact = _exact_latent(q[rows].double(), kv.double(), indices[rows])
     operations = 2.0 * queries * heads * topk * (576 + 512)
     ours = Entrant("sparge", run, operations, relative_l1(run()[rows], exact))
     dense = [_normal(generator, 1, heads // 4, keys // 2, 128) for _ in "qkv"]
     case = f"latent 576/512, {heads} heads, {queries} queries, top {topk} of {keys}; dense is d=128"
-    return Contest(
+    yield Contest(
         case, "forward", topk / keys, [ours, dense_entrant(*dense, causal=False, passes="forward")]
     )
+    d_out = _normal(generator, queries, heads, 512)
+    backward = passes_of(
+        lambda q, kv: index_attn(q, kv, kv[..., :512], indices), (q, kv), d_out, "backward"
+    )
+    error = _gradient_error(backward(), q, kv, indices, d_out)
+    ours = Entrant("sparge", backward, operations * PASSES["backward"], error)
+    peer = dense_entrant(*dense, causal=False, passes="backward")
+    yield Contest(case, "backward", topk / keys, [ours, peer])
+
+
+def _exact_latent(q: torch.Tensor, kv: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    listed = kv[indices[:, 0], 0]
+    return (q @ listed.mT * 576**-0.5).softmax(2) @ listed[..., :512]
+
+
+def _gradient_error(
+    gradients: Sequence[torch.Tensor],
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    indices: torch.Tensor,
+    d_out: torch.Tensor,
+) -> float:
+    """On one key, and on all the queries that list it."""
+    key = int(indices[0, 0, 0])
+    rows = (indices[:, 0] == key).any(1).nonzero()[:, 0]
+    exact_q, exact_kv = q[rows].double().requires_grad_(), kv.double().requires_grad_()
+    for part in torch.arange(len(rows), device=q.device).split(_SAMPLED_ROWS):
+        out = _exact_latent(exact_q[part], exact_kv, indices[rows[part]])
+        out.backward(d_out[rows[part]].double())
+    assert exact_q.grad is not None and exact_kv.grad is not None
+    return worst_error((gradients[0][rows], gradients[1][key]), (exact_q.grad, exact_kv.grad[key]))
 
 
 def _positional(topk: int, generator: torch.Generator) -> Contest:
