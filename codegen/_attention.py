@@ -37,6 +37,8 @@ PIPELINE_FLAGS = (
     "-fno-slp-vectorize",
     *("-mllvm", "-structurizecfg-skip-uniform-regions"),
 )
+# Arguments that are loaded together stay in scalar registers together, and are spilled together.
+_FLAGS = (*PIPELINE_FLAGS, "-mllvm", "-amdgpu-load-store-vectorizer=0")
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class AttentionSpec(KernelSpec):
 
     @property
     def flags(self) -> tuple[str, ...]:
-        return PIPELINE_FLAGS
+        return _FLAGS
 
     @property
     def kernel_type(self) -> str:
@@ -98,7 +100,7 @@ class LutSpec(KernelSpec):
 
     @property
     def flags(self) -> tuple[str, ...]:
-        return PIPELINE_FLAGS
+        return _FLAGS
 
     @property
     def kernel_type(self) -> str:
