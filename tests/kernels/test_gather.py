@@ -122,7 +122,7 @@ def test_gfx942_gather_kernels_use_mfma_and_fit(group, dim, dim_v, index):
     """These are the largest tiles of each head size."""
     kernels = compile_call(GFX942, group, dim, dim_v, index)
     assert_fit_gfx942(kernels)
-    assert "cmpswap" not in kernels["gather_bwd"].asm["amdgcn"]
+    assert all("cmpswap" not in kernel.asm["amdgcn"] for kernel in kernels.values())
 
 
 def test_the_sparse_load_kernel_for_hopper_overlaps_its_products(tmp_path):
