@@ -55,7 +55,11 @@ KERNELS: dict[str, tuple[Row, ...]] = {
         Row("triton.gather.fwd"),
         Row("torch.gather_fwd"),
     ),
-    "gather_bwd": (Row("triton.gather.bwd"), Row("torch.gather_bwd")),
+    "gather_bwd": (
+        Row("triton.gather.staged_bwd"),
+        Row("triton.gather.bwd"),
+        Row("torch.gather_bwd"),
+    ),
     "qsa_select": (Row("triton.qsa_select"), Row("torch.qsa_select")),
     "qsa_union": (Row("triton.qsa_union"), Row("torch.qsa_union")),
 }
