@@ -42,7 +42,7 @@ def _buffers(problem: BlockProblem) -> dict[str, Buffer]:
     return {
         "movable": positions,  # the tokens to sort, and then the padding among them
         "ranks": positions,  # of each place among the movable ones, or -1
-        "counts": Buffer((problem.batch, 2), torch.int32),  # of tokens to sort
+        "counts": Buffer((count,), torch.int32),  # of tokens to sort
         "samples": Buffer((count, SKETCH_SAMPLES, dim), problem.q.dtype),
         "band_masses": Buffer(
             (problem.batch, problem.heads_k, locality.TILES.value), torch.float32
@@ -52,5 +52,5 @@ def _buffers(problem: BlockProblem) -> dict[str, Buffer]:
         "sketches": Buffer((tokens, SKETCH_SIZE), torch.float16),
         "members": members,  # the tokens to sort, cluster by cluster
         "next_members": members,
-        "bins": Buffer((tokens,), torch.uint8),
+        "bins": Buffer((tokens + (count + 1) * split.BIN_ALIGNMENT.value,), torch.uint8),
     }

@@ -20,7 +20,7 @@ def run(recorder: BlockRecorder) -> None:
         measure_bands,
         problem.batch * problem.heads_k * TILES.value,
         *(recorder.buffers["samples"], recorder.buffers["band_masses"], problem.options.scale),
-        *(recorder.buffers["counts"], problem.heads_k),
+        recorder.buffers["counts"],
         *(problem.batch * problem.heads_q, problem.heads_q // problem.heads_k),
         DIM=recorder.dim,
         num_stages=1,
@@ -34,13 +34,12 @@ def is_local(band_masses: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
     return tl.sum(masses) >= _SHARE * SAMPLES
 
 
-@triton.jit(do_not_specialize=("heads_k", "first_keys", "group"))
+@triton.jit(do_not_specialize=("first_keys", "group"))
 def measure_bands(
     samples: tl.tensor,
     band_masses: tl.tensor,
     scale: tl.tensor,
     counts: tl.tensor,
-    heads_k: tl.tensor,
     first_keys: tl.tensor,
     group: tl.tensor,
     DIM: tl.constexpr,
@@ -50,7 +49,7 @@ def measure_bands(
     rows = tl.program_id(0) % TILES * _ROWS + tl.arange(0, _ROWS)
     queries = load_sample(samples + kv_head * group * SAMPLES * DIM, group, rows, DIM)
     # Each sampled key stands for so many, but for the one at the query's own place.
-    stands_for = tl.maximum(tl.load(counts + 2 * (kv_head // heads_k) + 1) / SAMPLES, 1.0)
+    stands_for = tl.maximum(tl.load(counts + first_keys + kv_head) / SAMPLES, 1.0)
     row_max = tl.full([_ROWS], softmax.LOWEST, tl.float32)
     near, whole = tl.zeros([_ROWS], tl.float32), tl.zeros([_ROWS], tl.float32)
     for start in range(0, SAMPLES, _ROWS):

@@ -64,7 +64,7 @@ def sample_tokens(
     rows = tile * ROWS + tl.arange(0, ROWS)
     as_keys = ~own.is_keys & (seq_q == seq_k)  # so that each query meets its own key
     listed = own.listed + tl.where(as_keys, seq_q, 0)
-    count = tl.where(as_keys, tl.load(counts + 2 * own.batch + 1), own.count)
+    count = tl.where(as_keys, tl.load(counts + items * heads_q + own.batch * heads_k), own.count)
     tokens = tl.load(movable + listed + spread(rows, count, SAMPLES), count > 0, 0)
     values = tl.where(count > 0, finite_or_zero(load_own(q, k, own, tokens, CHANNELS, DIM)), 0.0)
     offsets = rows[:, None] * DIM + tl.arange(0, DIM)[None, :]

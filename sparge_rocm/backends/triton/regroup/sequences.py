@@ -30,7 +30,7 @@ class Sequence(NamedTuple):
     batch: Any
     head: Any
     length: Any
-    count: Any  # of the tokens to sort
+    count: Any  # of the tokens to sort; `find_directions` makes it 0 for a local head
     first: Any  # in a table with a row for each token of each sequence
     listed: Any  # in "movable" and "ranks"
 
@@ -55,14 +55,14 @@ def list_movable(recorder: BlockRecorder) -> None:
     recorder.launch(
         list_tokens,
         2 * problem.batch,
-        *(recorder.buffers[name] for name in ("movable", "ranks", "counts")),
+        recorder.buffers["movable"],
+        recorder.buffers["ranks"],
         problem.key_mask,
         recorder.stride(problem.key_mask, 0),
         token_spans(options.dense_tokens, problem.q.device),
         len(options.dense_tokens) // 2,
         int(options.attention_sink),
-        problem.seq_q,
-        problem.seq_k,
+        *sizes(recorder),
         BLOCK_M=options.block_m,
         BLOCK_N=options.block_n,
     )
@@ -98,8 +98,7 @@ def sequence_of(
     batch, head = (number - before) // heads, (number - before) % heads
     first = before.to(tl.int64) * seq_q + (number - before).to(tl.int64) * length
     listed = batch.to(tl.int64) * (seq_q + seq_k) + tl.where(is_keys, seq_q, 0)
-    count = tl.load(counts + 2 * batch + is_keys.to(tl.int32))
-    return Sequence(is_keys, batch, head, length, count, first, listed)
+    return Sequence(is_keys, batch, head, length, tl.load(counts + number), first, listed)
 
 
 @triton.jit
@@ -109,16 +108,19 @@ def spread(parts: tl.tensor, among: tl.tensor, COUNT: tl.constexpr) -> tl.tensor
     return (fractions * among.to(tl.uint64) // (_PERIOD * COUNT)).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=("mask_stride", "span_count", "sink", "seq_q", "seq_k"))
+@triton.jit(do_not_specialize=("mask_stride", "span_count", "sink", *SIZES))
 def list_tokens(
     movable: tl.tensor,
     ranks: tl.tensor,
-    counts: tl.tensor,
     key_mask: tl.tensor,
     mask_stride: tl.tensor,
     spans: tl.tensor,
     span_count: tl.tensor,
     sink: tl.tensor,
+    counts: tl.tensor,
+    items: tl.tensor,
+    heads_q: tl.tensor,
+    heads_k: tl.tensor,
     seq_q: tl.tensor,
     seq_k: tl.tensor,
     BLOCK_M: tl.constexpr,
@@ -148,7 +150,11 @@ def list_tokens(
             tl.store(movable + row + listed + tl.cumsum(free.to(tl.int32)) - 1, tokens, free)
             listed += tl.sum(free.to(tl.int32))
         if padding == 0:
-            tl.store(counts + tl.program_id(0), listed)
+            heads = tl.where(is_keys, heads_k, heads_q)
+            for head in range(heads):
+                tl.store(
+                    counts + tl.where(is_keys, items * heads_q, 0) + batch * heads + head, listed
+                )
 
 
 @triton.jit(do_not_specialize=("chunks", *SIZES))
@@ -170,9 +176,9 @@ def place_tokens(
     places = tl.program_id(0) % chunks * _CHUNK + tl.arange(0, _CHUNK)
     inside = places < own.length
     rank = tl.load(ranks + own.listed + places, inside, -1)
-    is_sorted, is_padding = (rank >= 0) & (rank < own.count), rank >= own.count
+    is_sorted, is_listed = (rank >= 0) & (rank < own.count), rank >= own.count
     tokens = tl.where(is_sorted, tl.load(members + own.first + rank, is_sorted), places)
-    tokens = tl.where(is_padding, tl.load(movable + own.listed + rank, is_padding), tokens)
+    tokens = tl.where(is_listed, tl.load(movable + own.listed + rank, is_listed), tokens)
     if own.is_keys:
         tl.store(
             k_order + (own.first - (items * heads_q).to(tl.int64) * seq_q) + places, tokens, inside

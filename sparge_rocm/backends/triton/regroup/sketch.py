@@ -103,11 +103,14 @@ def find_directions(
 ) -> None:
     """Subspace iteration on the scores of a sequence's sample with the other side's.
 
-    A local head gets none. All its sketches are then zero, and its tokens keep their order.
+    A local head is left with no tokens to sort.
     """
     number, group = tl.program_id(0).to(tl.int64), heads_q // heads_k
     own = sequence_of(tl.program_id(0), counts, items, heads_q, heads_k, seq_q, seq_k)
     kv_head = own.batch * heads_k + tl.where(own.is_keys, own.head, own.head // group)
+    if is_local(band_masses, kv_head):
+        tl.store(counts + number, 0)
+        return
     partner = tl.where(own.is_keys, kv_head * group, items * heads_q + kv_head).to(tl.int64)
     partners = tl.where(own.is_keys, group, 1)
     mean = _mean(samples + number * SAMPLES * DIM, ROWS // 2, DIM)
@@ -126,7 +129,7 @@ def find_directions(
         heads, centre = tl.where(is_own, 1, partners), tl.where(is_own, mean, other_mean)
         directions = _half_step(directions, sample, heads, centre, ROWS)
     directions /= tl.maximum(tl.max(tl.abs(directions)), _TINY)
-    rounded = tl.where(is_local(band_masses, kv_head), 0.0, directions).to(samples.dtype.element_ty)
+    rounded = directions.to(samples.dtype.element_ty)
     offsets = channels[:, None] * SIZE + columns[None, :]
     tl.store(all_directions + number * DIM * SIZE + offsets, rounded)
     tl.store(origins + number * SIZE + columns, tl.sum(mean[:, None] * rounded, 0))

@@ -1,4 +1,8 @@
-"""Halve every cluster, level by level, without sorting: a split needs only a median."""
+"""Halve every cluster, level by level, without sorting: a split needs only a median.
+
+Tensors are [clusters, tokens] or [clusters, tokens, SIZE]. In that order Triton gives a wave's lanes
+to different clusters first, so that most of a sum over tokens stays within a lane.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,15 +21,26 @@ from sparge_rocm.backends.triton.regroup.sketch import SIZE
 
 _POWER_STEPS = tl.constexpr(regrouping.POWER_STEPS)
 _MEANS_STEPS = tl.constexpr(regrouping.MEANS_STEPS)
-_BITS = tl.constexpr(8)
-_BINS = tl.constexpr(2**8)
-"""Places along an axis are rounded to so many bins, which span 8 standard deviations."""
+_BITS = tl.constexpr(6)
+_BINS = tl.constexpr(2**6)
+"""Places along an axis are rounded to so many bins, which span 4 standard deviations."""
 
-_ONE_WAVE_UP_TO = 2048  # tokens in a cluster
+BIN_ALIGNMENT = tl.constexpr(16)
+"""A cluster's bins start on a multiple of this and are padded to one, so that loads are wide."""
+
+_WAVES = ((1024, 1), (4096, 4))  # for clusters of up to so many tokens
+_MOST_WAVES = 16
 
 
-class _Cluster(NamedTuple):
-    sketches: Any  # of its whole sequence, by token
+class _Level(NamedTuple):
+    clusters: int  # of a sequence
+    largest: int  # tokens in one
+    unit: int  # each half has a whole number of these
+    depth: int  # the halves share a sequence's units in 2**depth parts; with 0, each has one
+
+
+class _Clusters(NamedTuple):
+    sketches: Any  # of their whole sequence, by token
     members: Any
     next_members: Any  # after the split
     size: Any
@@ -37,17 +52,20 @@ def run(recorder: BlockRecorder) -> torch.Tensor:
     problem, buffers = recorder.problem, recorder.buffers
     tables = [buffers["members"], buffers["next_members"]]
     block = max(problem.options.block_m, problem.options.block_n)
-    for clusters, unit, largest, in_blocks in _levels(sequences.longest(problem), block):
-        sample = min(triton.next_power_of_2(largest), regrouping.SPLIT_SAMPLES)
-        waves = 1 if largest <= _ONE_WAVE_UP_TO else 8
+    for level in _levels(sequences.longest(problem), block):
+        sample = min(triton.next_power_of_2(level.largest), regrouping.SPLIT_SAMPLES)
+        together = regrouping.SPLIT_SAMPLES // sample
+        programs = cdiv(level.clusters, together)
+        waves = next((n for most, n in _WAVES if level.largest <= most), _MOST_WAVES)
         recorder.launch(
             split_clusters,
-            sequences.count(problem) * clusters,
+            sequences.count(problem) * programs,
             *(buffers["sketches"], *tables),
-            buffers["bins"] if largest > sample else None,
-            *(clusters, unit, int(in_blocks), *sequences.sizes(recorder)),
+            buffers["bins"] if level.largest > sample else None,
+            *(programs, level.unit, level.depth, *sequences.sizes(recorder)),
             SAMPLE=sample,
-            CHUNK=sample * waves,
+            TOGETHER=together,
+            CHUNK=regrouping.SPLIT_SAMPLES * waves,
             num_warps=waves,
             num_stages=1,
         )
@@ -55,27 +73,40 @@ def run(recorder: BlockRecorder) -> torch.Tensor:
     return tables[0]
 
 
-def _levels(tokens: int, block: int) -> Iterator[tuple[int, int, int, bool]]:
-    """The clusters of a sequence, the unit of their halves, their size, and if that is a block."""
+def _levels(tokens: int, block: int) -> Iterator[_Level]:
     blocks = cdiv(tokens, block)
-    for level in range((blocks - 1).bit_length()):
-        yield 2**level, block, cdiv(blocks, 2**level) * block, True
+    for depth in range((blocks - 1).bit_length()):
+        yield _Level(2**depth, cdiv(blocks, 2**depth) * block, block, depth + 1)
     while block > FILL_GROUP:
-        yield cdiv(tokens, block), block // 2, block, False
+        yield _Level(cdiv(tokens, block), block, block // 2, 0)
         block //= 2
 
 
 @triton.jit
-def _load_points(cluster: _Cluster, rows: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    tokens = tl.load(cluster.members + rows, inside, 0)
-    offsets = tokens[:, None].to(tl.int64) * SIZE + tl.arange(0, SIZE)[None, :]
-    return tl.load(cluster.sketches + offsets, inside[:, None], 0.0)
+def _total(values: tl.tensor) -> tl.tensor:
+    return tl.sum(values, 1, keep_dims=True)
+
+
+@triton.jit
+def _rows_of(clusters: _Clusters, rows: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Pointers to the sketches of those members. The first token stands in for any others."""
+    tokens = tl.load(clusters.members + rows, inside, 0)
+    return clusters.sketches + tokens[:, :, None].to(tl.int64) * SIZE
+
+
+@triton.jit
+def _load_sample(clusters: _Clusters, rows: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """A sketch's two halves are loaded apart and interleaved, so that one lane has all of it."""
+    halves = _rows_of(clusters, rows, inside) + tl.arange(0, SIZE // 2)
+    low = tl.load(halves, inside[:, :, None], 0.0)
+    high = tl.load(halves + SIZE // 2, inside[:, :, None], 0.0)
+    return tl.join(low, high).reshape(inside.shape[0], inside.shape[1], SIZE).to(tl.float32)
 
 
 @triton.jit
 def _bins_per_unit(places: tl.tensor, count: tl.tensor) -> tl.tensor:
     """For centred places. Where all are equal, any number will do."""
-    return (_BINS / 8) * tl.rsqrt(tl.maximum(tl.sum(places * places) / count, 1e-30))
+    return (_BINS / 4) * tl.rsqrt(tl.maximum(_total(places * places) / tl.maximum(count, 1), 1e-30))
 
 
 @triton.jit
@@ -92,17 +123,17 @@ def _find_cut(
 
     `bins` are values, or point to `size` of them.
     """
-    cut, taken = 0, 0
+    cut, taken = tl.zeros_like(wanted), tl.zeros_like(wanted)
     for step in range(_BITS):
         bar = cut + (_BINS // 2 >> step)
-        if bins.dtype.is_ptr():
-            counts = tl.zeros([CHUNK], tl.int32)
+        if CHUNK > 0:
+            counts = tl.zeros([1, CHUNK], tl.int32)
             for start in range(0, size, CHUNK):
-                rows = start + tl.arange(0, CHUNK)
-                counts += (tl.load(bins + rows, rows < size, _BINS - 1) < bar).to(tl.int32)
+                rows = start + tl.arange(0, CHUNK)[None, :]
+                counts += (tl.load(bins + rows, rows < size, _BINS) < bar).to(tl.int32)
         else:
             counts = (bins < bar).to(tl.int32)
-        below = tl.sum(counts)
+        below = _total(counts)
         cut, taken = tl.where(below <= wanted, bar, cut), tl.where(below <= wanted, below, taken)
     return cut, wanted - taken
 
@@ -112,25 +143,24 @@ def _find_axis(
     points: tl.tensor, inside: tl.tensor, count: tl.tensor, left: tl.tensor
 ) -> tl.tensor:
     """The principal direction of centred points, refined by balanced 2-means."""
-    weights = tl.where(tl.arange(0, points.shape[0]) == 0, 1.0, 0.0)
-    axis = tl.sum(points * weights[:, None], 0)
+    axis = _total(tl.where(tl.arange(0, points.shape[1])[None, :, None] == 0, points, 0.0))
     for step in range(_POWER_STEPS + _MEANS_STEPS):
-        weights = tl.sum(points * axis[None, :], 1)
+        weights = tl.sum(points * axis, 2)
         scale = _bins_per_unit(weights, count)
         if step < _POWER_STEPS:
             weights *= scale
         else:
             bins = _to_bins(weights, scale, inside)
             cut, ties = _find_cut(bins, count, left, 0)
-            share = 1 - ties / tl.maximum(tl.sum((bins == cut).to(tl.int32)), 1)
+            share = 1 - ties / tl.maximum(_total((bins == cut).to(tl.int32)), 1)
             weights = tl.where(bins == cut, share, (bins > cut).to(tl.float32))
-        axis = tl.sum(points * weights[:, None], 0)
+        axis = _total(points * weights[:, :, None])
     return axis
 
 
 @triton.jit
 def _move(
-    cluster: _Cluster,
+    clusters: _Clusters,
     rows: tl.tensor,
     bins: tl.tensor,
     cut: tl.tensor,
@@ -141,26 +171,32 @@ def _move(
 
     Returns those two numbers for the next rows.
     """
-    inside = rows < cluster.size
+    inside = rows < clusters.size
     marks = tl.where(inside, (bins < cut).to(tl.int32) + ((bins == cut).to(tl.int32) << 16), 0)
-    so_far, total = tl.cumsum(marks), tl.sum(marks)
+    so_far, total = tl.cumsum(marks, 1), _total(marks)
     goes_left = (bins < cut) | ((bins == cut) & (so_far >> 16 <= ties))
     lefts = moved + (so_far & 0xFFFF) + tl.minimum(so_far >> 16, ties)
-    targets = tl.where(goes_left, lefts - 1, cluster.left + rows - lefts)
-    tl.store(cluster.next_members + targets, tl.load(cluster.members + rows, inside), inside)
+    targets = tl.where(goes_left, lefts - 1, clusters.left + rows - lefts)
+    tl.store(clusters.next_members + targets, tl.load(clusters.members + rows, inside), inside)
     tied = tl.minimum(total >> 16, ties)
     return ties - tied, moved + (total & 0xFFFF) + tied
 
 
-@triton.jit(do_not_specialize=("clusters", "unit", "in_blocks", *SIZES))
+@triton.jit
+def _start_of(half: tl.tensor, count: tl.tensor, unit: tl.tensor, depth: tl.tensor) -> tl.tensor:
+    units = tl.where(depth > 0, tl.cdiv(count, unit), 1).to(tl.int64)
+    return tl.minimum((half * units >> depth).to(tl.int32) * unit, count)
+
+
+@triton.jit(do_not_specialize=("programs", "unit", "depth", *SIZES))
 def split_clusters(
     sketches: tl.tensor,
     members: tl.tensor,
     next_members: tl.tensor,
     all_bins: tl.tensor,
-    clusters: tl.tensor,
+    programs: tl.tensor,
     unit: tl.tensor,
-    in_blocks: tl.tensor,
+    depth: tl.tensor,
     counts: tl.tensor,
     items: tl.tensor,
     heads_q: tl.tensor,
@@ -168,58 +204,70 @@ def split_clusters(
     seq_q: tl.tensor,
     seq_k: tl.tensor,
     SAMPLE: tl.constexpr,
+    TOGETHER: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """One program for each cluster. Without `all_bins`, a cluster is its own sample."""
-    own = sequence_of(tl.program_id(0) // clusters, counts, items, heads_q, heads_k, seq_q, seq_k)
-    units = tl.where(in_blocks != 0, tl.cdiv(own.count, unit), 2 * clusters).to(tl.int64)
-    half = 2 * (tl.program_id(0) % clusters)
-    start = tl.minimum(half * units // (2 * clusters) * unit, own.count)
-    size = (tl.minimum((half + 2) * units // (2 * clusters) * unit, own.count) - start).to(tl.int32)
-    left = (tl.minimum((half + 1) * units // (2 * clusters) * unit, own.count) - start).to(tl.int32)
-    if size == 0:
+    """A program splits TOGETHER clusters. Without `all_bins`, each is its own sample."""
+    number, half = tl.program_id(0) // programs, tl.program_id(0) % programs * 2 * TOGETHER
+    own = sequence_of(number, counts, items, heads_q, heads_k, seq_q, seq_k)
+    if _start_of(half, own.count, unit, depth) == own.count:
         return
+    if TOGETHER > 1:
+        half += 2 * tl.arange(0, TOGETHER)[:, None]
+    start = _start_of(half, own.count, unit, depth)
+    size = _start_of(half + 2, own.count, unit, depth) - start
+    left = _start_of(half + 1, own.count, unit, depth) - start
     first = own.first + start
-    cluster = _Cluster(
+    clusters = _Clusters(
         sketches + own.first * SIZE, members + first, next_members + first, size, left
     )
-
-    rows, count = tl.arange(0, SAMPLE), tl.minimum(size, SAMPLE)
+    rows, each = tl.arange(0, SAMPLE)[None, :], tl.zeros([TOGETHER, 1], tl.int32)
+    count, sampled_left = each + tl.minimum(size, SAMPLE), each + left
     inside = rows < count
     if all_bins is not None:
         rows = tl.where(size > SAMPLE, spread(rows, size, SAMPLE), rows)
-    sample = _load_points(cluster, rows, inside).to(tl.float32)
-    mean = tl.sum(sample, 0) / count
-    centred = tl.where(inside[:, None], sample - mean[None, :], 0.0)
-    axis = _find_axis(centred, inside, count, (left.to(tl.int64) * count // size).to(tl.int32))
-    places = tl.sum(centred * axis[None, :], 1)
+        sampled_left = (left.to(tl.int64) * count // tl.maximum(size, 1)).to(tl.int32)
+    elif TOGETHER == 1 and left * (size - left) == 0:  # common on the last level of whole blocks
+        tl.store(clusters.next_members + rows, tl.load(clusters.members + rows, inside), inside)
+        return
+
+    sample = _load_sample(clusters, rows, inside)
+    mean = _total(sample) * (1 / tl.maximum(count, 1))[:, :, None]
+    centred = tl.where(inside[:, :, None], sample - mean, 0.0)
+    axis = _find_axis(centred, inside, count, sampled_left)
+    places = tl.sum(centred * axis, 2)
     scale = _bins_per_unit(places, count)
     if all_bins is None:
         bins = _to_bins(places, scale, inside)
-        cut, ties = _find_cut(bins, size, left, 0)
-        _move(cluster, rows, bins, cut, ties, 0)
+        cut, ties = _find_cut(bins, size, sampled_left, 0)
+        _move(clusters, rows, bins, cut, ties, 0)
     else:
-        _split_in_chunks(cluster, all_bins + first, axis, tl.sum(mean * axis), scale, CHUNK)
+        bins = all_bins + (first // BIN_ALIGNMENT + number) * BIN_ALIGNMENT
+        _split_in_chunks(clusters, bins, axis, tl.sum(mean * axis, 2), scale, CHUNK)
 
 
 @triton.jit
 def _split_in_chunks(
-    cluster: _Cluster,
+    cluster: _Clusters,
     bins: tl.tensor,
     axis: tl.tensor,
     origin: tl.tensor,
     scale: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> None:
+    padded = tl.cdiv(cluster.size, BIN_ALIGNMENT) * BIN_ALIGNMENT
+    channels = tl.arange(0, SIZE)
+    axis = axis.reshape(SIZE // 2, 2).trans().reshape(1, 1, SIZE)  # undoes the interleaving
     for start in range(0, cluster.size, CHUNK):
-        rows = start + tl.arange(0, CHUNK)
+        rows = start + tl.arange(0, CHUNK)[None, :]
         inside = rows < cluster.size
-        places = tl.sum(_load_points(cluster, rows, inside) * axis[None, :], 1) - origin
-        tl.store(bins + rows, _to_bins(places, scale, inside), inside)
+        points = tl.load(_rows_of(cluster, rows, inside) + channels, inside[:, :, None], 0.0)
+        places = tl.sum(points * axis, 2) - origin
+        tl.store(bins + rows, _to_bins(places, scale, inside), rows < padded)
     tl.debug_barrier()
-    cut, ties = _find_cut(bins, cluster.size, cluster.left, 4 * CHUNK)
-    moved = 0
-    for start in range(0, cluster.size, 2 * CHUNK):
-        some = start + tl.arange(0, 2 * CHUNK)
-        own_bins = tl.load(bins + some, some < cluster.size).to(tl.int32)
+    cut, ties = _find_cut(bins, padded, tl.full([1, 1], cluster.left, tl.int32), 4 * CHUNK)
+    moved = tl.zeros_like(cut)
+    for start in range(0, cluster.size, CHUNK):
+        some = start + tl.arange(0, CHUNK)[None, :]
+        own_bins = tl.load(bins + some, some < padded).to(tl.int32)
         ties, moved = _move(cluster, some, own_bins, cut, ties, moved)
