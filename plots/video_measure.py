@@ -1,54 +1,27 @@
-"""Measure regrouping on V-JEPA 2's encoder, and write video_*.csv. `video_plot.py` draws it.
+"""Measure regrouping on V-JEPA 2's encoder, and write video_{curves,layers,models}.csv.
 
 Only bigbuckbunny.mp4 chose constants, and it is not among these clips. bikes.mp4 showed that local
 heads need their own order.
 """
 
-import contextlib
-import dataclasses
 import statistics
 from collections.abc import Iterator
 
 import torch
-from _models import Layer, Row, dense, video_features, write
-from accuracy_measure import attend, errors, predict, spargeattn_ranks
-from comfy_kitchen.backends.eager.sol_attn import sol_attn
+from _models import Layer, Row, dense, sample_clip, video_features, write
+from _video_curve import errors_at
+from accuracy_measure import errors, predict
 from tqdm import tqdm
 
 import sparge_rocm
-from sparge_rocm import BlockPattern, SpargeConfig
-from sparge_rocm._core.util import relative_l1
+from sparge_rocm import SpargeConfig
+from sparge_rocm.cli._capture import DEFAULT_VIDEO_MODEL, capture_video
 
 CLIPS = ("bikes", "carphone_pristine")
 CURVE_LAYERS = (2, 10, 18)
-TOPKS = (0.1, 0.3, 0.5)
-MIDDLE_LAYER, LONG_PIXELS = 11, 512
+TOPK = 0.3
+MIDDLE_LAYER, LONG_TOKENS = 11, 32768
 CONFIGS = {"default": SpargeConfig(), "regroup=False": SpargeConfig(regroup=False)}
-
-
-class Finished(Exception):
-    """Ends a forward pass."""
-
-
-def curve(layer: Layer) -> Iterator[Row]:
-    """SpargeAttn's rule gets as many blocks as ours. Sol-Attn gets its diagonal band on top."""
-    q, k, v = (x.float() for x in layer[1:4])
-    layer = layer._replace(q=q, k=k, v=v)
-    exact, ranks = dense(layer), spargeattn_ranks(layer)
-    for topk in TOPKS:
-        config = SpargeConfig(topk=topk, regroup=True)
-        ours = predict(layer, config)
-        theirs = BlockPattern.from_mask(ranks < ours.to_mask().sum(-1, keepdim=True))
-        heads = zip(*(x.transpose(1, 2).split(1, 2) for x in (q, k, v)), strict=True)
-        sol = torch.cat([sol_attn(*head, topk_ratio=ours.density) for head in heads], 2)
-        outputs = {
-            "spargeattn": sparge_rocm.attn(q, k, v, pattern=theirs),
-            "sol_attn": sol.transpose(1, 2),
-            "in_order": attend(layer, dataclasses.replace(config, regroup=False)),
-            "regrouped": sparge_rocm.attn(q, k, v, pattern=ours, fill=True),
-        }
-        row: Row = {"topk": topk, "density": ours.density}
-        yield row | {name: relative_l1(out, exact) for name, out in outputs.items()}
 
 
 def sparse(layer: Layer, config: SpargeConfig) -> tuple[torch.Tensor, float]:
@@ -74,25 +47,29 @@ def encoder(clip: str, config: SpargeConfig, exact: torch.Tensor) -> Row:
     }
 
 
+def layer_errors(clip: str, layer: Layer) -> Iterator[Row]:
+    where: Row = {"clip": clip, "tokens": layer.q.shape[2], "layer": layer.depth}
+    exact = dense(layer)
+    for name, config in CONFIGS.items():
+        out, density = sparse(layer, config)
+        yield where | {"config": name, "density": density} | errors(out, exact)
+
+
 def measure(clip: str, tables: dict[str, list[Row]]) -> None:
     def observed(layer: Layer) -> torch.Tensor:
-        exact, tokens = dense(layer), layer.q.shape[2]
-        where: Row = {"clip": clip, "tokens": tokens, "layer": layer.depth}
-        if layer.depth in CURVE_LAYERS and tokens == 8192:
-            tables["curves"] += [where | row for row in curve(layer)]
-        for name, config in CONFIGS.items() if layer.depth == MIDDLE_LAYER else ():
-            out, density = sparse(layer, config)
-            setting: Row = {"config": name, "density": density}
-            tables["layers"].append(where | setting | errors(out, exact))
-        if layer.depth == MIDDLE_LAYER and tokens > 8192:
-            raise Finished
-        return exact
+        if layer.depth in CURVE_LAYERS:
+            wide = layer._replace(q=layer.q.float(), k=layer.k.float(), v=layer.v.float())
+            tables["curves"].append({"clip": clip, "layer": layer.depth, **errors_at(wide, TOPK)})
+        if layer.depth == MIDDLE_LAYER:
+            tables["layers"] += layer_errors(clip, layer)
+        return dense(layer)
 
     exact = video_features(clip, observed)
     for name, config in CONFIGS.items():
         tables["models"].append({"clip": clip, "config": name, **encoder(clip, config, exact)})
-    with contextlib.suppress(Finished):
-        video_features(clip, observed, LONG_PIXELS)
+    _, long = capture_video(DEFAULT_VIDEO_MODEL, sample_clip(clip), MIDDLE_LAYER, LONG_TOKENS)
+    q, k, v = (x.bfloat16() for x in (long["q"], long["k"], long["v"]))
+    tables["layers"] += layer_errors(clip, Layer(MIDDLE_LAYER, q, k, v, False))
 
 
 def main() -> None:

@@ -1,15 +1,17 @@
-"""Model on gfx942 what regrouping costs, and the calls of `video_measure.py`'s curves.
+"""Model on gfx942 what regrouping costs, and the calls of `video_gpu.py`.
 
 Cycles are summed over the workgroups of one head, as if other heads filled the chip. The baseline
 is our own dense kernel.
 """
 
+import functools
 from collections.abc import Iterator
 
 import torch
 from _models import Row, write
-from accuracy_plot import read
+from _video_curve import configs
 from tqdm import tqdm
+from video_gpu import TOPKS
 
 from sparge_rocm import SpargeConfig
 from sparge_rocm._core.util import cdiv
@@ -17,28 +19,28 @@ from sparge_rocm.cli import _row_timing
 from sparge_rocm.cli._row_timing import TILE
 from sparge_rocm.codegen._attention import AttentionSpec
 
-BLOCKS, HEAD_DIM = 64, 64
-METHODS = {
-    "spargeattn": SpargeConfig(topk=0.3, predictor="mean", fill=False),
-    "sol_attn": SpargeConfig(topk=0.3, predictor="mean"),  # ours that is most like it
-    "in_order": SpargeConfig(topk=0.3, regroup=False),
-    "regrouped": SpargeConfig(topk=0.3, regroup=True),
-}
+BLOCKS, HEAD_DIM = 256, 64
 
 
+@functools.cache
 def attention_cycles(head_dim: int, blocks: int, kept: int, fill: bool) -> float:
     spec = AttentionSpec(dtype="bf16", head_dim=head_dim, masked=fill, fill=fill)
     row = _row_timing.Row(kept, kept / blocks)
     return _row_timing.time_instance(spec, row).tile_cycles * kept * blocks
 
 
+def dense_cycles(head_dim: int, blocks: int) -> float:
+    """From a row of 64 tiles."""
+    return attention_cycles(head_dim, 64, 64, False) * (blocks / 64) ** 2
+
+
 def speedups() -> Iterator[Row]:
-    dense = attention_cycles(HEAD_DIM, BLOCKS, BLOCKS, False)
+    dense = dense_cycles(HEAD_DIM, BLOCKS)
     operands = _row_timing.random_operands(BLOCKS * TILE, BLOCKS, HEAD_DIM, torch.bfloat16)
-    kept = {row["topk"]: round(float(row["density"]) * BLOCKS) for row in read("video_curves")}
-    for method, config in tqdm(METHODS.items()):
+    for method, config in tqdm(configs(TOPKS[0]).items()):
         others = sum(cycles for _, cycles in _row_timing.time_prediction(*operands, config))
-        for topk, count in kept.items():
+        for topk in TOPKS:
+            count = int(topk * BLOCKS) + 1  # with the sink
             cycles = others + attention_cycles(HEAD_DIM, BLOCKS, count, config.fill)
             yield {"method": method, "topk": topk, "speedup": dense / cycles}
 
@@ -46,7 +48,7 @@ def speedups() -> Iterator[Row]:
 def costs(tokens: int) -> Row:
     """At d = 128. CK's kernels have the prefix, and regrouping's do not."""
     blocks = cdiv(tokens, TILE)
-    dense = attention_cycles(128, BLOCKS, BLOCKS, False) * (blocks / BLOCKS) ** 2
+    dense = dense_cycles(128, blocks)
     q, k, v = (
         x[:, :, :tokens] for x in _row_timing.random_operands(tokens, blocks, 128, torch.bfloat16)
     )

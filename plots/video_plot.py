@@ -15,24 +15,27 @@ METHODS = {  # column: label, colour, line
 
 
 def main() -> None:
-    curves, speedups = read("video_curves"), split(read("video_speedups"), "method")
-    points = split(curves, "topk")
-    figure = Figure(figsize=(7.5, 4.6), layout="constrained")
-    axes = figure.add_subplot(xscale="log", ylabel="Modelled speed-up over dense, gfx942 cycles")
-    for method, (label, colour, line) in METHODS.items():
-        errors = [geometric_mean(column(rows, method)) for rows in points.values()]
-        axes.plot(errors, column(speedups[method,], "speedup"), line, color=colour, label=label)
-        print(method, *(f"{error:.3f}" for error in errors))
-    axes.set_title("V-JEPA 2's encoder at 8192 tokens, with 50%, 30% and 10% kept")
-    axes.set_xlabel("Measured relative L1 error of a layer")
-    axes.set_ylim(bottom=1)
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.grid(alpha=0.3)
-    axes.legend()
+    measured, modelled = (split(read(name), "method") for name in ("video_gpu", "video_speedups"))
+    (default,) = measured["default",]
+    figure = Figure(figsize=(10, 4.4), layout="constrained")
+    panels = figure.subplots(1, 2, sharex=True, sharey=True, subplot_kw={"xscale": "log"})
+    titles = ("gfx942, modelled cycles of the CK kernels", f"{default['device']}, over cuDNN")
+    for axes, speedups, title in zip(panels, (modelled, measured), titles, strict=True):
+        for method, (label, colour, line) in METHODS.items():
+            points = column(measured[method,], "l1"), column(speedups[method,], "speedup")
+            axes.plot(*points, line, color=colour, label=label)
+        axes.set(title=title, xlabel="Measured relative L1 error")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.grid(alpha=0.3)
+    point = float(default["l1"]), float(default["speedup"])
+    panels[1].plot(*point, "*", color="tab:red", markersize=13, label="The default call")
+    panels[1].legend()
+    panels[0].set(ylabel="Speed-up over dense", ylim=(1, None))
+    figure.suptitle("V-JEPA 2's middle layer at 32768 tokens, with 50%, 30%, 20% and 10% kept")
     figure.savefig(HERE / "video.png", dpi=110)
-    for key, rows in split(curves, "topk", "clip").items():
+    for key, rows in split(read("video_curves"), "clip").items():
         ours, theirs = (geometric_mean(column(rows, name)) for name in ("regrouped", "spargeattn"))
         print(*key, f"{ours / theirs:.2f} of SpargeAttn's error")
 
