@@ -53,6 +53,8 @@ void bind_problem(py::module_& module) {
         .def_readwrite("tests_similarity", &Problem::tests_similarity)
         .def_readwrite("probes", &Problem::probes)
         .def_readwrite("fills", &Problem::fills)
+        .def_readwrite("surveys", &Problem::surveys)
+        .def_readwrite("spreads", &Problem::spreads)
         .def_readwrite("centres_k", &Problem::centres_k)
         .def_readwrite("builds_lut", &Problem::builds_lut)
         .def_readwrite("given_lut", &Problem::given_lut)

@@ -93,17 +93,21 @@ constexpr int32_t kMeanQueryRows = 32; // evenly spaced queries of each head
 struct MeanQueryArgs {
     AttentionOperand q;
     float* mean_query;   // [B, Hk, D]: the mean query, scaled to give scores in log2 units
+    float* deviation;    // [B, Hk, D], or null: of each channel, scaled to give natural scores
     int32_t group_heads; // query heads for each KV head
     int32_t heads_k;
     int32_t seq_q;
     float scale;
 };
 
+constexpr float kSpreadShare = 0.25f, kMostSpread = 1.0f; // as in sparge_rocm/_core/options.py
+
 // One workgroup per batch item, KV head and group of keys.
 struct GroupsArgs {
     AttentionOperand k, v;
     const KeyBits* key_bits;
     const float* mean_query;
+    const float* query_deviation; // null unless the tokens are regrouped
     const float* centre; // [B, Hk, D], the key of an empty or non-finite group; null means zero
     void* pooled_k;      // [B, Hk, Ng, D], in the dtype of k
     void* pooled_v;
@@ -148,7 +152,9 @@ struct BlockMask {
 
 enum class Rule : int32_t { topk, cdf, fidelity };
 
-constexpr float kFlat = 0.9f; // as FLAT in sparge_rocm/_core/options.py
+// As in sparge_rocm/_core/options.py.
+constexpr int32_t kSurveyRows = 32;
+constexpr float kSurveyWeight = 0.6f, kFlat = 0.9f;
 
 // How a row chooses its blocks.
 struct SelectionRule {
@@ -200,7 +206,7 @@ struct BlockMapArgs {
 
     uint32_t* kept; // [B, Hq, Nq], the number of kept blocks; may be null
 
-    // For Rule::fidelity, as GroupsArgs has them.
+    // As GroupsArgs has them. Null unless blocks are ranked by need.
     const void* group_k;
     const float* group_biases;
 };
@@ -235,8 +241,8 @@ static_assert(offsetof(KMeanArgs, heads_k) == 24 && sizeof(KMeanArgs) == 40);
 static_assert(offsetof(SelectionRule, dense_spans) == 40 && sizeof(SelectionRule) == 80);
 static_assert(offsetof(BlockMapArgs, rule) == 72 && offsetof(BlockMapArgs, scores) == 184);
 static_assert(offsetof(BlockMapArgs, heads_q) == 248 && sizeof(BlockMapArgs) == 312);
-static_assert(offsetof(MeanQueryArgs, group_heads) == 40 && sizeof(MeanQueryArgs) == 56);
-static_assert(offsetof(GroupsArgs, heads_k) == 112 && sizeof(GroupsArgs) == 128);
+static_assert(offsetof(MeanQueryArgs, group_heads) == 48 && sizeof(MeanQueryArgs) == 64);
+static_assert(offsetof(GroupsArgs, heads_k) == 120 && sizeof(GroupsArgs) == 136);
 static_assert(sizeof(ProbeArgs) == sizeof(AttentionArgs) + 40);
 static_assert(offsetof(RowOrderArgs, rows) == 24 && sizeof(RowOrderArgs) == 120);
 

@@ -29,6 +29,8 @@ class Problem:
     tests_similarity: bool
     probes: bool
     fills: bool
+    surveys: bool
+    spreads: bool
     centres_k: bool
     builds_lut: bool
     given_lut: bool

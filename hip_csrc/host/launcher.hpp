@@ -63,9 +63,10 @@ public:
     }
 
     void mean_query(const Kernel& kernel) const {
-        const MeanQueryArgs args{
-            call_.q.operand(), buffers_.mean_query, problem_.heads_q / problem_.heads_k,
-            problem_.heads_k,  problem_.seq_q,      call_.mean_query_scale};
+        const MeanQueryArgs args{call_.q.operand(),        buffers_.mean_query,
+                                 buffers_.query_deviation, problem_.heads_q / problem_.heads_k,
+                                 problem_.heads_k,         problem_.seq_q,
+                                 call_.mean_query_scale};
         launch_waves(kernel, args, problem_.k_sequences());
     }
 
@@ -75,6 +76,7 @@ public:
         args.v = (call_.v.address ? call_.v : call_.k).operand(); // prediction needs K alone
         args.key_bits = buffers_.key_bits;
         args.mean_query = buffers_.mean_query;
+        args.query_deviation = buffers_.query_deviation;
         args.centre = buffers_.k_centre;
         args.pooled_k = buffers_.group_k;
         args.pooled_v = buffers_.group_v;
@@ -149,7 +151,7 @@ public:
         args.block_m = problem_.block_m;
         args.fills = problem_.fills;
         args.kept = buffers_.kept;
-        args.group_k = buffers_.group_k;
+        args.group_k = problem_.surveys ? buffers_.group_k : nullptr;
         args.group_biases = buffers_.group_biases;
         launch_waves(kernel, args, problem_.map_rows());
     }

@@ -26,6 +26,8 @@ struct Problem {
     bool tests_similarity = false; // some head also has a sim_threshold that is not negative
     bool probes = false;           // blocks are scored by the probe rather than by their means
     bool fills = false;
+    bool surveys = false;
+    bool spreads = false;
     bool centres_k = false;
     bool builds_lut = false; // VSA
     bool given_lut = false;  // the caller lists the tiles, so there is no map

@@ -31,6 +31,7 @@ struct Workspace {
     uint8_t* v8 = nullptr;
     ProbeLse* probe_lse = nullptr;
     float* mean_query = nullptr;
+    float* query_deviation = nullptr;
     uint16_t* group_k = nullptr;
     uint16_t* group_v = nullptr;
     float* group_biases = nullptr;
@@ -85,6 +86,7 @@ struct Workspace {
         const int64_t groups = pooled.k_sequences() * pooled.seq_k;
         const bool fills = problem.fills;
         place(mean_query, "mean_query", fills, head_channels);
+        place(query_deviation, "query_deviation", problem.spreads, head_channels);
         place(group_k, "group_k", fills, groups * problem.head_dim);
         place(group_v, "group_v", fills, groups * problem.head_dim);
         place(group_biases, "group_biases", fills, groups);

@@ -16,7 +16,7 @@ TALL_BLOCK = (256, 64)
 
 RULES = ("topk", "cdf", "fidelity")
 
-DEFAULT_FIDELITY = 0.55
+DEFAULT_FIDELITY = 0.57
 DEFAULT_LEAST_KEYS = 3328
 """What a row keeps at least under that default. In a model's first layers fill misses little
 mass, but the error grows in all the later ones."""
@@ -47,11 +47,11 @@ class SpargeConfig:
     Attributes:
         topk: Keep max(1, floor(topk * visible blocks)) in each row. 1 keeps all.
         cdf: Keep the fewest blocks whose predicted mass reaches this. 1 keeps all.
-        fidelity: Keep a block if fill would miss more of its mass than 1 - fidelity times what
-            fill gives the row's mean block. 1 keeps all. It needs "probe" and `fill`, and no causal
-            mask or window. With none of the three rules, a call that regroups, probes and fills
-            has fidelity=0.55 and keeps at least 3328 keys a row, and any other has cdf=0.94 (0.99
-            if causal). Under "probe", a row that would then keep nearly all keeps all.
+        fidelity: Keep the blocks that fill stands in for worst, and more of them the higher this
+            is. 1 keeps all. It needs "probe" and `fill`, and no causal mask or window. With none
+            of the three rules, a call that regroups, probes and fills has fidelity=0.57 and keeps
+            at least 3328 keys a row, and any other has cdf=0.94 (0.99 if causal). Under "probe", a
+            row that would then keep nearly all keeps all.
         regroup: Sort each head's queries and keys by content, so that blocks hold tokens that are
             alike. None does so in long calls that probe and fill, but not in `predict`. It cannot
             go with a causal mask or window.

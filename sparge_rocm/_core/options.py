@@ -13,6 +13,9 @@ PV_SKIP_OFF = 1e29
 PROBE_ROWS = 4
 """Queries of each block whose true softmax scores the key blocks."""
 
+SURVEY_ROWS, SURVEY_WEIGHT = 32, 0.6
+"""Queries of each block whose softmax over the pooled keys counts as need, and by how much."""
+
 MASS_FLOOR = 2.0**-64
 """Blocks with less probe mass than this tie, whatever a back end's exp does near underflow."""
 
@@ -30,6 +33,12 @@ FILL_GROUP = 32
 
 MEAN_QUERY_ROWS = 32
 """Queries of each head whose mean weights the keys within a pooled group."""
+
+SPREAD_SHARE, MOST_SPREAD = 0.25, 1.0
+"""A clustered group's score gains this share of its keys' variance in score, up to that limit.
+
+A half would restore its mass, but too much of it would then go to the group's mean value.
+"""
 
 
 class Options(NamedTuple):
@@ -69,6 +78,7 @@ class Options(NamedTuple):
     empty_rows: bool = False  # a LUT's element masks may leave a query without a key
     regroup: bool = False  # blocks are those of the problem's orders, or of ones to be found
     least_kept: int = 1  # blocks in a row, under "fidelity"
+    clustered: bool = False  # the tokens are already in their regrouped order
 
     @property
     def has_window(self) -> bool:
@@ -81,6 +91,12 @@ class Options(NamedTuple):
     @property
     def keeps_all(self) -> bool:
         return min(self.threshold) >= 1
+
+    @property
+    def ranks_by_need(self) -> bool:
+        """Rather than by mass or mean score."""
+        can = self.clustered and self.fill and self.predictor == "probe"
+        return self.rule == "fidelity" or (self.rule == "topk" and can)
 
     @property
     def exact_rows(self) -> int:

@@ -152,7 +152,9 @@ class Stages(NamedTuple):
     selects: bool  # some head scores its blocks
     probes: bool  # by the probe rows, rather than by the blocks' means
     tests_similarity: bool
-    fills: bool  # or only pools the keys, to predict by `fidelity`
+    fills: bool  # or only pools the keys, for the survey
+    surveys: bool  # blocks are ranked by need
+    spreads: bool  # a pooled key's score allows for its group's variance
     int8_qk: bool
     fp8_v: bool
     centres_k: bool
@@ -164,13 +166,17 @@ class Stages(NamedTuple):
         selects = not given and not (attends and options.keeps_all)
         tests_similarity = selects and max(options.sim_threshold) >= 0
         int8_qk = attends and options.quant != "none"
+        surveys = selects and options.ranks_by_need
+        fills = surveys or (
+            attends and options.fill and (selects or problem.block_mask is not None)
+        )
         return cls(
             selects=selects,
             probes=selects and options.predictor == "probe",
             tests_similarity=tests_similarity,
-            fills=(attends or options.rule == "fidelity")
-            and options.fill
-            and (selects or problem.block_mask is not None),
+            fills=fills,
+            surveys=surveys,
+            spreads=fills and options.clustered,
             int8_qk=int8_qk,
             fp8_v=attends and options.quant == "int8_fp8",
             # K's mean shifts all of a row's scores alike, so only these two stages notice it.

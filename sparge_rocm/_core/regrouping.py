@@ -28,7 +28,7 @@ JITTER, JITTER_PERIOD = 159, 256
 
 def within_blocks(options: Options) -> Options:
     """For tokens in their new places, where the diagonal means nothing."""
-    return options._replace(regroup=False, keep_diagonal=False)
+    return options._replace(regroup=False, clustered=True, keep_diagonal=False)
 
 
 def inner_problem(

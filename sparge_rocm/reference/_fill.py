@@ -15,15 +15,23 @@ def pool_groups(call: Call, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tens
     """Fill's keys and values [B, Hk, groups, D], and the log of their weights [B, Hk, groups].
 
     A group's keys are averaged by the softmax that the mean query gives them, and its weight is
-    the exponential of their entropy. That is exact for the mean query, and for equal keys.
+    the exponential of their entropy. That is exact for the mean query, and for equal keys. A
+    regrouped call adds a part of what other queries would find there.
     """
     sample = finite(call.q[:, :, middles(_MEAN_QUERY_ROWS, call.seq_q)])
-    mean_q = sample.unflatten(1, (call.k.shape[1], -1)).mean((2, 3))
+    sample = sample.unflatten(1, (call.k.shape[1], -1)).flatten(2, 3)
+    mean_q = sample.mean(2)
     scale = 0 if call.right == 0 else call.scale  # the mean query knows later tokens
     scores = (scale * k @ mean_q[..., None])[..., 0].where(call.real_keys, -math.inf)
     weights = in_blocks(scores, FILL_GROUP, -math.inf).softmax(-1).nan_to_num()
     means = [(in_blocks(x.mT, FILL_GROUP) * weights[:, :, None]).sum(-1).mT for x in (k, v)]
     entropy = torch.special.entr(weights).sum(-1).where(weights.any(-1), -math.inf)
+    if call.orders is not None:
+        apart = in_blocks(k.mT, FILL_GROUP) - means[0].mT[..., None]
+        variance = torch.einsum(
+            "bhd,bhdgi,bhgi->bhg", sample.var(2, correction=0), apart**2, weights
+        )
+        entropy = entropy + (scale**2 * variance / 4).clamp(max=1)
     return [*(x.to(call.q.dtype).double() for x in means), entropy]
 
 

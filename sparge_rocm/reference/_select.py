@@ -11,6 +11,7 @@ from sparge_rocm.reference._fill import FILL_GROUP, pool_groups
 from sparge_rocm.reference._tensors import finite, in_blocks, middles
 
 _PROBE_ROWS = 4
+_SURVEY_ROWS, _SURVEY_WEIGHT = 32, 0.6
 _MASS_FLOOR = 2.0**-64
 _EXACT_ROWS = 128
 _DEFAULT_LEAST_KEYS, _FLAT = 3328, 0.9
@@ -38,11 +39,12 @@ def select_blocks(call: Call, margin: float = 0.0) -> tuple[torch.Tensor, torch.
     candidate = visible & ~diverse_k
     scores = _probe(call) if config.predictor == "probe" else call.scale * q_mean @ k_mean.mT
     count = visible.sum(-1, keepdim=True)
-    if config.fidelity is None:
-        chosen = _best(call, scores.masked_fill(~candidate, -math.inf), count, margin)
-    else:
+    can_rank = call.orders is not None and config.fill and config.predictor == "probe"
+    if config.fidelity is not None or (config.topk is not None and can_rank):
         mass = scores.exp().where(visible, 0) / _PROBE_ROWS
-        chosen = _most_missed(call, mass, candidate, count, margin)
+        chosen = _neediest(call, mass, candidate, count, margin)
+    else:
+        chosen = _best(call, scores.masked_fill(~candidate, -math.inf), count, margin)
     dense = diverse_q | (visible & spoilt[:, :, None]).any(-1, keepdim=True)
     if config.predictor == "probe" and call.right == 0:
         dense = dense | _last_rows(call)
@@ -86,25 +88,39 @@ def _probe_rows(call: Call) -> list[list[int]]:
     return [[min(x.start + offset, x.stop - 1) for offset in offsets] for x in call.query_blocks()]
 
 
-def _most_missed(
-    call: Call, mass: torch.Tensor, candidate: torch.Tensor, visible: torch.Tensor, margin: float
-) -> torch.Tensor:
-    """The blocks where fill misses most of the probe rows' mean `mass`; all of a flat row."""
+def _pooled_masses(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+    """[B, Hq, Nq, Nk]: the mean mass of each block's pooled keys.
+
+    First for the probe rows, out of their true total. Then for the survey rows, among pooled keys.
+    """
     call, k = replace(call, q=finite(call.q)), call.real_keys_only(call.k.double())
     pooled_k, _, bias = (call.for_query_heads(x) for x in pool_groups(call, k, k))
-    k, filled = call.for_query_heads(k), []
-    for rows in _probe_rows(call):
+    k, step, masses = call.for_query_heads(k), call.config.block_m // _SURVEY_ROWS, []
+    for block, rows in zip(call.query_blocks(), _probe_rows(call), strict=True):
         lse = call.scores(rows, k).where(call.seen(rows), -math.inf).logsumexp(-1, keepdim=True)
-        weights = (call.scores(rows, pooled_k) + bias[:, :, None] - lse).exp().mean(2)
-        filled.append(in_blocks(weights, call.config.block_n // FILL_GROUP).sum(-1))
-    fidelity = call.per_head(call.config.fidelity)
-    pooled = torch.stack(filled, 2)
-    missed = (mass - pooled).where(candidate, -math.inf)
-    allowed = (1 - fidelity) * (1 - margin) * pooled.sum(-1, keepdim=True) / visible
-    own, others = missed + margin * mass, missed - margin * mass
-    ahead = missed.argsort(dim=-1, descending=True, stable=True).argsort(-1)
+        filled = (call.scores(rows, pooled_k) + bias[:, :, None] - lse).exp()
+        surveyed = [min(block.start + i * step, block.stop - 1) for i in range(_SURVEY_ROWS)]
+        shares = (call.scores(surveyed, pooled_k) + bias[:, :, None]).softmax(-1)
+        both = torch.stack([filled.mean(2), shares.mean(2)])
+        masses.append(in_blocks(both, call.config.block_n // FILL_GROUP).sum(-1))
+    filled, shares = torch.stack(masses, 3)
+    return filled, shares
+
+
+def _neediest(
+    call: Call, mass: torch.Tensor, candidate: torch.Tensor, visible: torch.Tensor, margin: float
+) -> torch.Tensor:
+    """The blocks that fill stands in for worst, given the probe rows' mean `mass`."""
+    filled, shares = _pooled_masses(call)
+    need = (mass - filled + _SURVEY_WEIGHT * shares).where(candidate, -math.inf)
+    own, others = need + margin * (mass + shares), need - margin * (mass + shares)
+    ahead = need.argsort(dim=-1, descending=True, stable=True).argsort(-1)
     if margin:
         ahead = torch.searchsorted((-others).sort(-1).values, -own) - int(margin < 0)
+    if call.config.fidelity is None:
+        return _within_topk(call, ahead, visible)
+    fidelity = call.per_head(call.config.fidelity)
+    allowed = 2 * (1 - fidelity) * (1 - margin) * filled.sum(-1, keepdim=True).sqrt() / visible
     least = _DEFAULT_LEAST_KEYS // call.config.block_n if call.rounds_up else 1
     flat = 1 / mass.square().sum(-1, keepdim=True) >= (_FLAT - margin) * visible
     return (own > allowed) | (ahead < least) | flat | (fidelity >= 1)
@@ -126,14 +142,16 @@ def _best(call: Call, scores: torch.Tensor, visible: torch.Tensor, margin: float
     ahead = order.argsort(-1)
     if margin:
         ahead = torch.searchsorted(-ranked, -(scores + margin)) - int(margin < 0)
-    topk, cdf = call.config.topk, call.config.cdf
-    amount = call.per_head(cdf if topk is None else topk)
-    if topk is None:
-        mass = torch.nn.functional.pad(ranked.softmax(-1).nan_to_num().cumsum(-1), (1, 0))
-        within = mass.gather(-1, ahead.clamp(min=0)) < amount + margin
-    else:
-        within = ahead < (amount.float() * visible.float()).floor()
-    return within | (ahead == 0) | (amount >= 1)
+    if call.config.topk is not None:
+        return _within_topk(call, ahead, visible)
+    cdf = call.per_head(call.config.cdf)
+    mass = torch.nn.functional.pad(ranked.softmax(-1).nan_to_num().cumsum(-1), (1, 0))
+    return (mass.gather(-1, ahead.clamp(min=0)) < cdf + margin) | (ahead == 0) | (cdf >= 1)
+
+
+def _within_topk(call: Call, ahead: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
+    topk = call.per_head(call.config.topk)
+    return (ahead < (topk.float() * visible.float()).floor()) | (ahead == 0) | (topk >= 1)
 
 
 def _forced(call: Call) -> torch.Tensor:

@@ -10,7 +10,7 @@ from support.compiling import GFX942, SM90, assert_fit_gfx942, compiled_kernels
 from support.runners import Runner
 
 import sparge_rocm
-from sparge_rocm import SpargeConfig, reference
+from sparge_rocm import BlockPattern, SpargeConfig, reference
 
 EXACTLY = {"atol": 0, "rtol": 0}
 CONFIG = SpargeConfig(regroup=True, fidelity=0.7)
@@ -130,10 +130,41 @@ def test_any_pattern_can_be_filled(runner, causal):
 
 def test_the_default_keeps_its_least_number_of_keys(runner):
     q, k, _ = clustered_qkv(128, 6000, clusters=16, device=runner.device)
-    q = q[:, :, :1].expand_as(q)  # for which fill is exact
-    assert runner.predict(q, k, config=CONFIG).to_mask().sum() <= 2
+    q = q[:, :, :1].expand_as(q)  # for which fill is exact, so only the heaviest blocks are needed
+    assert runner.predict(q, k, config=CONFIG).to_mask().sum() < 13
     kept = runner.predict(q, k, config=SpargeConfig(regroup=True, min_tokens=0)).to_mask()
     assert kept[..., 0] and kept.sum() in (26, 27)
+
+
+def test_a_block_that_no_probe_asks_for_is_kept_if_its_neighbours_do(runner):
+    generator = torch.Generator().manual_seed(0)
+    q, k = (0.1 * torch.randn(1, 1, n, 64, generator=generator) for n in (128, 1280))
+    q[..., 0], k[:, :, 384:512, 0] = 8, 8
+    q[:, :, :12, 0], q[:, :, :12, 1], k[:, :, 896:1024, 1] = 0, 8, 8
+    q, k = (x.half().to(runner.device) for x in (q, k))
+
+    def kept(**rule):
+        config = SpargeConfig(regroup=False, keep_diagonal=False, attention_sink=False, **rule)
+        return runner.predict(q, k, config=config).to_mask().flatten().nonzero().flatten().tolist()
+
+    assert kept(cdf=0.99) == [3]
+    assert kept(fidelity=0.8) == [3, 7]
+
+
+def test_regrouped_fill_allows_for_the_variance_within_a_group(runner):
+    """Scores are 0 for the mean query, and +-0.8 or +-4 for all of the real ones."""
+    signs = torch.tensor([1.0, -1.0])
+    q, k = torch.zeros(2, 1, 1, 128, 64)
+    q[..., 0], k = signs.repeat_interleave(64), k.repeat(1, 1, 3, 1)
+    k[..., 0] = signs.repeat(192) * torch.tensor([0, 0.8, 4]).repeat_interleave(128)
+    q, k = (x.half().to(runner.device) for x in (q, k))
+    mask = torch.tensor([[[[True, False, False]]]], device=q.device)
+    orders = [torch.arange(x.shape[2], device=q.device).int()[None, None] for x in (q, k)]
+    for given, gains in ((None, (0, 0)), (orders, (0.8**2 / 4, 1))):
+        pattern = BlockPattern(mask, (128, 128), (128, 384), _orders=given)
+        _, lse = runner.attn(q, k, k, pattern=pattern, fill=True, scale=1.0)
+        expected = math.log(128 * (1 + sum(map(math.exp, gains))))
+        torch.testing.assert_close(lse, torch.full_like(lse, expected), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("sharpness", [0.2, 1.0])
@@ -209,7 +240,7 @@ def test_the_kernels_fit_gfx942_and_compile_for_hopper(dtype, dim):
         "split_",
         "place_",
         "copy_",
-        "probe_g",
+        "survey_",
         "choose",
     )
     assert_fit_gfx942(compiled_kernels(GFX942, *call, config=config, only=only))

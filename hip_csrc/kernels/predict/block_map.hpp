@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/predict/block_lut.hpp"
-#include "kernels/predict/missed_mass.hpp"
+#include "kernels/predict/need.hpp"
 #include "kernels/predict/pooling.hpp"
 #include "kernels/predict/quantising.hpp"
 #include "kernels/predict/scoring.hpp"
@@ -42,8 +42,11 @@ public:
         if (selects && args.probe_lse) {
             const float lse = score_by_probe(args.probe_lse + place.map_offset, row.visible_range(),
                                              args.scores + place.map_offset);
-            selects = args.rule.kind != Rule::fidelity ||
-                      score_by_missed_mass(args, place, row, lse, pooled_mass);
+            selects =
+                args.rule.kind != Rule::fidelity || !is_flat(args.scores + place.map_offset, row);
+            if (selects && args.group_k) {
+                pooled_mass = score_by_need(args, place, row, lse);
+            }
         }
         if (selects) {
             counts = select(args, place, row, pooled_mass);
@@ -130,17 +133,15 @@ private:
         Slice::store_rows(args.q_scale + token, rows, scales);
     }
 
-    CK_TILE_DEVICE static bool score_by_missed_mass(const Args& args, const Place& place,
-                                                    const MapRow& row, float lse,
-                                                    float& pooled_mass) {
-        const index_t query =
-            probing_query(place.block, lane() % kProbeRows, args.block_m, args.seq_q);
+    CK_TILE_DEVICE static float score_by_need(const Args& args, const Place& place,
+                                              const MapRow& row, float lse) {
+        const index_t query = min(
+            row.first_query + lane() % kSurveyRows * (args.block_m / kSurveyRows), row.last_query);
         const int64_t first_group = place.k_sequence * count_groups(args.keys.seq_k);
-        const MissedMass<T, kHeadDim> missed(token_of<T>(args.q, place.batch, place.head, query),
-                                             static_cast<const T*>(args.group_k) +
-                                                 first_group * kHeadDim,
-                                             args.group_biases + first_group, row, args.scale);
-        return missed.rescore(args.scores + place.map_offset, lse, pooled_mass);
+        const Need<T, kHeadDim> need(token_of<T>(args.q, place.batch, place.head, query),
+                                     static_cast<const T*>(args.group_k) + first_group * kHeadDim,
+                                     args.group_biases + first_group, row, args.scale);
+        return need.rescore(args.scores + place.map_offset, lse);
     }
 
     // This and `select` write the row of the map. Without a block mask, the row is dense.
@@ -175,10 +176,10 @@ private:
             return seen && is_similar(block);
         });
         const float threshold = rule.threshold.of(place.head);
+        const float unit = 2.0f * __builtin_amdgcn_sqrtf(kProbeRows * pooled_mass);
         const index_t wanted =
             rule.kind == Rule::fidelity
-                ? max(selector.count_above((1.0f - threshold) * pooled_mass / visible),
-                      rule.least_kept)
+                ? max(selector.count_above((1.0f - threshold) * unit / visible), rule.least_kept)
                 : index_t(threshold * visible);
         // In a scalar register, so that the search branches as a wave.
         const index_t count = __builtin_amdgcn_readfirstlane(wanted);

@@ -33,18 +33,22 @@ public:
 
         const auto keys = load(args.k);
         PerRow weights = Slice::dot_rows(keys, Slice::load_channels(args.mean_query + head_offset));
-        const float entropy = softmax(weights, real);
+        float bias = softmax(weights, real);
         PerChannel key = weighted_sum(keys, weights);
+        if (args.query_deviation) {
+            bias += spread(keys, weights, key,
+                           Slice::load_channels(args.query_deviation + head_offset));
+        }
         PerChannel value = weighted_sum(load(args.v), weights);
         // Only the rows that fill a group in may notice that it is not finite, so its bias alone
         // says so. Far from the centre, such a group or an empty one would coarsen int8's scale.
-        const bool usable = real != 0 && is_finite(entropy) && all_finite(key) && all_finite(value);
+        const bool usable = real != 0 && is_finite(bias) && all_finite(key) && all_finite(value);
         if (!usable) {
             value = filled<PerChannel>(0.0f);
             key = args.centre ? Slice::load_channels(args.centre + head_offset) : value;
         }
         if (lane() == 0) {
-            args.biases[blockIdx.x] = usable || real == 0 ? entropy : kNan;
+            args.biases[blockIdx.x] = usable || real == 0 ? bias : kNan;
         }
         store(static_cast<T*>(args.pooled_k) + offset, key);
         store(static_cast<T*>(args.pooled_v) + offset, value);
@@ -81,6 +85,17 @@ private:
         });
         block_tile_reduce_xor_sync(sum, Sum{});
         return sum;
+    }
+
+    // What the score gains for queries other than the mean one, from the keys' variance in score.
+    CK_TILE_DEVICE static float spread(const typename Block::Values& keys, const PerRow& weights,
+                                       const PerChannel& mean, const PerChannel& query_deviation) {
+        float variance = 0.0f;
+        Slice::sweep([&](auto element, auto row, auto channel) {
+            const float apart = (keys[element] - mean[channel]) * query_deviation[channel];
+            variance += weights[row] * apart * apart;
+        });
+        return fminf(kSpreadShare * wave_reduce(variance, Sum{}), kMostSpread) * log2e_v<float>;
     }
 
     CK_TILE_DEVICE static void store(T* target, const PerChannel& values) {

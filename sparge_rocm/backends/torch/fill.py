@@ -8,7 +8,13 @@ from typing import NamedTuple
 import torch
 
 from sparge_rocm._core.block_mask import uncut
-from sparge_rocm._core.options import FILL_GROUP, MEAN_QUERY_ROWS, evenly_spaced
+from sparge_rocm._core.options import (
+    FILL_GROUP,
+    MEAN_QUERY_ROWS,
+    MOST_SPREAD,
+    SPREAD_SHARE,
+    evenly_spaced,
+)
 from sparge_rocm._core.problem import BlockProblem
 from sparge_rocm._core.util import cdiv, finite_or_zero
 from sparge_rocm.backends.torch import common
@@ -25,15 +31,21 @@ def pool_groups(problem: BlockProblem) -> Groups:
     values = problem.k if problem.v is None else problem.v  # prediction needs the keys alone
     dtype = torch.promote_types(problem.q.dtype, torch.float32)
     sample = problem.q[:, :, evenly_spaced(MEAN_QUERY_ROWS, problem.seq_q)].to(dtype)
-    mean_q = finite_or_zero(finite_or_zero(sample).unflatten(1, (problem.heads_k, -1)).mean((2, 3)))
+    sample = finite_or_zero(sample).unflatten(1, (problem.heads_k, -1)).flatten(2, 3)
+    mean_q = finite_or_zero(sample.mean(2))
     k, v = (
         common.in_blocks(x, FILL_GROUP, problem.key_mask).to(dtype) for x in (problem.k, values)
     )
     real = common.real_tokens(problem.k, FILL_GROUP, problem.key_mask)[..., 0]
     scores = (k.flatten(2, 3) @ (problem.mean_query_scale * mean_q)[..., None]).view(k.shape[:4])
     weights = scores.where(real, -math.inf).softmax(-1).where(real, 0)
-    k, v = ((weights[..., None, :] @ x)[..., 0, :].to(problem.q.dtype).to(dtype) for x in (k, v))
+    means = [weights[..., None, :] @ x for x in (k, v)]
     bias = torch.special.entr(weights).sum(-1).where(real.any(-1), -math.inf)
+    if problem.options.clustered:
+        deviation = finite_or_zero(problem.mean_query_scale * sample.std(2, correction=0))
+        apart = (k - means[0]).mul_(deviation[:, :, None, None]).square_().sum(-1)
+        bias += (SPREAD_SHARE * (weights * apart).sum(-1)).fmin(bias.new_full((), MOST_SPREAD))
+    k, v = (x[..., 0, :].to(problem.q.dtype).to(dtype) for x in means)
     # Only the rows that fill a group may notice that it is not finite: 0 x NaN would tell all.
     finite = k.isfinite().all(-1) & v.isfinite().all(-1)
     return Groups(finite_or_zero(k), finite_or_zero(v), bias.where(finite, math.nan))

@@ -19,6 +19,8 @@ from sparge_rocm._core.options import (
     FLAT,
     MASS_FLOOR,
     PROBE_ROWS,
+    SURVEY_ROWS,
+    SURVEY_WEIGHT,
     evenly_spaced,
     rounds_up,
 )
@@ -37,7 +39,7 @@ class BlockStats(NamedTuple):
     scores: torch.Tensor  # [B, Hq, Nq, Nk]
     q_similarity: torch.Tensor  # [B, Hq, Nq]; 1 unless some head has a sim_threshold
     k_similarity: torch.Tensor  # [B, Hq, Nk]
-    pooled: torch.Tensor | None = None  # under `fidelity`: the mass that fill would give each block
+    need: torch.Tensor | None = None  # [B, Hq, Nq, Nk], in the unit of `fidelity`'s bar
 
 
 def plan(problem: BlockProblem) -> Plan:
@@ -50,10 +52,11 @@ def block_stats(problem: BlockProblem) -> BlockStats:
     options = problem.options
     similarity = max(options.sim_threshold) >= 0
     if options.predictor == "probe":
-        scores, pooled = _probe(problem)
+        scores, lse = _probe(problem)
+        need = _need(problem, scores.exp(), lse) if options.ranks_by_need else None
         if not similarity:
             q_ones, k_ones = torch.ones_like(scores[..., 0]), torch.ones_like(scores[:, :, 0])
-            return BlockStats(scores, q_ones, k_ones, pooled)
+            return BlockStats(scores, q_ones, k_ones, need)
     q = finite_or_zero(common.in_blocks(problem.q, options.block_m).float())
     q_mean, q_similarity = _pool(q, common.real_tokens(problem.q, options.block_m), similarity)
     real_keys = common.real_tokens(problem.k, options.block_n, problem.key_mask)
@@ -62,7 +65,7 @@ def block_stats(problem: BlockProblem) -> BlockStats:
         for x in _pool(common.centred_keys(problem, torch.float32)[0], real_keys, similarity)
     )
     if options.predictor == "probe":
-        return BlockStats(scores, q_similarity, k_similarity, pooled)
+        return BlockStats(scores, q_similarity, k_similarity, need)
     return BlockStats(options.scale * q_mean @ k_mean.mT, q_similarity, k_similarity)
 
 
@@ -76,20 +79,14 @@ def select_blocks(problem: BlockProblem, stats: BlockStats, block_mask: torch.Te
 
     for rows in row_chunks(problem):
         visible, _ = classify(problem, rows)
-        scores = stats.scores[:, :, rows].masked_fill(~visible | diverse_k, -math.inf)
-        poisoned = (visible & ~stats.scores[:, :, rows].isfinite()).any(-1, keepdim=True)
+        scores = stats.scores[:, :, rows]
+        poisoned = (visible & ~scores.isfinite()).any(-1, keepdim=True)
         dense = diverse_q[:, :, rows] | exact[:, :, rows] | poisoned
+        if problem.options.rule == "fidelity":
+            dense = dense | _is_flat(scores.exp().where(visible, 0), visible)
         forced = dense | diverse_k | _forced(problem, rows)
-        if stats.pooled is None:
-            chosen = _best(problem, scores, visible)
-        else:
-            mass, pooled = (
-                stats.scores[:, :, rows].exp().where(visible, 0),
-                stats.pooled[:, :, rows],
-            )
-            missed = (mass - pooled) / pooled.sum(-1, keepdim=True).clamp(min=MASS_FLOOR)
-            missed = missed.masked_fill(~visible | diverse_k, -math.inf)
-            chosen = _best(problem, missed, visible) | _is_flat(mass, visible)
+        ranked = scores if stats.need is None else stats.need[:, :, rows]
+        chosen = _best(problem, ranked.masked_fill(~visible | diverse_k, -math.inf), visible)
         kept = (chosen | forced) & visible
         if problem.options.round_up:
             kept |= visible & rounds_up(kept.sum(-1), visible.sum(-1))[..., None]
@@ -117,7 +114,7 @@ def _best(problem: BlockProblem, scores: torch.Tensor, visible: torch.Tensor) ->
     threshold = _per_head(problem, problem.options.threshold)
     if problem.options.rule == "cdf":
         budget = (ranked.softmax(-1).cumsum(-1) < threshold).sum(-1, keepdim=True) + 1
-    elif problem.options.rule == "fidelity":  # scores are in units of the row's pooled mass
+    elif problem.options.rule == "fidelity":
         over = scores * visible.sum(-1, keepdim=True) > 1 - threshold
         budget = over.sum(-1, keepdim=True).clamp(min=problem.options.least_kept)
     else:
@@ -154,25 +151,30 @@ def _forced(problem: BlockProblem, rows: slice) -> torch.Tensor:
     return forced
 
 
-def _probe(problem: BlockProblem) -> tuple[torch.Tensor, torch.Tensor | None]:
+def _sampled_queries(
+    problem: BlockProblem, offsets: Sequence[int]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The numbers [Nq, n] of these queries of each block, and the queries, scaled and in fp32."""
+    first, last = block_bounds(problem.seq_q, problem.options.block_m, problem.q.device)
+    places = first[:, None] + constant_table(tuple(offsets), first.dtype, first.device)
+    places = places.minimum(last[:, None])
+    return places, finite_or_zero(problem.q[:, :, places].float()) * problem.options.scale
+
+
+def _probe(problem: BlockProblem) -> tuple[torch.Tensor, torch.Tensor]:
     """fp32 [B, Hq, Nq, Nk]: the log of the mass that a query block's probe rows give, summed.
 
-    Under `fidelity`, also the mass that they give the blocks' pooled keys.
+    Also those rows' lse, if blocks are ranked by need.
     """
     options, device, block = problem.options, problem.q.device, problem.options.block_n
-    first, last = block_bounds(problem.seq_q, options.block_m, device)
-    offsets = constant_table(tuple(evenly_spaced(PROBE_ROWS, options.block_m)), first.dtype, device)
-    probes = (first[:, None] + offsets).minimum(last[:, None])
-    q = finite_or_zero(problem.q[:, :, probes].float()) * options.scale
+    probes, q = _sampled_queries(problem, evenly_spaced(PROBE_ROWS, options.block_m))
     k = common.in_blocks(problem.k, block, problem.key_mask).float()
     finite = k.sum((3, 4)).isfinite().repeat_interleave(problem.heads_q // problem.heads_k, 1)
     k = k.flatten(2, 3)
     real = common.real_tokens(problem.k, block, problem.key_mask).flatten(1)
     keys = torch.arange(k.shape[2], device=device)
 
-    mass = q.new_zeros(problem.map_shape)
-    groups = pool_groups(problem) if options.rule == "fidelity" else None
-    pooled = None if groups is None else torch.empty_like(mass)
+    mass, lse = q.new_zeros(problem.map_shape), q.new_zeros(q.shape[:4])
     for item, heads, kv_heads, rows in common.pieces(problem, PROBE_ROWS * len(keys)):
         some, every = common.reach(problem, rows)
         if not some:
@@ -190,12 +192,23 @@ def _probe(problem: BlockProblem) -> tuple[torch.Tensor, torch.Tensor | None]:
         by_block = weights.unflatten(-1, (-1, block)).sum(-1)
         # A probe that sees nothing gives NaN.
         mass[item, heads, rows, start // block : stop // block] = by_block.nansum(2)
-        if groups is not None and pooled is not None:
-            lse = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
-            pooled_k, bias = groups.k[item, kv_heads].float(), groups.bias[item, kv_heads, None]
-            logits = queries.reshape(len(head_keys), -1, problem.head_dim) @ pooled_k.mT + bias
-            by_group = (logits.view(*queries.shape[:3], -1) - lse).exp().sum(2)
-            by_group = common.in_blocks(by_group[..., None], block // FILL_GROUP)
-            pooled[item, heads, rows] = by_group.sum((3, 4))
-    scores = mass.clamp_(min=MASS_FLOOR).log_().masked_fill_(~finite[:, :, None], math.nan)
-    return scores, pooled
+        if options.ranks_by_need:
+            lse[item, heads, rows] = scores.amax(-1) - weights.amax(-1).log()
+    return mass.clamp_(min=MASS_FLOOR).log_().masked_fill_(~finite[:, :, None], math.nan), lse
+
+
+def _need(problem: BlockProblem, mass: torch.Tensor, lse: torch.Tensor) -> torch.Tensor:
+    """The probes' mass that fill would miss, plus the survey rows' mass among the pooled keys."""
+    options, groups, need = problem.options, pool_groups(problem), torch.empty_like(mass)
+    _, q = _sampled_queries(problem, range(0, options.block_m, options.block_m // SURVEY_ROWS))
+    probes = slice(SURVEY_ROWS // PROBE_ROWS // 2, None, SURVEY_ROWS // PROBE_ROWS)
+    for item, heads, kv_heads, rows in common.pieces(problem, SURVEY_ROWS * groups.k.shape[2]):
+        queries, keys = q[item, heads, rows], groups.k[item, kv_heads].float()
+        scores = queries.reshape(len(keys), -1, problem.head_dim) @ keys.mT
+        scores = scores.add_(groups.bias[item, kv_heads, None]).view(*queries.shape[:3], -1)
+        filled = (scores[:, :, probes] - lse[item, heads, rows, :, None]).exp().mean(2)
+        change = SURVEY_WEIGHT * scores.softmax(-1).mean(2) - filled
+        change = common.in_blocks(change[..., None], options.block_n // FILL_GROUP).sum((3, 4))
+        unit = 2 * filled.sum(-1, keepdim=True).clamp(min=MASS_FLOOR).sqrt()
+        need[item, heads, rows] = (mass[item, heads, rows] / PROBE_ROWS + change) / unit
+    return need

@@ -30,7 +30,7 @@ _APPROXIMATE_LIMIT = 0.1  # in place of ERROR_LIMIT, for 8 bits
 _STAGES = {
     "ms_regroup": ("_tokens", "measure_bands", "find_directions", "split_clusters"),
     "ms_attend": ("block_fwd", "attention"),
-    "ms_select": ("score_blocks", "choose_blocks", "build_lut", "blockmap", "probe"),
+    "ms_select": ("score_blocks", "choose_blocks", "build_lut", "blockmap", "probe", "survey"),
     "ms_pool": ("",),
 }
 

@@ -11,7 +11,8 @@ import torch
 from sparge_rocm import reference
 from sparge_rocm._core.config import SpargeConfig
 from sparge_rocm._core.options import EXACT_ROWS, PV_SKIP_OFF, rounds_up
-from sparge_rocm._core.problem import BlockProblem, Stages
+from sparge_rocm._core.problem import BlockProblem, Orders, Stages
+from sparge_rocm._core.regrouping import within_blocks
 from sparge_rocm._core.util import cdiv, relative_l1
 from sparge_rocm._patterns.block_pattern import BlockPattern
 from sparge_rocm._validate import parse
@@ -54,6 +55,7 @@ class BlockTrial:
     predictor: str = "mean"
     round_up: bool = False
     fill: bool = False
+    clustered: bool = False  # as after regrouping, though the tokens keep their order
     tests_similarity: bool = False
     smooth_k: bool = True
     attends: bool = True
@@ -75,12 +77,13 @@ class BlockTrial:
             pv_skip=pv_skip,
             quant=options.quant,
             remaps=pv_skip != "none" and False in skips,
-            windowed=problem.masked and not (stages.selects and options.rule == "fidelity"),
+            windowed=problem.masked and not (stages.surveys or stages.spreads),
             padded=problem.key_mask is not None,
             rule=options.rule if stages.selects else "pattern",
             predictor="probe" if stages.probes else "mean",
             round_up=stages.selects and options.round_up,
             fill=stages.fills,
+            clustered=stages.spreads,
             tests_similarity=stages.tests_similarity,
             smooth_k=options.smooth_k,
             attends=problem.v is not None,
@@ -111,7 +114,9 @@ class BlockTrial:
             return Outcome(math.inf, f"{wrong} of the map's {kept.numel()} blocks are wrong")
         if not self.attends:
             return Outcome(0.0, None)
-        chosen = BlockPattern.from_mask(kept, (self.block_m, self.block_n))
+        chosen = BlockPattern(
+            kept, (self.block_m, self.block_n), None, _orders=self._orders(arguments)
+        )
         return self._compare(out.cpu(), lse.cpu(), {**arguments, "pattern": None, "chosen": chosen})
 
     @property
@@ -119,10 +124,17 @@ class BlockTrial:
         """Short rows would all be rounded up, or leave nothing to fill in."""
         return self.round_up or self.fill
 
+    def _orders(self, arguments: dict[str, Any]) -> Orders | None:
+        shapes = [arguments[name].shape[:3] for name in "qk"]
+        orders = (torch.arange(x[2], dtype=torch.int32, device="cpu").expand(x) for x in shapes)
+        return Orders(*orders) if self.clustered else None
+
     def _count_wrong_blocks(self, kept: torch.Tensor, arguments: dict[str, Any]) -> int:
         def expected(**changes: Any) -> torch.Tensor:
             without_v = {name: value for name, value in arguments.items() if name != "v"}
-            return reference.predict(**without_v | changes).to_mask()
+            return reference.predict(
+                **without_v | changes, orders=self._orders(arguments)
+            ).to_mask()
 
         surely, possibly = expected(margin=-_NEAR_TIE), expected(margin=_NEAR_TIE)
         if self.round_up:
@@ -153,7 +165,7 @@ class BlockTrial:
         problem = parse(**{**moved, "v": moved["v"] if self.attends else None}).problem
         # No config rounds up at a threshold low enough to drop blocks here, or fills a pattern in.
         options = problem.options._replace(round_up=self.round_up, fill=self.fill)
-        return problem._replace(options=options)
+        return problem._replace(options=within_blocks(options) if self.clustered else options)
 
     def _arguments(self) -> dict[str, Any]:
         """Those of `attn`, on the CPU."""
@@ -220,6 +232,7 @@ class BlockTrial:
             dense_tokens=[(key, key + 1) for key in (_FAINT_KEYS.start, k.shape[2] - 1)],
             pv_threshold=thresholds * (q.shape[1] // 2),
             block_n=self.block_n,
+            regroup=self.clustered and self.rule != "pattern",
             **choices,
         )
 
@@ -267,5 +280,5 @@ def _trial_of(spec: AttentionSpec) -> BlockTrial:
     trial = replace(trial, round_up=round_up, ordered=chance(0.5))
     probes_and_fills = trial.fill and trial.predictor == "probe" and trial.rule != "pattern"
     if probes_and_fills and chance(0.5):
-        return replace(trial, rule="fidelity", windowed=False)
+        return replace(trial, rule="fidelity", windowed=False, clustered=chance(0.7))
     return trial

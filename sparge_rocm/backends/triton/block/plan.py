@@ -143,8 +143,9 @@ def forward_buffers(problem: BlockProblem, device: Device) -> dict[str, Buffer]:
     if stages.probes:
         shape = (probe_tiles(problem)[1] * PROBE_BLOCKS, problem.blocks_k, PROBE_ROWS)
         buffers["probe_lse"] = Buffer(shape, torch.float32)
-        if problem.options.rule == "fidelity":
-            buffers["pooled_lse"] = buffers["probe_lse"]
+        if stages.surveys:
+            buffers["survey"] = Buffer(shape[:2], torch.float32)
+            buffers["pooled_mass"] = Buffer(shape[:1], torch.float32)
     elif stages.selects:
         buffers["q_mean"] = Buffer((*q_blocks, dim), torch.float32)
         buffers["k_mean"] = Buffer((*k_blocks, dim), torch.float32)
@@ -168,6 +169,8 @@ def forward_buffers(problem: BlockProblem, device: Device) -> dict[str, Buffer]:
         buffers["pooled_k"] = buffers["pooled_v"] = Buffer((*k_heads, groups, dim), problem.q.dtype)
         buffers["pooled_real"] = Buffer((problem.batch, groups), torch.bool)
         buffers["mean_query"] = Buffer((*k_heads, dim), torch.float32)
+        if stages.spreads:
+            buffers["query_deviation"] = buffers["mean_query"]
         # A pooled tile stands for 32 blocks. Each has a bit, set if the row fills it in.
         words = cdiv(problem.blocks_k, FILL_GROUP)
         buffers["filled"] = Buffer((*q_blocks, words), torch.int32)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sparge_rocm._core.options import FILL_GROUP, MEAN_QUERY_ROWS
+from sparge_rocm._core.options import FILL_GROUP, MEAN_QUERY_ROWS, MOST_SPREAD, SPREAD_SHARE
 from sparge_rocm.backends.triton.block.plan import BlockRecorder
 from sparge_rocm.backends.triton.common import (
     Operand,
@@ -15,16 +15,19 @@ from sparge_rocm.backends.triton.common import (
 )
 from sparge_rocm.backends.triton.softmax import LOG2_E
 
+_SPREAD_SHARE, _MOST_SPREAD = tl.constexpr(SPREAD_SHARE), tl.constexpr(MOST_SPREAD)
+
 
 def pool(recorder: BlockRecorder) -> None:
     problem = recorder.problem
     kv_heads, groups = problem.batch * problem.heads_k, recorder.buffers["pooled_k"].shape[2]
     sizes = {"CHANNELS": problem.head_dim, "DIM": recorder.dim}
+    queries = recorder.buffers["mean_query"], recorder.buffers.get("query_deviation")
     recorder.launch(
         mean_query,
         kv_heads,
         Operand.of(problem.q),
-        recorder.buffers["mean_query"],
+        *queries,
         problem.mean_query_scale,
         problem.seq_q,
         problem.heads_k,
@@ -38,10 +41,8 @@ def pool(recorder: BlockRecorder) -> None:
         Operand.of(problem.k),
         Operand.of(problem.k if problem.v is None else problem.v),  # prediction needs K alone
         problem.key_mask,
-        *(
-            recorder.buffers[name]
-            for name in ("mean_query", "pooled_k", "pooled_v", "pooled_bias", "pooled_real")
-        ),
+        *queries,
+        *(recorder.buffers[f"pooled_{name}"] for name in ("k", "v", "bias", "real")),
         recorder.stride(problem.key_mask, 0),
         recorder.size(problem.k, 2),
         problem.heads_k,
@@ -57,6 +58,7 @@ def pool(recorder: BlockRecorder) -> None:
 def mean_query(
     q: Operand,
     mean_queries: tl.tensor,
+    deviations: tl.tensor,
     scale: tl.tensor,
     seq_q: tl.tensor,
     heads_k: tl.tensor,
@@ -65,17 +67,24 @@ def mean_query(
     CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    """A KV head's mean query, scaled to give scores in log2 units."""
+    """A KV head's mean query, scaled to give scores in log2 units.
+
+    Also its channels' standard deviations, scaled to give natural ones.
+    """
     index = tl.program_id(0)
     rows = (2 * tl.arange(0, ROWS).to(tl.int64) + 1) * seq_q // (2 * ROWS)
-    sums = tl.zeros([ROWS, DIM], tl.float32)
+    sums, squares = tl.zeros([ROWS, DIM], tl.float32), tl.zeros([ROWS, DIM], tl.float32)
     for member in range(group):
-        sums += finite_or_zero(
-            load_rows(q, index // heads_k, index % heads_k * group + member, rows, CHANNELS, DIM)
+        sample = load_rows(
+            q, index // heads_k, index % heads_k * group + member, rows, CHANNELS, DIM
         )
-    query = tl.sum(sums, 0) * (scale * LOG2_E / ROWS / group)
-    query = finite_or_zero(query)
-    tl.store(mean_queries + index.to(tl.int64) * DIM + tl.arange(0, DIM), query)
+        sample = finite_or_zero(sample).to(tl.float32)
+        sums, squares = sums + sample, squares + sample * sample
+    mean, places = tl.sum(sums, 0) / (ROWS * group), index.to(tl.int64) * DIM + tl.arange(0, DIM)
+    tl.store(mean_queries + places, finite_or_zero(mean * (scale * LOG2_E)))
+    if deviations is not None:
+        variance = tl.sum(squares, 0) / (ROWS * group) - mean * mean
+        tl.store(deviations + places, finite_or_zero(scale * tl.sqrt(tl.maximum(variance, 0.0))))
 
 
 @triton.jit(do_not_specialize=("mask_stride", "seq_k", "heads_k", "groups", "bias_stride"))
@@ -84,6 +93,7 @@ def pool_groups(
     v: Operand,
     key_mask: tl.tensor,
     mean_queries: tl.tensor,
+    deviations: tl.tensor,
     pooled_k: tl.tensor,
     pooled_v: tl.tensor,
     biases: tl.tensor,
@@ -114,6 +124,10 @@ def pool_groups(
     key, value = tl.sum(keys * weights[:, None], 0), tl.sum(values * weights[:, None], 0)
     # Only the rows that fill a group may notice that it is not finite: 0 x NaN would tell all.
     bias = tl.log2(total) - tl.sum(weights * scores) + tl.sum(key * 0.0 + value * 0.0)
+    if deviations is not None:
+        apart = (keys - key[None, :]) * tl.load(deviations + flat_head * DIM + channels)[None, :]
+        spread = _SPREAD_SHARE * tl.sum(weights * tl.sum(apart * apart, 1))
+        bias += LOG2_E * tl.where(spread < _MOST_SPREAD, spread, _MOST_SPREAD)
     tl.store(pooled_k + index * DIM + channels, finite_or_zero(key))
     tl.store(pooled_v + index * DIM + channels, finite_or_zero(value))
     tl.store(biases + flat_head * bias_stride + number, bias)

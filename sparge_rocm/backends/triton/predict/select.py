@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from sparge_rocm._core.device import token_spans
-from sparge_rocm._core.options import FLAT
+from sparge_rocm._core.options import FLAT, PROBE_ROWS
 from sparge_rocm._core.util import cdiv
 from sparge_rocm.backends.triton.block.plan import (
     GEOMETRY,
@@ -14,7 +14,7 @@ from sparge_rocm.backends.triton.block.plan import (
     probe_tiles,
 )
 from sparge_rocm.backends.triton.common import is_finite, meets_span, of_head, split_index
-from sparge_rocm.backends.triton.predict import probe
+from sparge_rocm.backends.triton.predict import probe, survey
 from sparge_rocm.backends.triton.predict.lut import lut_buffers, write_list
 from sparge_rocm.backends.triton.predict.topk import (
     CHUNK,
@@ -29,7 +29,7 @@ from sparge_rocm.backends.triton.predict.visible import Reach, classify, reach_o
 _SCORE_TILE = 64
 _LARGEST_SCORE = tl.constexpr(1e38)
 _FLAT = tl.constexpr(FLAT)
-_PROBE_BLOCKS = tl.constexpr(PROBE_BLOCKS)
+_PROBE_BLOCKS, _PROBE_ROWS = tl.constexpr(PROBE_BLOCKS), tl.constexpr(PROBE_ROWS)
 _SETTINGS = ("first_tile", "span_count", "round_up", "sink", "diagonal", "before", "exact_rows")
 
 
@@ -43,6 +43,8 @@ def select_blocks(recorder: BlockRecorder, block_mask: torch.Tensor) -> None:
     for first in range(0, count, at_once):
         tiles = min(at_once, count - first)
         probe.score_tiles(recorder, first, tiles)
+        if recorder.stages.surveys:
+            survey.run(recorder, first, tiles)
         _choose(recorder, block_mask, tiles * PROBE_BLOCKS, first)
 
 
@@ -54,7 +56,8 @@ def _choose(recorder: BlockRecorder, block_mask: torch.Tensor, rows: int, first_
         choose_blocks,
         rows,
         recorder.buffers.get("probe_lse"),
-        recorder.buffers.get("pooled_lse"),
+        recorder.buffers.get("survey"),
+        recorder.buffers["pooled_mass"] if options.rule == "fidelity" else None,
         first_tile,
         recorder.buffers["indices"].view(torch.float32),
         block_mask,
@@ -141,7 +144,8 @@ def _is_diverse(
 @triton.jit(do_not_specialize=(*GEOMETRY, *_SETTINGS))
 def choose_blocks(
     probe_lse: tl.tensor,
-    pooled_lse: tl.tensor,
+    surveyed: tl.tensor,
+    pooled_masses: tl.tensor,
     first_tile: tl.tensor,
     all_scores: tl.tensor,
     block_mask: tl.tensor,
@@ -176,8 +180,8 @@ def choose_blocks(
 ) -> None:
     """One program for each row of blocks; with `probe_lse`, of the tiles from `first_tile` on.
 
-    `all_scores` is the memory of `indices`: a row's list replaces its scores. With `pooled_lse`,
-    the rule is `fidelity`.
+    `all_scores` is the memory of `indices`: a row's list replaces its scores. With
+    `pooled_masses`, the rule is `fidelity`.
     """
     blocks_q, blocks_k = tl.cdiv(seq_q, BLOCK_M), tl.cdiv(seq_k, BLOCK_N)
     padded = blocks_q if probe_lse is None else tl.cdiv(blocks_q, _PROBE_BLOCKS) * _PROBE_BLOCKS
@@ -193,7 +197,7 @@ def choose_blocks(
     k_start = ((batch * heads + head) // group).to(tl.int64) * blocks_k
     row = all_scores + row_start
     if probe_lse is not None:
-        spread, pooled_mass = probe.write_masses(probe_lse, pooled_lse, row, reach, blocks_k)
+        spread = probe.write_masses(probe_lse, surveyed, row, reach, blocks_k)
         tl.debug_barrier()
 
     # Exclude what is no candidate. A score that is not finite comes from such a key, and says
@@ -214,8 +218,9 @@ def choose_blocks(
 
     scores = Scores(row, reach.start, reach.stop, tl.max(maxima))
     whole = mass_above(scores, EXCLUDED, USE_CDF, False)
-    if pooled_lse is not None:
-        over = mass_above(scores, (1 - threshold) * pooled_mass / tl.sum(visibles), False, False)
+    if pooled_masses is not None:  # like the scores, they are sums over the probe rows
+        unit = 2 * tl.sqrt(_PROBE_ROWS * tl.load(pooled_masses + tl.program_id(0)))
+        over = mass_above(scores, (1 - threshold) * unit / tl.sum(visibles), False, False)
         budget = tl.minimum(tl.maximum(over, least_kept), whole)
     elif USE_CDF:
         budget = tl.maximum(threshold * whole, 0.5)  # the best block weighs 1
@@ -227,7 +232,7 @@ def choose_blocks(
     dense_row |= _holds_last_queries(
         reach, exact_rows, diagonal, key_mask, batch, mask_stride, seq_q, seq_k, BLOCK_M
     )
-    if pooled_lse is not None:
+    if pooled_masses is not None:
         dense_row |= spread >= _FLAT * tl.sum(visibles)
     if q_similarities is not None:
         dense_row |= tl.load(q_similarities + index) <= sim_threshold

@@ -1,7 +1,7 @@
 """Halve every cluster, level by level, without sorting: a split needs only a median.
 
-Tensors are [clusters, tokens] or [clusters, tokens, SIZE]. In that order Triton gives a wave's lanes
-to different clusters first, so that most of a sum over tokens stays within a lane.
+Tensors are [clusters, tokens] or [clusters, tokens, SIZE]. In that order Triton gives a wave's
+lanes to different clusters first, so that most of a sum over tokens stays within a lane.
 """
 
 from collections.abc import Iterator
