@@ -115,9 +115,12 @@ SUITES = {
     "probe": [
         Case("probe", _MAIN, sweep(topk=[0.4], predictor=("mean", "probe"), fill=(False, True))),
     ],
-    "regroup": [  # Wan at 480p and at 720p
-        Case("regroup", (1, 40, tokens, 128), sweep(SpargeConfig(topk=0.3), regroup=(False, True)))
-        for tokens in (32760, 75600)
+    "regroup": [
+        Case("regroup", shape, sweep(SpargeConfig(topk=0.3), regroup=(False, True)))
+        for shape in (
+            *((1, 16, tokens, 64) for tokens in (6144, 8192, 16384)),
+            *((1, 40, tokens, 128) for tokens in (6144, 32760, 75600)),  # Wan at 480p and at 720p
+        )
     ],
     "pv-skip": [
         Case("pv-skip", _MAIN, sweep(pv_skip=_MODES, topk=(0.1, 0.4, 0.9)), weak=0.35),

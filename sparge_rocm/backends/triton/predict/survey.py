@@ -29,7 +29,7 @@ def run(recorder: BlockRecorder, first: int, tiles: int) -> None:
         DIM=recorder.dim,
         BLOCK_M=problem.options.block_m,
         EACH=problem.options.block_n // options.FILL_GROUP,
-        num_stages=2 if recorder.device.is_hopper else 1,
+        num_stages=3 if recorder.device.is_hopper else 1,
     )
 
 
