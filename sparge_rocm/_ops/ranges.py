@@ -11,7 +11,6 @@ import torch
 
 from sparge_rocm._core.options import EXACT, GatherOptions
 from sparge_rocm._core.problem import BlockProblem, Grads
-from sparge_rocm._core.util import cdiv
 from sparge_rocm._ops import block, gather
 from sparge_rocm._ops.library import define_backward_op, define_op, lse_dtype
 from sparge_rocm._patterns.lowering import fitted
@@ -43,7 +42,7 @@ def attend_plan(
         return gather.attend_packed(q, k, v, index, options)
     assert q_to_kv is not None and kv_to_q is not None and coverage is not None
     size = plan._block
-    luts = fitted(q_to_kv, cdiv(q.shape[0], size)), fitted(kv_to_q, cdiv(k.shape[0], size))
+    luts = fitted(q_to_kv, q.shape[0], size), fitted(kv_to_q, k.shape[0], size)
     exact = EXACT._replace(
         backend=options.backend,
         scale=options.scale,
@@ -51,9 +50,8 @@ def attend_plan(
         block_n=size,
         softcap=options.softcap,
         deterministic=options.deterministic,
+        empty_rows=bool(q.shape[0] > coverage.clean_queries),
     )
-    if q.shape[0] > coverage.clean_queries:
-        exact = exact._replace(empty_rows=True)
     key_mask = coverage.key_mask(k.shape[0])
     q, k, v = gather.unpacked(q, k, v)
     out, lse = block.attn(BlockProblem(q, k, v, key_mask, None, exact, True, *luts))

@@ -89,9 +89,9 @@ class Tiling(NamedTuple):
         return luts[::-1] if self.transposed else luts
 
 
-def fitted(lut: BlockLut, owners: int) -> BlockLut:
-    """The LUT, with an empty list for each owner past the last range."""
-    missing = owners - lut.counts.shape[2]
+def fitted(lut: BlockLut, tokens: int, block: int) -> BlockLut:
+    """The LUT, with an empty list for each block of the tokens past the last range."""
+    missing = (tokens + block - 1) // block - lut.counts.shape[2]
     if not torch.compiler.is_compiling() and missing == 0:  # the test would cost a recompilation
         return lut
     assert lut.starts is not None
