@@ -76,8 +76,7 @@ struct RowTermsArgs {
     const float* lse; // [B, Hq, Sq], like d_lse
     const float* d_lse;
     float* terms;   // [B, Hq, Sq, 2]
-    float* dq_sums; // [B, Hq, Sq, D]; cleared, unless it is null
-    Census* census; // likewise
+    Census* census; // cleared, unless it is null
     int32_t heads;
     int32_t length;
 };

@@ -53,8 +53,8 @@ public:
 
         over_tokens(*row_terms_,
                     RowTermsArgs{out, d_out, pointer<const float>(lse), pointer<const float>(d_lse),
-                                 pointer<float>(terms), pointer<float>(dq_sums),
-                                 pointer<Census>(census), p.heads_q, p.seq_q},
+                                 pointer<float>(terms), pointer<Census>(census), p.heads_q,
+                                 p.seq_q},
                     stream);
 
         BackwardArgs args = by_key();
@@ -77,6 +77,10 @@ public:
                       stream);
             args.dq_sums = pointer<float>(dq_sums);
             args.transposed_keys = pointer<void>(transposed_keys);
+            // A sum of no parts clears them, as twice as many 16-bit numbers.
+            const AttentionOperand halves =
+                packed(args.dq_sums, 2 * p.heads_q, p.seq_q, p.head_dim);
+            round({{}, halves, 2 * p.heads_q, p.seq_q, 0, 1, args.choice}, stream);
             walk(*fused_, args, kFusedTile, stream);
             const AttentionOperand sums = packed(args.dq_sums, p.heads_q, p.seq_q, p.head_dim);
             round({sums, dq, p.heads_q, p.seq_q, 1, args.scale, args.choice}, stream);

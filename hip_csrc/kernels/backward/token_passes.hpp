@@ -78,8 +78,8 @@ struct RowTermsKernel : TokenPass<RowTermsArgs, HeadDim> {
             const int64_t sequence = int64_t{pass.batch} * args.heads + pass.head;
             write_terms(args, sequence * args.length + pass.token(own), product);
         }
-        if (args.dq_sums) {
-            clear(pass, args);
+        if (args.census && blockIdx.x == 0 && threadIdx.x == 0) {
+            *args.census = {};
         }
     }
 
@@ -91,18 +91,6 @@ private:
         const ck::fp32x2_t terms{tidy(-lse * float(M_LOG2E)), tidy(product - args.d_lse[query])};
         reinterpret_cast<ck::fp32x2_t*>(args.terms)[query] =
             lse == -INFINITY ? ck::fp32x2_t{-INFINITY, 0} : terms;
-    }
-
-    static CK_TILE_DEVICE void clear(const Pass& pass, const RowTermsArgs& args) {
-        if (blockIdx.x == 0 && threadIdx.x == 0) {
-            *args.census = {};
-        }
-        const AttentionOperand sums = packed(args.dq_sums, args.heads, args.length, HeadDim);
-        const Rows rows = pass.template rows_of<float>(sums, pass.head);
-#pragma unroll
-        for (int round = 0; round < 2 * Pass::kRounds; ++round) {
-            rows.store((round * Pass::kThreads + threadIdx.x) * sizeof(Words<4>), {});
-        }
     }
 };
 

@@ -5,9 +5,10 @@
 #include "pipelines/backward/own_tile.hpp"
 #include "pipelines/backward/query_gradient.hpp"
 #include "pipelines/backward/score_gradients.hpp"
+#include "pipelines/backward/slab_buffer.hpp"
 #include "pipelines/backward/slab_iterator.hpp"
 #include "pipelines/backward/slab_mask.hpp"
-#include "pipelines/backward/slab_pipeline.hpp"
+#include "pipelines/backward/slab_ring.hpp"
 
 namespace sparge::attention::backward {
 
@@ -16,6 +17,7 @@ class BackwardPipeline {
     using T = typename C::Element;
     using Gemm = PanelGemm<T, typename C::Shape>;
     using Tile = OwnTile<C>;
+    using Pipeline = std::conditional_t<C::kFused, SlabBuffer<C>, SlabRing<C>>;
     using TermSlabs = Blocks<float, kSlab, 2>;
 
     // What one query head's list is walked with.
@@ -23,13 +25,13 @@ class BackwardPipeline {
         SlabIterator<C> slabs;
         Slab slab, next;
         TermSlabs terms;
-        SlabPipeline<C> pipeline;
+        Pipeline pipeline;
     };
 
 public:
     CK_TILE_DEVICE explicit BackwardPipeline(const BackwardArgs& args)
         : tile_(args),
-          query_gradient_(args.transposed_keys, tile_.wave, lds() + SlabPipeline<C>::kLdsBytes),
+          query_gradient_(args.transposed_keys, tile_.wave, lds() + Pipeline::kLdsBytes),
           cells_(args) {}
 
     CK_TILE_DEVICE void run(const BackwardArgs& args) {
@@ -64,13 +66,13 @@ private:
         if (first.number < 0) {
             return;
         }
-        Walk walk{
-            slabs,
-            first,
-            {},
-            {packed(args.terms, args.heads, length, 2), batch, head, length},
-            {args.other, batch, C::kByKey ? head : tile_.kv_head, first.number, tile_.wave, lds()}};
+        Walk walk{slabs,
+                  first,
+                  {},
+                  {packed(args.terms, args.heads, length, 2), batch, head, length},
+                  {args.other, batch, C::kByKey ? head : tile_.kv_head, first.number, lds()}};
         const auto sums = QueryGradient<C>::sums_of(args, batch, head);
+        request_terms(walk.terms[first.number]);
         ck::s_waitcnt<0>(); // or the compiler would wait for the tile in the loop, on every slab
         walk.pipeline.start();
         if constexpr (C::kFused) {
@@ -79,17 +81,16 @@ private:
         __builtin_amdgcn_s_setprio(1);
         do {
             walk.next = walk.slabs.next(walk.slab);
-            if (__builtin_expect(walk.slabs.listed(walk.slab), 1)) {
-                multiply_slab(walk);
-            } else {
-                ck::static_for<0, C::kSteps, 1>{}([&](auto step) {
-                    walk.pipeline.template move_data<step, false>(walk.slab.number,
-                                                                  walk.next.number, {});
-                });
-            }
             if constexpr (C::kFused) {
-                query_gradient_.add(walk.slab.members, sums[walk.slab.number],
-                                    [&] { walk.pipeline.land_transposed(); });
+                if (__builtin_expect(walk.slabs.listed(walk.slab), 1)) {
+                    multiply_slab(walk);
+                } else {
+                    walk.pipeline.request(walk.next.number);
+                    request_terms(walk.terms[walk.next.number]);
+                }
+                query_gradient_.add(walk.slab.members, sums[walk.slab.number], walk.pipeline);
+            } else {
+                multiply_slab(walk);
             }
             walk.slab = walk.next;
         } while (walk.slab.number >= 0);
@@ -106,23 +107,14 @@ private:
                 work();
             }
         };
-        if constexpr (C::kByKey) {
-            const uint32_t thread = fresh_thread();
-            const int query = C::Shape::first_column(thread) + thread % kPerLane;
-            const Words<2> words = walk.terms[slab.number].template load<2>(query * sizeof(Terms));
-            cells_.terms = ck::bit_cast<Terms>(words);
-        }
         if_masked([&] {
             const BackwardArgs& args = fresh_args();
             real = real_others(args, slab.number);
             mask.prepare(args, slab.number, walk.slabs.mask_id(args, slab), tile_.token(),
                          tile_.real, real);
         });
-        if constexpr (C::kFused) {
-            walk.pipeline.read_first();
-        }
         ck::static_for<0, C::kSteps, 1>{}([&](auto step) {
-            if constexpr (step == (C::kLean ? C::kDWeights : C::kDY)) {
+            if constexpr (step == C::kWeightsBy) {
                 if_masked([&] {
                     mask.expand();
                     mask.clear_hidden(C::kByKey ? cells_.weights : cells_.d_scores);
@@ -134,6 +126,9 @@ private:
             keep_order();
             walk.pipeline.template move_data<step>(slab.number, walk.next.number, real);
             cells_.template work<step>();
+            if constexpr (step == C::kSteps - 3) {
+                request_terms(walk.terms[walk.next.number]);
+            }
             if constexpr (C::kFused) {
                 if constexpr (step == C::kDX) {
                     place = query_gradient_.place();
@@ -165,6 +160,15 @@ private:
         }
     }
 
+    CK_TILE_DEVICE void request_terms(Rows rows) {
+        if constexpr (C::kByKey) {
+            const uint32_t thread = fresh_thread();
+            const int query = C::Shape::first_column(thread) + thread % kPerLane;
+            const Words<2> words = rows.load<2>(query * sizeof(Terms));
+            cells_.terms = ck::bit_cast<Terms>(words);
+        }
+    }
+
     CK_TILE_DEVICE RealKeys real_others(const BackwardArgs& args, int slab) const {
         if (C::kByKey || !args.key_mask) {
             return {};
@@ -176,7 +180,7 @@ private:
 
     static CK_TILE_DEVICE LdsByte* lds() {
         constexpr int kShared = C::kFused ? QueryGradient<C>::kLdsBytes : 0;
-        __shared__ __attribute__((aligned(16))) char memory[SlabPipeline<C>::kLdsBytes + kShared];
+        __shared__ __attribute__((aligned(16))) char memory[Pipeline::kLdsBytes + kShared];
         return (LdsByte*)memory;
     }
 

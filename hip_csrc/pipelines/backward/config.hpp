@@ -39,6 +39,9 @@ struct Config {
     // rounded weights before dP is begun, while the SIMD's other wave multiplies.
     static constexpr bool kLean = kByKey && HeadDim == 128;
 
+    // The cap's slopes take eight more, so the loaders work out their offsets anew for each slab.
+    static constexpr bool kLeanest = kLean && Capped;
+
     // Every product takes so many MFMAs, or steps. These are their first steps.
     static constexpr int kProductSteps = HeadDim / 8;
     static constexpr int kScores = 0;
@@ -46,6 +49,8 @@ struct Config {
     static constexpr int kDY = kDWeights + kProductSteps;
     static constexpr int kDX = kDY + (kByKey ? kProductSteps : 0);
     static constexpr int kSteps = kDX + kProductSteps;
+
+    static constexpr int kWeightsBy = kLean ? kDWeights : kDY; // the step before which P is done
 };
 
 // The kernel's argument, for code that runs seldom. The compiler cannot load from it ahead of a

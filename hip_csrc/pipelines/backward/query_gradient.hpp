@@ -69,9 +69,10 @@ public:
             half_of(d_scores, cell);
     }
 
-    // Once this wave has shared its dS. Only the chunks among `members` have any.
-    template <class Work>
-    CK_TILE_DEVICE void add(uint32_t members, Rows sums, Work after_barrier) {
+    // Once this wave has shared its dS. Only the chunks among `members` have any. The two
+    // barriers also serve the next slab, which lands between them.
+    template <class Buffer>
+    CK_TILE_DEVICE void add(uint32_t members, Rows sums, Buffer& next_slab) {
         const int offset = key_offset();
         if constexpr (C::kLean) {
             request_keys(0, kKeysAhead, offset);
@@ -90,12 +91,15 @@ public:
         lds_barrier();
         read(0);
         keep_order();
-        after_barrier();
+        next_slab.land();
 #pragma unroll
         for (int panel = 0; panel < C::kWaves; ++panel) {
             keep_order();
             if (panel + 1 < C::kWaves) {
                 read(panel + 1);
+            } else {
+                lds_barrier();
+                next_slab.read_first();
             }
             if (__builtin_expect(is_set(members >> panel * kPanel / kChunk * 2 & 3), 1)) {
                 multiply(outputs, fragments[panel], keys_[panel]);

@@ -36,7 +36,7 @@ public:
                     keep_order();
                 });
             };
-            kEnd - kBegin > kPerLane ? giving_way(pieces) : pieces();
+            kEnd - kBegin > 4 ? giving_way(pieces) : pieces();
         }
     }
 
@@ -59,7 +59,7 @@ private:
             settle(sloped_[Cell] = C::kCapped ? sloped_[Cell] * exact_[Cell] : exact_[Cell]);
         } else if constexpr (What == Task::round_weights) {
             round<Cell>(exact_, weights);
-            if constexpr (C::kLean && C::kCapped) {
+            if constexpr (C::kLeanest) {
                 round<Cell>(sloped_, d_scores);
             }
         } else if constexpr (What == Task::gradient) {

@@ -45,9 +45,7 @@ public:
     }
 
     // Whether this wave's block lists the slab.
-    CK_TILE_DEVICE bool listed(Slab slab) const {
-        return !C::kFused || (slab.members >> own_member_ & 3);
-    }
+    CK_TILE_DEVICE bool listed(Slab slab) const { return slab.members >> own_member_ & 3; }
 
     // Rows past the end read as zeros, but not if the tokens overlap in memory. So their slab is
     // masked too. The result is 0 or 1.

@@ -22,7 +22,7 @@ struct Timetable {
     int count = 0;
 
     constexpr Timetable() {
-        fit(&Timetable::place_weights, C::kLean ? C::kDWeights : C::kDY);
+        fit(&Timetable::place_weights, C::kWeightsBy);
         fit(&Timetable::place_gradients, C::kDX);
     }
 

@@ -26,9 +26,8 @@ def unsupported(problem: BlockProblem) -> str | None:
 
 
 def plan(problem: BlockProblem) -> Plan:
-    launches = BackwardLaunches(
-        problem, _head_splits(problem), _LEAST_KEYS if _may_fuse(problem) else None
-    )
+    least_keys = _LEAST_KEYS if _may_fuse(problem) else None
+    launches = BackwardLaunches(problem, _head_splits(problem), least_keys)
     return Plan(launches.workspace_bytes, launches.run)
 
 
@@ -58,7 +57,6 @@ def _limits_exceeded(problem: BlockProblem) -> Iterator[str]:
     yield from limits.of_scale(problem.options.scale)
     out, d_out = map(problem.heads_first, (grads.out, grads.d_out))
     for name, x in (("q", q), ("k", k), ("v", v), ("out", out), ("out.grad", d_out)):
-        # No kernel has more than four threads for each token of a query head.
-        yield from limits.of_layout(
-            name, x, 4 * problem.batch * problem.heads_q * (x.shape[2] + 64)
-        )
+        # No kernel has more than eight threads for each token of a query head.
+        threads = 8 * problem.batch * problem.heads_q * (x.shape[2] + 64)
+        yield from limits.of_layout(name, x, threads)
