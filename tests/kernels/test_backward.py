@@ -78,8 +78,8 @@ def test_huge_scores_give_finite_gradients(runner):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_patterns(runner, seed):
-    if runner.backend == "ck" or (runner.place == "emulator" and seed > 1):
-        pytest.skip("CK has no backward kernel, and the emulator takes two cases")
+    if runner.place == "emulator" and seed > 1:
+        pytest.skip("the emulator takes two cases")
     draw, most = random.Random(seed), 1500 if runner.device == "cuda" else 400
     seq_q, seq_k, heads_k = draw.randint(1, most), draw.randint(1, most), draw.randint(1, 2)
     heads = (heads_k * draw.randint(1, 3), heads_k)
