@@ -85,6 +85,11 @@ def padded_rows(rows: int) -> int:
     return max(16, 1 << (rows - 1).bit_length())
 
 
+def has_wide_loads(problem: GatherProblem, *others: torch.Tensor) -> bool:
+    """Whether all operands can be copied 8 channels at a time."""
+    return all(is_aligned(x, 8) for x in (*problem[:5], *others))
+
+
 def part(start: int, stop: int, step: int, width: int = 0) -> Part:
     """By default it is just wide enough."""
     return Part(*map(tl.constexpr, (start, stop, width or padded_rows(stop - start), step)))
@@ -96,7 +101,7 @@ def shape_of(
     """`others` are the kernel's further operands, unless they are dense."""
     dim, dim_v = problem.k.shape[3], problem.v.shape[3]
     shared = dim_v if problem.v_is_k else 0
-    step = 8 if all(is_aligned(x, 8) for x in (*problem[:5], *others)) else 1
+    step = 8 if has_wide_loads(problem, *others) else 1
     # A thread works out the address of each key that it copies, and narrow parts give it few.
     widest = 128 if device.is_amd or problem.widest > 256 else 64
 

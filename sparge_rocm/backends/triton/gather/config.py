@@ -5,7 +5,7 @@ from typing import NamedTuple
 from sparge_rocm._core.options import TileConfig
 from sparge_rocm._core.problem import GatherProblem
 from sparge_rocm.backends.triton.device import Device
-from sparge_rocm.backends.triton.gather.common import count_programs, padded_rows
+from sparge_rocm.backends.triton.gather.common import count_programs, has_wide_loads, padded_rows
 
 
 def forward_config(problem: GatherProblem, device: Device, given: TileConfig) -> TileConfig:
@@ -48,10 +48,14 @@ def backward_config(problem: GatherProblem, device: Device) -> TileConfig:
         rows = min(rows, 128 if widest <= 128 else 64 if widest <= 256 else 32)
         warps = 8 if padded_rows(rows) * widest > 64 * 128 else 4
         return TileConfig(rows, 64 if widest <= 256 else 32, 1, warps, 5 if rows > 64 else 3)
-    if device.is_amd:  # a wave has 512 registers, which leaves the plainest loop a second stage
-        plain = problem.key_index.boxes is None and not problem.options.deterministic
+    index, options = problem.key_index, problem.options
+    assert problem.grads is not None
+    if device.is_amd and has_wide_loads(problem, problem.grads.out, problem.grads.d_out):
+        # A wave has 512 registers, which leave room for a second stage in the plainest loop alone.
+        runs = index.run_length > 1 and index.boxes is None and index.query_bits is None
+        plain = runs and widest <= 128 and not (options.softcap or options.deterministic)
         rows = min(rows, 128 if widest <= 128 else 64 if widest <= 256 else 32)
-        return TileConfig(rows, 32 if widest <= 256 else 16, 1, 4, 1 + (plain and widest <= 128))
+        return TileConfig(rows, 32 if widest <= 256 else 16, 1, 4, 2 if plain else 1)
     rows = min(rows, 64 if widest <= 128 else 32 if widest <= 256 else 16)
     return TileConfig(rows, 32 if widest <= 256 else 16, 1, 4, 1)
 

@@ -36,8 +36,8 @@ from sparge_rocm.backends.triton.gather.common import (
 from sparge_rocm.backends.triton.gather.config import Stages, backward_config, staged_config
 from sparge_rocm.backends.triton.gather.key_sums import AMAX
 
-MAX_SCRATCH = 2**29
-"""The bytes of P and dS."""
+MAX_SCRATCH = 2**30
+"""The bytes of P and dS. On an H200 the latent form takes 2% longer with half as many."""
 
 _WIDTH = 128  # channels of a part: on an H200 more push the sums out of the cache
 _SLOTS = tl.constexpr(128)  # a list is padded to a multiple of this, and so of any tile
@@ -107,7 +107,7 @@ def _launch_pass(
     shape = common.shape_of(problem, device, stages.cells, out, d_out)
     arguments = common.arguments(recorder, stages.cells, lse)
     q, k, _, q_pe, k_pe = operands = arguments[:5]
-    scale, softcap = arguments[10:12]
+    scale, softcap = problem.options.scale, problem.options.softcap or None
     d_queries = [Operand.of(problem.heads_first(x)) for x in recorder.results[::3]]
     gradients = [
         (problem.v, stages.values, Operand.of(d_out), scratch.weights, None, None, targets[1], 1.0),
