@@ -1,4 +1,4 @@
-"""The portable Triton forward kernel, in the timing model of gfx942."""
+"""The portable Triton kernels, in the timing model of gfx942."""
 
 import pytest
 import torch
@@ -7,7 +7,9 @@ from support.compiling import GFX942, assert_fit_gfx942, compiled_kernels
 from support.cycles import row_of
 
 from sparge_rocm import SpargeConfig
+from sparge_rocm.cli._call_timing import time_call
 from sparge_rocm.codegen._attention import AttentionSpec
+from sparge_rocm.emulator._timing import _parameters
 
 
 @pytest.mark.parametrize(
@@ -33,3 +35,21 @@ def test_default_calls_need_no_scratch(dtype, padded):
     mask = key_padding(q, (0, 8000)) if padded else None
     config = SpargeConfig(min_tokens=0)
     assert_fit_gfx942(compiled_kernels(GFX942, q, q, q, mask, config=config, only="block_fwd"))
+
+
+@pytest.mark.parametrize(
+    ("call", "channels", "others"),
+    [("sparse_load_backward", 128 + 128, 0), ("mla_128_backward", 576 + 512, 44_000)],
+)
+def test_a_gather_backward_pass_adds_to_each_key_once_for_128_rows(call, channels, others):
+    """The chip's rate of atomics bounds it. `others` are the cycles of launches that have none."""
+    result = time_call(call, "triton")
+    requests = 128 * channels * 4 / _parameters.ATOMIC_REQUEST_BYTES
+    assert result.findings == []
+    assert result.cycles <= 1.01 * requests * _parameters.ATOMIC_REQUEST_CYCLES + others
+
+
+def test_the_backward_pass_of_sparse_load_does_not_hide_behind_its_atomics(monkeypatch):
+    """A chip with fewer units, such as the MI308X, does not reach their limit."""
+    monkeypatch.setattr(_parameters, "ATOMIC_REQUEST_CYCLES", 0)
+    assert time_call("sparse_load_backward", "triton").cycles <= 35_000
