@@ -114,8 +114,8 @@ def _launch_pass(
         (problem.k, stages.keys, q, scratch.d_scores, k, d_queries[0], targets[0], scale),
     ]
     if problem.k_pe is not None:
-        values = (q_pe, scratch.d_scores, k_pe, d_queries[1], targets[2], scale)
-        gradients.append((problem.k_pe, stages.keys, *values))
+        positional = (q_pe, scratch.d_scores, k_pe, d_queries[1], targets[2], scale)
+        gradients.append((problem.k_pe, stages.keys, *positional))
     step, rows = shape.k_parts[0].step.value, shape.tile_m.value
     scored = tuple(
         common.part(0, 0 if x is None else x.shape[3], step, stages.depth)
