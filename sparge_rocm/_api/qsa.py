@@ -11,6 +11,7 @@ from sparge_rocm._core.options import GatherOptions
 from sparge_rocm._core.problem import UnionProblem
 from sparge_rocm._core.util import Result, attention
 from sparge_rocm._ops import gather, qsa
+from sparge_rocm._ops.repeat import look_up
 
 
 @torch.no_grad()
@@ -127,25 +128,35 @@ def qsa_attn(
     for every grid, because rows are read key by key: nothing is rounded to blocks or clipped to
     documents, and causality comes from the rows alone.
     """
-    checks.settings(backend, deterministic=deterministic, return_lse=return_lse)
-    q, k, v = checks.packed_operands(q, k, v)
+    q, k, v = checks.autocast(q, k, v)
+    tensors = (q, k, v, indices) if cu_seqlens is None else (q, k, v, indices, cu_seqlens)
+    repeat = look_up(tensors, "qsa_attn", block_size, scale, deterministic, backend, return_lse)
+    if repeat is None or (options := repeat.options) is None:
+        checks.settings(backend, deterministic=deterministic, return_lse=return_lse)
+        _check_rows(q, k, v, indices)
+        _check_grid(block_size, cu_seqlens, q)
+        scale, sign = checks.split_scale(scale, q.shape[2])
+        if sign != 1:
+            q, repeat = q * sign, None
+        options = GatherOptions(backend, scale, deterministic=deterministic)
+    size = _queries_per_group(q, k, backend)
+    uniting = GatherOptions("auto" if backend == "ck" else backend, 1.0)  # CK only attends
+    listed = qsa.Listed(UnionProblem(indices, k.shape[0], size, uniting), cu_seqlens)
+    keys, groups, query_bits = (qsa.union if repeat is None else qsa.unobserved_union)(listed)
+    index = KeyIndex(keys.unsqueeze(1), groups, query_bits.unsqueeze(1), group_size=size)
+    out, lse = gather.attend_packed(q, k, v, index, options, repeat)
+    return (out, lse.float()) if return_lse else out
+
+
+def _check_rows(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, indices: torch.Tensor) -> None:
+    checks.tensor("v", v)
+    checks.operands(q, k, v, "thd")
     checks.positions("indices", indices, q)
     if indices.dim() != 2 or indices.shape[0] != q.shape[0]:
         raise ValueError(
             f"indices has shape {tuple(indices.shape)}; it must be [{q.shape[0]}, n], "
             "one row for each query"
         )
-    _check_grid(block_size, cu_seqlens, q)
-    scale, sign = checks.split_scale(scale, q.shape[2])
-    options = GatherOptions(backend, scale, deterministic=deterministic)
-    size = _queries_per_group(q, k, backend)
-    uniting = GatherOptions("auto" if backend == "ck" else backend, 1.0)  # CK only attends
-    keys, groups, query_bits = qsa.union(
-        qsa.Listed(UnionProblem(indices, k.shape[0], size, uniting), cu_seqlens)
-    )
-    index = KeyIndex(keys.unsqueeze(1), groups, query_bits.unsqueeze(1), group_size=size)
-    out, lse = gather.attend_packed(q if sign == 1 else q * sign, k, v, index, options)
-    return (out, lse.float()) if return_lse else out
 
 
 def _queries_per_group(q: torch.Tensor, k: torch.Tensor, backend: str) -> int:

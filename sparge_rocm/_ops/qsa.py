@@ -205,21 +205,22 @@ def _empty_union(given: Listed) -> list[torch.Tensor]:
     return [indices.new_empty(groups, n, dtype=torch.int32) for n in (width, 5, width)]
 
 
-def _union(given: Listed) -> list[torch.Tensor]:
+def unobserved_union(given: Listed) -> list[torch.Tensor]:
+    """As `union`, for a call that nothing traces or records."""
     problem, cu_seqlens = given
     if cu_seqlens is not None and cu_seqlens.is_cpu:
         _check_boundaries(cu_seqlens, problem.seq_k)
     keys, groups, _ = results = _empty_union(given)
     if keys.numel() == 0:
         groups.zero_()
-    else:
-        dispatch.run(
-            "qsa_union", problem._replace(indices=with_unit_stride(problem.indices)), results
-        )
+        return results
+    if (indices := with_unit_stride(problem.indices)) is not problem.indices:
+        problem = problem._replace(indices=indices)
+    dispatch.run("qsa_union", problem, results)
     return results
 
 
 select = define_op("qsa_select", Indexer, "Tensor", _select, _empty_rows)
 
-union = define_op("qsa_union", Listed, "Tensor[]", _union, _empty_union)
+union = define_op("qsa_union", Listed, "Tensor[]", unobserved_union, _empty_union)
 """The `indices`, `groups` and `query_bits` of a `KeyIndex` that holds each group's keys once."""

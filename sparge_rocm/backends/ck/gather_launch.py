@@ -7,7 +7,7 @@ import torch
 from sparge_rocm import _C
 from sparge_rocm._core.problem import GatherProblem, strides_of
 from sparge_rocm._core.util import cdiv
-from sparge_rocm._core.workspace import Buffer, carve, spans_of, total_bytes
+from sparge_rocm._core.workspace import Buffer, spans_of, total_bytes
 from sparge_rocm.backends.ck.device import Device, device_of
 from sparge_rocm.backends.ck.limits import DTYPE_NAMES
 from sparge_rocm.codegen._code_object import WAVE_SIZE
@@ -58,13 +58,13 @@ class GatherLaunches:
         self.splits = problem.options.tile.num_splits or _splits(problem, device, waves)
         self.threads = waves * self.splits * WAVE_SIZE
 
-        self._buffers: dict[str, Buffer] = {}
+        buffers: dict[str, Buffer] = {}
         if self.splits > 1:
             rows = batch, self.splits, problem.q.shape[1], problem.covered
-            self._buffers["outs"] = Buffer((*rows, problem.v.shape[3]), torch.float32)
-            self._buffers["lses"] = Buffer(rows, torch.float32)
-        self.workspace_bytes = total_bytes(self._buffers)
-        self._lses_offset = spans_of(self._buffers).get("lses", slice(0, 0)).start
+            buffers["outs"] = Buffer((*rows, problem.v.shape[3]), torch.float32)
+            buffers["lses"] = Buffer(rows, torch.float32)
+        self.workspace_bytes, self._spans = total_bytes(buffers), list(spans_of(buffers).values())
+        self._lses_offset = self._spans[1].start if buffers else 0
         dim, pe_dim = _score_dims(problem, spec.channels)
         self._pe_offset = dim * problem.q.itemsize if pe_dim and problem.k_pe is None else 0
         self._loaded: tuple[Device, _C.GatherPlan] | None = None
@@ -101,7 +101,7 @@ class GatherLaunches:
             arguments,
             lambda: (
                 (*problem[:5], *index[:5]),
-                (*results, *carve(workspace, self._buffers).values()),
+                (*results, *map(workspace.__getitem__, self._spans)),
             ),
         )
 
