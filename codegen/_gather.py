@@ -27,13 +27,17 @@ class Channels(NamedTuple):
 
 
 CHANNELS = {
-    64: Channels(64, 0, 64, rows=(16, 32)),
-    128: Channels(128, 0, 128, rows=(16, 32, TALL)),
-    192: Channels(128, 64, 128, rows=(32,)),
-    256: Channels(256, 0, 256, rows=(16, 32), slices=2),
-    576: Channels(512, 64, 512, rows=(16, 32), slices=4, latent=True),
+    (channels.dim + channels.pe_dim, channels.latent): channels
+    for channels in (
+        Channels(64, 0, 64, rows=(16, 32)),
+        Channels(128, 0, 128, rows=(16, 32, TALL)),
+        Channels(128, 64, 128, rows=(32,)),
+        Channels(256, 0, 256, rows=(16, 32), slices=2),
+        Channels(512, 64, 512, rows=(16, 32), slices=4, latent=True),
+        Channels(512, 64, 512, rows=(32,), slices=4),
+    )
 }
-"""By the channels of a score, cheapest first. Other rows would gain under a tenth in the model."""
+"""By `head_dim` and `latent`, cheapest first. Other rows gain little in the model, or spill."""
 
 
 @dataclass(frozen=True)
@@ -45,16 +49,14 @@ class GatherSpec(KernelSpec):
     type_fields: ClassVar[tuple[str, ...]] = ("dtype",)
 
     dtype: str = "fp16"
-    head_dim: int = labelled("d", 128)
+    head_dim: int = labelled("d", 128)  # of a score
     rows: int = labelled("r", 32)  # (query, head) pairs of a workgroup
+    latent: bool = False
 
     def __post_init__(self) -> None:
-        rows = self.channels.rows if self.head_dim in CHANNELS else ()
-        for name, choices in (("dtype", DTYPES), ("head_dim", tuple(CHANNELS)), ("rows", rows)):
-            if (value := getattr(self, name)) not in choices:
-                raise ValueError(
-                    f"No such gather kernel has {name}={value!r}: use one of {choices}"
-                )
+        channels = CHANNELS.get((self.head_dim, self.latent))
+        if self.dtype not in DTYPES or channels is None or self.rows not in channels.rows:
+            raise ValueError(f"There is no {self}: `sparge-rocm codegen list` shows the instances")
 
     @property
     def waves(self) -> int:
@@ -62,7 +64,7 @@ class GatherSpec(KernelSpec):
 
     @property
     def channels(self) -> Channels:
-        return CHANNELS[self.head_dim]
+        return CHANNELS[self.head_dim, self.latent]
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -102,6 +104,6 @@ class CombineSpec(KernelSpec):
 
 
 def instances() -> Iterator[KernelSpec]:
-    for dtype, head_dim in itertools.product(DTYPES, CHANNELS):
-        yield from (GatherSpec(dtype, head_dim, rows) for rows in CHANNELS[head_dim].rows)
+    for dtype, ((head_dim, latent), channels) in itertools.product(DTYPES, CHANNELS.items()):
+        yield from (GatherSpec(dtype, head_dim, rows, latent) for rows in channels.rows)
     yield from map(CombineSpec, DTYPES)

@@ -12,7 +12,10 @@ from support.runners import Runner
 
 from sparge_rocm import index_attn, sparse_mla
 from sparge_rocm._core.device import Chip
-from sparge_rocm._core.options import TileConfig
+from sparge_rocm._core.key_index import KeyIndex
+from sparge_rocm._core.options import GatherOptions, TileConfig
+from sparge_rocm._core.problem import GatherProblem
+from sparge_rocm.backends import dispatch
 from sparge_rocm.backends.ck.trials.gather_fwd import GatherTrial, trials_for
 from sparge_rocm.cli._call_timing import time_call
 from sparge_rocm.codegen import _build, _gather
@@ -25,18 +28,18 @@ CK = Runner("ck", "emulator")
 CPU = torch.device("cpu")
 # The dtype changes only the MFMA and the rounding, which the shared tests cover in fp16.
 BF16 = [spec for spec in _gather.instances() if spec.dtype == "bf16"]
-LATENT, TALL = GatherSpec("bf16", 576, 32), GatherSpec("bf16", 128, 128)
+LATENT, TALL = GatherSpec("bf16", 576, 32, latent=True), GatherSpec("bf16", 128, 128)
 
 
 def operands(tokens, heads, dim, value_dim=None, seed=0):
-    """[T, H, D], with a v that is part of k if the head is wider than 256."""
+    """[T, H, D], with a v that is part of k if both are wide enough for the latent form."""
     generator = torch.Generator().manual_seed(seed)
     shapes = (tokens[0], heads[0], dim), (tokens[1], heads[1], dim)
     q, k, v = (
         torch.randn(shape, generator=generator).bfloat16()
         for shape in (*shapes, (*shapes[1][:2], value_dim or dim))
     )
-    return q, k, k[..., :512] if dim > 256 else v
+    return q, k, k[..., :512] if v.shape[2] >= 512 else v
 
 
 def assert_attends(results, q, k, v, counts):
@@ -76,8 +79,9 @@ def test_gfx950_builds_without_scratch(spec):
         ((200, 2), 104, 88, "d128_r128"),
         ((5, 1), 136, 128, "d192_r32"),
         ((70, 1), 200, 136, "d256_r32"),
-        ((8, 1), 512, 512, "d576_r16"),
-        ((40, 1), 520, 512, "d576_r32"),
+        ((8, 1), 512, 512, "d576_r16_latent"),
+        ((40, 1), 520, 512, "d576_r32_latent"),
+        ((9, 1), 568, 264, "d576_r32"),
     ],
     ids=str,
 )
@@ -178,10 +182,10 @@ def test_the_latent_form_with_positional_tensors_a_batch_and_a_causal_mask():
     [
         (lambda q, k, v: (q.float(), k.float(), v.float()), "q has dtype torch.float32"),
         (lambda q, k, v: (q[..., :20], k[..., :20], v), "q has head size 20; use a multiple of 8"),
-        (lambda q, k, v: (q, k, v.clone()), "576 for k, 512 for v; use at most 256"),
+        (lambda q, k, v: (q, k, k), "576 for k, 576 for v; use at most 512"),
         (lambda q, k, v: (q[..., :64], k[..., 1:65], v[..., :64]), "k has an odd stride or"),
     ],
-    ids=["dtype", "head size", "v apart from k", "alignment"],
+    ids=["dtype", "head size", "wide v", "alignment"],
 )
 def test_refusals(change, message):
     qkv = change(*operands((1, 9), (2, 1), 576))
@@ -216,6 +220,27 @@ def test_auto_checks_an_instance_once(notices):
     random_state, name = torch.get_rng_state(), "sparge_gather_bf16_d64_r16"
     assert run_auto(Controls()) == [[name, name], [name]]
     assert torch.equal(torch.get_rng_state(), random_state)
+    assert not notices.records
+
+
+@pytest.mark.parametrize(
+    ("heads", "dims", "keys", "backend"),
+    [
+        (8, (128, 64, 128), 2048, "triton"),
+        (8, (128, 64, 128), 8192, "ck"),
+        (16, (128, 64, 128), 2048, "ck"),
+        (16, (136, 8, 64), 4096, "triton"),
+        (16, (192, 64, 256), 4096, "ck"),
+    ],
+    ids=str,
+)
+def test_auto_leaves_to_triton_what_that_models_faster(heads, dims, keys, backend, notices):
+    q, q_pe = (torch.empty(1, heads, 256, dim).bfloat16() for dim in dims[:2])
+    k, k_pe, v = (torch.empty(1, 1, keys, dim).bfloat16() for dim in dims)
+    index = KeyIndex(torch.empty(1, 256, 1, 2048, dtype=torch.int32))
+    with emulate():
+        problem = GatherProblem(q, k, v, q_pe, k_pe, index, GatherOptions("auto", 1.0))
+        assert dispatch.backend_for("gather_fwd", problem) == backend
     assert not notices.records
 
 

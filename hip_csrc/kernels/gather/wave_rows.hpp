@@ -39,10 +39,11 @@ public:
     Panel<float, Shape> output[C::kChannelPanels] = {};
 
     CK_TILE_DEVICE WaveRows(const GatherArgs& args, const GatherJob& job, const KeyQueue<C>& queue)
-        : args_(args), job_(job), queue_(queue) {
+        : args_(args), job_(job), queue_(queue),
+          factor_(ck::bit_cast<float>(scalar(ck::bit_cast<int>(args.scale * float(M_LOG2E))))) {
 #pragma unroll
         for (int row = 0; row < Shape::kRows; ++row) {
-            bits_[row] = queue.bit_of(own(row).query);
+            bits_ |= queue.bit_of(own(row).query) << 8 * row;
         }
     }
 
@@ -64,7 +65,7 @@ public:
         Scores scores;
 #pragma unroll
         for (int row = 0; row < Shape::kRows; ++row) {
-            scores.factor[row] = args_.scale * float(M_LOG2E);
+            scores.factor[row] = factor_;
         }
         return scores;
     }
@@ -121,6 +122,9 @@ private:
     CK_TILE_DEVICE bool capped() const { return args_.softcap.ceiling != 0; }
 
     CK_TILE_DEVICE void apply_mask(Scores& scores, int tile) {
+        uint32_t bits = bits_;
+        asm volatile("" : "+v"(bits)); // so that they are not unpacked ahead of the loop
+        const auto bit = [&](int row) { return bits >> 8 * row & 31; };
         constexpr int kFours = Shape::kRun / 4;
         uint32_t any = 0;
 #pragma unroll
@@ -134,20 +138,21 @@ private:
 #pragma unroll
                 for (int row = 0; row < Shape::kRows; ++row) {
                     const int i = row * Shape::kRun + four % kFours * 4 + key;
-                    panel.set(i, select_by_bit(viewers[key], bits_[row], panel[i], -INFINITY));
+                    panel.set(i, select_by_bit(viewers[key], bit(row), panel[i], -INFINITY));
                 }
             }
         }
 #pragma unroll
         for (int row = 0; row < Shape::kRows; ++row) {
-            softmax.note_keys(row, any >> bits_[row] & 1);
+            softmax.note_keys(row, any >> bit(row) & 1);
         }
     }
 
     const GatherArgs& args_;
     const GatherJob& job_;
     const KeyQueue<C>& queue_;
-    int bits_[Shape::kRows]; // of the lane's rows, among a key's viewers
+    const float factor_; // from a product to a score, in a scalar register
+    uint32_t bits_ = 0;  // a byte for each of the lane's rows: its bit among a key's viewers
 };
 
 } // namespace sparge::attention

@@ -22,10 +22,10 @@ _LEAST_SPLIT = 256  # keys; in a shorter split, starting and storing take a thir
 def spec_of(problem: GatherProblem) -> GatherSpec | None:
     """The cheapest instance that has room for the problem's channels."""
     rows = problem.key_index.group_size * problem.group
-    for head_dim, channels in CHANNELS.items():
+    for (head_dim, latent), channels in CHANNELS.items():
         if _fits(problem, channels):
             size = min(channels.rows, key=lambda size: cdiv(rows, size) * _TILE_COSTS[size])
-            return GatherSpec(DTYPE_NAMES[problem.q.dtype], head_dim, size)
+            return GatherSpec(DTYPE_NAMES[problem.q.dtype], head_dim, size, latent)
     return None
 
 
