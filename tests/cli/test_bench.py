@@ -25,6 +25,14 @@ def test_a_sweep_is_written_as_csv_that_the_plot_script_draws(tmp_path):
     assert (tmp_path / "speedup.png").stat().st_size > 10_000
 
 
+@pytest.mark.parametrize("fill", [["--defaults"], []], ids=str)
+def test_a_regrouped_call_is_checked_in_its_own_order(tmp_path, fill):
+    path = tmp_path / "bench.csv"
+    assert main([*SMALL, *fill, "--regroup", "--topk", "0.3", "--out", str(path)]) == 0
+    _, row = csv.DictReader(path.read_text().splitlines())
+    assert row["regroup"] == "True" and float(row["kernel_error"]) < 1e-3
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would run the full sizes")
 def test_the_backward_suite_is_timed_beside_dense(tmp_path):
     path = tmp_path / "patterns.csv"

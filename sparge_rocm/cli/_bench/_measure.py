@@ -12,7 +12,6 @@ import torch
 import sparge_rocm
 from sparge_rocm import BlockPattern, SpargeConfig, reference
 from sparge_rocm._api.attn import used_pattern
-from sparge_rocm._core.regrouping import take
 from sparge_rocm._core.util import relative_l1
 from sparge_rocm.cli._bench import _peers
 from sparge_rocm.cli._bench._cases import BARE, Case, Inputs, given_pattern, make_inputs
@@ -190,17 +189,17 @@ def _kernel_error(
 ) -> float:
     """The error against float64 over the same blocks, on the last KV head's queries.
 
-    Without fill, which depends on all of them, their last block is enough.
+    Without fill or regrouping, which depend on all of them, their last block is enough.
     """
     if not out.isfinite().all():
         return math.nan
     group = inputs.q.shape[1] // inputs.k.shape[1]
     q, out, k, v = inputs.q[-1:, -group:], out[-1:, -group:], inputs.k[-1:, -1:], inputs.v[-1:, -1:]
-    if pattern is not None and (orders := pattern.orders) is not None:
-        q, out = (take(x, orders[0][-1:, -group:]) for x in (q, out))
-        k, v = (take(x, orders[1][-1:, -1:]) for x in (k, v))
+    orders = None
+    if pattern is not None and pattern.orders is not None:
+        orders = pattern.orders[0][-1:, -group:], pattern.orders[1][-1:, -1:]
     block_size = (128, 128) if pattern is None else pattern.block_size
-    block = 0 if row.fill else (q.shape[2] - 1) // block_size[0]
+    block = 0 if row.fill or orders else (q.shape[2] - 1) // block_size[0]
     first = block * block_size[0]
     options: dict[str, Any] = {"window": (None, first) if inputs.causal else None}
     options["config"] = SpargeConfig(
@@ -208,7 +207,7 @@ def _kernel_error(
     )
     if pattern is not None:
         rows = pattern.to_mask()[-1:, -group:, block:]
-        options["chosen"] = BlockPattern.from_mask(rows, block_size)
+        options["chosen"] = BlockPattern(rows, block_size, None, _orders=orders)
     expected, _ = reference.attn(q[:, :, first:], k, v, scale=inputs.scale, **options)
     return relative_l1(out[:, :, first:], expected)
 
