@@ -28,7 +28,8 @@ _BINS = tl.constexpr(2**6)
 BIN_ALIGNMENT = tl.constexpr(16)
 """A cluster's bins start on a multiple of this and are padded to one, so that loads are wide."""
 
-_WAVES = ((1024, 1), (4096, 4))  # for clusters of up to so many tokens
+_WAVES = ((1024, 1), (12288, 4))
+"""For clusters of up to so many tokens. They set the order of sums, so the heads have no say."""
 _MOST_WAVES = 16
 
 
