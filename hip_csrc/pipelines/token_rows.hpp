@@ -1,5 +1,4 @@
-// Global memory for loaders whose lanes each name their own token, as with an index or a page
-// table.
+// Global memory for loaders whose lanes each name their own token, from an index or a page table.
 #pragma once
 
 #include "pipelines/rows.hpp"

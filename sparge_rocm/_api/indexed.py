@@ -32,7 +32,7 @@ def index_attn(
     Args:
         q: [T, Hq, D], where Hq is a multiple of Hkv.
         k: [Tk, Hkv, D]. Keys that nobody lists are never read.
-        v: [Tk, Hkv, Dv]. If it is `k[..., :Dv]`, each key is loaded once.
+        v: [Tk, Hkv, Dv]. If it is `k[..., :Dv]`, each key is loaded once (on CK, if Dv is 512).
         indices: int32 or int64 [T, Hkv, n], or [T, 1, n] for all heads, in any order. Entries
             outside range(Tk) are skipped. A key that is listed twice counts twice.
         scale: The factor on the scores; by default D ** -0.5.
@@ -102,7 +102,7 @@ def sparse_mla(
     Args:
         q: [B, H, S, D], where H is a multiple of Hkv.
         k: [B, Hkv, Skv, D]. Keys that no query sees are never read.
-        v: [B, Hkv, Skv, Dv]. If it is `k`, each key is loaded once.
+        v: [B, Hkv, Skv, Dv]. If it is `k`, each key is loaded once (on CK, if D is 512).
         indices: int32 or int64 [B, S, Hkv, topk], or [B, S, 1, topk] for all heads, in any order.
             Entries outside range(Skv) are skipped. A key that is listed twice counts twice.
         qpe: [B, H, S, Dpe].

@@ -1,5 +1,4 @@
-// Combines the results of a list's splits. A split enters the softmax as one key, scored by its
-// lse.
+// Combines the results of a list's splits. Each enters the softmax as one key, scored by its lse.
 #pragma once
 
 #include <cfloat>

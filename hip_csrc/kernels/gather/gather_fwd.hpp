@@ -1,5 +1,4 @@
-// Attention over lists of keys: one workgroup for each tile of a group's rows and split of its
-// list.
+// Attention over lists of keys: a workgroup for each tile of a group's rows and split of its list.
 #pragma once
 
 #include "kernels/gather/sliced_pipeline.hpp"

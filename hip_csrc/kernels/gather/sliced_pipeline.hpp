@@ -147,8 +147,7 @@ private:
         keep_order();
     }
 
-    // Each operand is transposed two steps ahead, since an MFMA must wait for a register just
-    // written.
+    // Operands are transposed two steps ahead, since an MFMA must wait for a register just written.
     CK_TILE_DEVICE void multiply_values(const PackedPanel<T>& weights, int next) {
         constexpr int kSteps = C::kStrips * Strip::kChunk;
         Words<2> operands[kSteps] = {values_[0].operand(0), values_[0].operand(1)};

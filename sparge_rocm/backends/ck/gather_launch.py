@@ -55,7 +55,8 @@ class GatherLaunches:
         self._tile_rows = _tile_rows(problem, spec.rows)
         self._tiles = cdiv(problem.key_index.group_size * problem.group, self._tile_rows)
         waves = batch * groups * heads_k * self._tiles * spec.waves
-        self.splits = problem.options.tile.num_splits or _splits(problem, device, waves)
+        splits = problem.options.tile.num_splits or _splits(problem, device, waves)
+        self.splits = min(splits, _C.MAX_SPLITS)
         self.threads = waves * self.splits * WAVE_SIZE
 
         buffers: dict[str, Buffer] = {}
@@ -142,4 +143,4 @@ def _splits(problem: GatherProblem, device: Device, waves: int) -> int:
     if index.groups is not None and index.indices.dim() == 1:  # the groups' lists share one row
         entries //= groups
     room = device.chip.compute_units * _WAVES_PER_UNIT // waves
-    return max(1, min(room, entries * index.run_length // _LEAST_SPLIT, _C.MAX_SPLITS))
+    return max(1, min(room, entries * index.run_length // _LEAST_SPLIT))
