@@ -91,12 +91,12 @@ def mla_operands(runner, seq_k):
     return q, k, v, indices.to(runner.device), q[..., :16], k[:, :1, :, :16]
 
 
-@pytest.mark.parametrize("runner", [TRITON, ON_GPU], ids=str)
+@pytest.mark.parametrize("runner", [CK, TRITON, ON_GPU], ids=str)
 def test_so_does_a_repeated_gather(runner):
     operands = mla_operands(runner, 100)
     with runner.active():
-        sparge_rocm.sparse_mla(*operands)
-        python = calls_of(lambda: sparge_rocm.sparse_mla(*operands))
+        sparge_rocm.sparse_mla(*operands, backend=runner.backend)
+        python = calls_of(lambda: sparge_rocm.sparse_mla(*operands, backend=runner.backend))
     assert not {"unsupported", "plan", "_record"} & set(python)
     assert python.total() <= MAX_CALLS, python
 
@@ -137,14 +137,14 @@ def test_a_growing_k_keeps_its_plan(runner, copies, settings):
         assert_one_plan_serves([385, 386, 511], call)
 
 
-@pytest.mark.parametrize("runner", [TRITON, ON_GPU], ids=str)
+@pytest.mark.parametrize("runner", [CK, TRITON, ON_GPU], ids=str)
 @pytest.mark.parametrize("function", ["sparse_mla", "qsa_attn"])
 def test_a_growing_k_keeps_the_plan_of_a_gather(runner, function):
     q, k, v, indices, qpe, kpe = mla_operands(runner, 256)
 
     def call(length):
         keys, values, positional = (x[:, :, :length].contiguous() for x in (k, v, kpe))
-        options = {"backend": "triton", "return_lse": True}
+        options = {"backend": runner.backend, "return_lse": True}
         if function == "qsa_attn":
             packed = (x[0].transpose(0, 1) for x in (q, keys, values))
             return sparge_rocm.qsa_attn(*packed, indices[0, :, 0, :4], block_size=4, **options)
