@@ -101,6 +101,19 @@ def test_so_does_a_repeated_gather(runner):
     assert python.total() <= MAX_CALLS, python
 
 
+@pytest.mark.parametrize("runner", [CK, TRITON], ids=str)
+def test_and_so_do_planned_ranges(runner):
+    operands = [x[0].transpose(0, 1) for x in runner.qkv(70, dtype=torch.bfloat16)]
+    options = {"plan": sparge_rocm.RangePlan([(0, 70)], [(0, 70)], loop="q")}
+    with runner.active():
+        sparge_rocm.range_attn(*operands, **options, backend=runner.backend)
+        python = calls_of(
+            lambda: sparge_rocm.range_attn(*operands, **options, backend=runner.backend)
+        )
+    assert not {"unsupported", "plan", "_record", "_load"} & set(python)
+    assert python.total() <= MAX_CALLS, python
+
+
 def assert_one_plan_serves(lengths, call):
     """Each length gets, from the first one's plans, what it gets from plans of its own."""
     with planning_afresh():
