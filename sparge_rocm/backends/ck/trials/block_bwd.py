@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -105,9 +106,7 @@ class BackwardTrial:
         q, k, v, real, *grads = (
             x.to(device) for x in (q, k, v, real, out.to(self.dtype), lse.float(), d_out, d_lse)
         )
-        q_to_kv, kv_to_q = (
-            lut._make(x if x is None else x.to(device) for x in lut) for lut in luts
-        )
+        q_to_kv, kv_to_q = (_moved(lut, device) for lut in luts)
         problem = BlockProblem(q, k, v, real, None, options, False, q_to_kv, kv_to_q, Grads(*grads))
         return problem, exact, limits
 
@@ -180,6 +179,11 @@ class BackwardTrial:
     @property
     def _scale(self) -> float:
         return 1 / math.sqrt(self.head_dim)
+
+
+def _moved(lut: BlockLut, device: torch.device) -> BlockLut:
+    tables: list[Any] = [None if table is None else table.to(device) for table in lut]
+    return BlockLut(*tables)
 
 
 def trials_for(specs: Sequence[KernelSpec]) -> list[BackwardTrial]:
