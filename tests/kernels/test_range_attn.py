@@ -32,8 +32,6 @@ runners = pytest.mark.parametrize(
 @loops
 @runners
 def test_overlapping_slices_of_every_type_beside_huge_uncovered_tokens(runner, loop):
-    if (runner, loop) == (CK, "k"):
-        pytest.skip("CK's gather kernels have tests of their own")
     qkv = packed_qkv(runner, 270, 260, heads=(2, 1))
     counts = counts_of(MIXED, 270, 260)
     junk = [x.sign() * torch.finfo(x.dtype).max for x in qkv]
@@ -98,9 +96,10 @@ def test_softcap_and_sink(runner, shape, loop):
     )
 
 
-def test_softcap_and_sink_on_ck():
+@loops
+def test_softcap_and_sink_on_ck(loop):
     sink = 3 + torch.randn(3, 2, generator=torch.Generator().manual_seed(0))
-    assert_ranges(CK, *packed_qkv(CK, 270, 260, heads=(2, 1)), MIXED, "q", softcap=5.0, sink=sink)
+    assert_ranges(CK, *packed_qkv(CK, 270, 260, heads=(2, 1)), MIXED, loop, softcap=5.0, sink=sink)
 
 
 @loops
