@@ -24,7 +24,8 @@ HEADS, USED_HEADS = 16, 4
 
 
 def speedups(layer: Layer, methods: dict[str, SpargeConfig]) -> dict[str, float]:
-    whole = Layer(0, *(x.repeat(1, HEADS // USED_HEADS, 1, 1) for x in layer[1:4]), False)
+    q, k, v = (x.repeat(1, HEADS // USED_HEADS, 1, 1) for x in layer[1:4])
+    whole = layer._replace(q=q, k=k, v=v)
     calls = {name: functools.partial(attend, whole, config) for name, config in methods.items()}
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
         times = alternate({"dense": functools.partial(dense, whole), **calls}, layer.q.device)

@@ -52,7 +52,7 @@ def layer_errors(clip: str, layer: Layer) -> Iterator[Row]:
     exact = dense(layer)
     for name, config in CONFIGS.items():
         out, density = sparse(layer, config)
-        yield where | {"config": name, "density": density} | errors(out, exact)
+        yield {**where, "config": name, "density": density, **errors(out, exact)}
 
 
 def measure(clip: str, tables: dict[str, list[Row]]) -> None:
