@@ -107,13 +107,15 @@ struct GroupsArgs {
     AttentionOperand k, v;
     const KeyBits* key_bits;
     const float* mean_query;
-    const float* query_deviation; // null unless the tokens are regrouped
+    const float* query_deviation; // null unless spreads are added or stored
     const float* centre; // [B, Hk, D], the key of an empty or non-finite group; null means zero
     void* pooled_k;      // [B, Hk, Ng, D], in the dtype of k
     void* pooled_v;
-    float* biases; // [B, Hk, Ng], in log2 units
+    float* biases;  // [B, Hk, Ng], in log2 units
+    float* spreads; // [B, Hk, Ng], or null
     int32_t heads_k;
     KeyBlocks keys;
+    int32_t adds_spread; // to the bias
 };
 
 constexpr int32_t kProbeRows = 4;     // evenly spaced queries of each Q block
@@ -154,7 +156,7 @@ enum class Rule : int32_t { topk, cdf, fidelity };
 
 // As in sparge_rocm/_core/options.py.
 constexpr int32_t kSurveyRows = 32;
-constexpr float kSurveyWeight = 0.6f, kFlat = 0.9f;
+constexpr float kSurveyWeight = 2.5f, kFlat = 0.9f;
 
 // How a row chooses its blocks.
 struct SelectionRule {
@@ -206,9 +208,10 @@ struct BlockMapArgs {
 
     uint32_t* kept; // [B, Hq, Nq], the number of kept blocks; may be null
 
-    // As GroupsArgs has them. Null unless blocks are ranked by need.
+    // As GroupsArgs has them. Blocks are ranked by need if there are spreads.
     const void* group_k;
     const float* group_biases;
+    const float* group_spreads;
 };
 
 constexpr int32_t kRowOrderThreads = 16 * kWaveSize;
@@ -240,9 +243,9 @@ static_assert(offsetof(VScaleArgs, blocks_k) == 16 && sizeof(VScaleArgs) == 24);
 static_assert(offsetof(KMeanArgs, heads_k) == 24 && sizeof(KMeanArgs) == 40);
 static_assert(offsetof(SelectionRule, dense_spans) == 40 && sizeof(SelectionRule) == 80);
 static_assert(offsetof(BlockMapArgs, rule) == 72 && offsetof(BlockMapArgs, scores) == 184);
-static_assert(offsetof(BlockMapArgs, heads_q) == 248 && sizeof(BlockMapArgs) == 312);
+static_assert(offsetof(BlockMapArgs, heads_q) == 248 && sizeof(BlockMapArgs) == 320);
 static_assert(offsetof(MeanQueryArgs, group_heads) == 48 && sizeof(MeanQueryArgs) == 64);
-static_assert(offsetof(GroupsArgs, heads_k) == 120 && sizeof(GroupsArgs) == 136);
+static_assert(offsetof(GroupsArgs, heads_k) == 128 && sizeof(GroupsArgs) == 144);
 static_assert(sizeof(ProbeArgs) == sizeof(AttentionArgs) + 40);
 static_assert(offsetof(RowOrderArgs, rows) == 24 && sizeof(RowOrderArgs) == 120);
 

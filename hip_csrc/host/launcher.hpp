@@ -81,6 +81,8 @@ public:
         args.pooled_k = buffers_.group_k;
         args.pooled_v = buffers_.group_v;
         args.biases = buffers_.group_biases;
+        args.spreads = buffers_.group_spreads;
+        args.adds_spread = problem_.spreads;
         args.heads_k = problem_.heads_k;
         args.keys = problem_.keys();
         launch_waves(kernel, args, problem_.k_sequences() * count_groups(problem_.seq_k));
@@ -151,8 +153,9 @@ public:
         args.block_m = problem_.block_m;
         args.fills = problem_.fills;
         args.kept = buffers_.kept;
-        args.group_k = problem_.surveys ? buffers_.group_k : nullptr;
+        args.group_k = buffers_.group_k;
         args.group_biases = buffers_.group_biases;
+        args.group_spreads = buffers_.group_spreads;
         launch_waves(kernel, args, problem_.map_rows());
     }
 

@@ -35,6 +35,7 @@ struct Workspace {
     uint16_t* group_k = nullptr;
     uint16_t* group_v = nullptr;
     float* group_biases = nullptr;
+    float* group_spreads = nullptr;
     int8_t* group_k8 = nullptr;
     float* group_k_scale = nullptr;
     uint8_t* group_v8 = nullptr;
@@ -86,10 +87,12 @@ struct Workspace {
         const int64_t groups = pooled.k_sequences() * pooled.seq_k;
         const bool fills = problem.fills;
         place(mean_query, "mean_query", fills, head_channels);
-        place(query_deviation, "query_deviation", problem.spreads, head_channels);
+        place(query_deviation, "query_deviation", problem.spreads || problem.surveys,
+              head_channels);
         place(group_k, "group_k", fills, groups * problem.head_dim);
         place(group_v, "group_v", fills, groups * problem.head_dim);
         place(group_biases, "group_biases", fills, groups);
+        place(group_spreads, "group_spreads", problem.surveys, groups);
         place(group_k8, "group_k8", fills && problem.int8_qk, groups * problem.head_dim);
         place(group_k_scale, "group_k_scale", fills && problem.int8_qk, pooled.key_blocks());
         place(group_v8, "group_v8", fills && problem.fp8_v,

@@ -16,7 +16,7 @@ TALL_BLOCK = (256, 64)
 
 RULES = ("topk", "cdf", "fidelity")
 
-DEFAULT_FIDELITY = 0.57
+DEFAULT_FIDELITY = 0.6
 DEFAULT_LEAST_KEYS = 3328
 """What a row keeps at least under that default. In a model's first layers fill misses little
 mass, but the error grows in all the later ones."""
@@ -49,7 +49,7 @@ class SpargeConfig:
         cdf: Keep the fewest blocks whose predicted mass reaches this. 1 keeps all.
         fidelity: Keep the blocks that fill stands in for worst, and more of them the higher this
             is. 1 keeps all. It needs "probe" and `fill`, and no causal mask or window. With none
-            of the three rules, a call that regroups, probes and fills has fidelity=0.57 and keeps
+            of the three rules, a call that regroups, probes and fills has fidelity=0.6 and keeps
             at least 3328 keys a row, and any other has cdf=0.94 (0.99 if causal). Under "probe", a
             row that would then keep nearly all keeps all.
         regroup: Sort each head's queries and keys by content, so that blocks hold tokens that are

@@ -13,8 +13,8 @@ PV_SKIP_OFF = 1e29
 PROBE_ROWS = 4
 """Queries of each block whose true softmax scores the key blocks."""
 
-SURVEY_ROWS, SURVEY_WEIGHT = 32, 0.6
-"""Queries of each block whose softmax over the pooled keys counts as need, and by how much."""
+SURVEY_ROWS, SURVEY_WEIGHT = 32, 2.5
+"""Queries of each block. Their mass on a pooled key, times its spread and this weight, is need."""
 
 MASS_FLOOR = 2.0**-64
 """Blocks with less probe mass than this tie, whatever a back end's exp does near underflow."""
@@ -35,9 +35,10 @@ MEAN_QUERY_ROWS = 32
 """Queries of each head whose mean weights the keys within a pooled group."""
 
 SPREAD_SHARE, MOST_SPREAD = 0.25, 1.0
-"""A clustered group's score gains this share of its keys' variance in score, up to that limit.
+"""A group's *spread* is this share of its keys' variance in score, up to that limit.
 
-A half would restore its mass, but too much of it would then go to the group's mean value.
+A clustered group's score gains it. A half would restore its mass, but too much of that would then
+go to the group's mean value.
 """
 
 

@@ -13,7 +13,7 @@ from sparge_rocm.reference._regroup import find_orders
 from sparge_rocm.reference._tensors import in_order
 
 _DEFAULT_CDF, _DEFAULT_CAUSAL_CDF = 0.94, 0.99
-_DEFAULT_FIDELITY = 0.57
+_DEFAULT_FIDELITY = 0.6
 _CPU_MIN_TOKENS, _GPU_MIN_TOKENS = 4096, 8192
 _REGROUP_FROM, _REGROUP_FROM_CHANNELS = 6144, 32
 

@@ -11,7 +11,7 @@ from sparge_rocm.reference._fill import FILL_GROUP, pool_groups
 from sparge_rocm.reference._tensors import finite, in_blocks, middles
 
 _PROBE_ROWS = 4
-_SURVEY_ROWS, _SURVEY_WEIGHT = 32, 0.6
+_SURVEY_ROWS, _SURVEY_WEIGHT = 32, 2.5
 _MASS_FLOOR = 2.0**-64
 _EXACT_ROWS = 128
 _DEFAULT_LEAST_KEYS, _FLAT = 3328, 0.9
@@ -91,17 +91,18 @@ def _probe_rows(call: Call) -> list[list[int]]:
 def _pooled_masses(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
     """[B, Hq, Nq, Nk]: the mean mass of each block's pooled keys.
 
-    First for the probe rows, out of their true total. Then for the survey rows, among pooled keys.
+    First for the probe rows, out of their true total. Then for the survey rows, among pooled keys,
+    with each weighted by its spread.
     """
     call, k = replace(call, q=finite(call.q)), call.real_keys_only(call.k.double())
-    pooled_k, _, bias = (call.for_query_heads(x) for x in pool_groups(call, k, k))
+    pooled_k, _, bias, spread = (call.for_query_heads(x) for x in pool_groups(call, k, k))
     k, step, masses = call.for_query_heads(k), call.config.block_m // _SURVEY_ROWS, []
     for block, rows in zip(call.query_blocks(), _probe_rows(call), strict=True):
         lse = call.scores(rows, k).where(call.seen(rows), -math.inf).logsumexp(-1, keepdim=True)
         filled = (call.scores(rows, pooled_k) + bias[:, :, None] - lse).exp()
         surveyed = [min(block.start + i * step, block.stop - 1) for i in range(_SURVEY_ROWS)]
         shares = (call.scores(surveyed, pooled_k) + bias[:, :, None]).softmax(-1)
-        both = torch.stack([filled.mean(2), shares.mean(2)])
+        both = torch.stack([filled.mean(2), shares.mean(2) * spread])
         masses.append(in_blocks(both, call.config.block_n // FILL_GROUP).sum(-1))
     filled, shares = torch.stack(masses, 3)
     return filled, shares

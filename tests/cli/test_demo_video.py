@@ -44,7 +44,7 @@ def test_demo_runs_a_video_encoder_and_regroups(cli, model):
     assert outcome.status == 0, outcome.err
     assert outcome.field("input").endswith("a clip.mkv, layer 1")
     assert "q [1, 2, 8192, 32], k [1, 2, 8192, 32], not causal" in outcome.field("shapes")
-    assert outcome.field("density").endswith("fidelity=0.57, regrouped")
+    assert outcome.field("density").endswith("fidelity=0.6, regrouped")
     assert _qkv.load(Path("saved.pt"))["causal"] is False
 
 

@@ -130,17 +130,18 @@ def test_any_pattern_can_be_filled(runner, causal):
 
 def test_the_default_keeps_its_least_number_of_keys(runner):
     q, k, _ = clustered_qkv(128, 6000, clusters=16, device=runner.device)
-    q = q[:, :, :1].expand_as(q)  # for which fill is exact, so only the heaviest blocks are needed
-    assert runner.predict(q, k, config=CONFIG).to_mask().sum() < 13
+    q = q[:, :, :1].expand_as(q)  # for which fill is exact
+    assert runner.predict(q, k, config=CONFIG).to_mask().sum() <= 2
     kept = runner.predict(q, k, config=SpargeConfig(regroup=True, min_tokens=0)).to_mask()
     assert kept[..., 0] and kept.sum() in (26, 27)
 
 
-def test_a_block_that_no_probe_asks_for_is_kept_if_its_neighbours_do(runner):
-    generator = torch.Generator().manual_seed(0)
-    q, k = (0.1 * torch.randn(1, 1, n, 64, generator=generator) for n in (128, 1280))
+def test_a_block_that_no_probe_asks_for_is_kept_if_others_do_and_its_keys_differ(runner):
+    q, k = (torch.zeros(1, 1, n, 64) for n in (128, 1280))
     q[..., 0], k[:, :, 384:512, 0] = 8, 8
-    q[:, :, :12, 0], q[:, :, :12, 1], k[:, :, 896:1024, 1] = 0, 8, 8
+    q[:, :, :12, 0], q[:, :, :12, 1], k[:, :, 640:768, 1], k[:, :, 896:1024, 1] = 0, 8, 8, 8
+    q[..., 2] = torch.tensor([4, -4]).repeat_interleave(4).repeat(16)
+    k[:, :, 896:1024, 2] = torch.tensor([2, -2]).repeat(64)
     q, k = (x.half().to(runner.device) for x in (q, k))
 
     def kept(**rule):
@@ -148,7 +149,7 @@ def test_a_block_that_no_probe_asks_for_is_kept_if_its_neighbours_do(runner):
         return runner.predict(q, k, config=config).to_mask().flatten().nonzero().flatten().tolist()
 
     assert kept(cdf=0.99) == [3]
-    assert kept(fidelity=0.8) == [3, 7]
+    assert kept(fidelity=0.9) == [7]  # fill is exact for blocks 3 and 5
 
 
 def test_regrouped_fill_allows_for_the_variance_within_a_group(runner):

@@ -44,7 +44,7 @@ public:
                                              args.scores + place.map_offset);
             selects =
                 args.rule.kind != Rule::fidelity || !is_flat(args.scores + place.map_offset, row);
-            if (selects && args.group_k) {
+            if (selects && args.group_spreads) {
                 pooled_mass = score_by_need(args, place, row, lse);
             }
         }
@@ -140,7 +140,8 @@ private:
         const int64_t first_group = place.k_sequence * count_groups(args.keys.seq_k);
         const Need<T, kHeadDim> need(token_of<T>(args.q, place.batch, place.head, query),
                                      static_cast<const T*>(args.group_k) + first_group * kHeadDim,
-                                     args.group_biases + first_group, row, args.scale);
+                                     args.group_biases + first_group,
+                                     args.group_spreads + first_group, row, args.scale);
         return need.rescore(args.scores + place.map_offset, lse);
     }
 

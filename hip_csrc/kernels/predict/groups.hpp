@@ -36,8 +36,12 @@ public:
         float bias = softmax(weights, real);
         PerChannel key = weighted_sum(keys, weights);
         if (args.query_deviation) {
-            bias += spread(keys, weights, key,
-                           Slice::load_channels(args.query_deviation + head_offset));
+            const auto deviation = Slice::load_channels(args.query_deviation + head_offset);
+            const float spread = spread_of(keys, weights, key, deviation);
+            bias += args.adds_spread ? spread * log2e_v<float> : 0.0f;
+            if (args.spreads && lane() == 0) {
+                args.spreads[blockIdx.x] = spread;
+            }
         }
         PerChannel value = weighted_sum(load(args.v), weights);
         // Only the rows that fill a group in may notice that it is not finite, so its bias alone
@@ -87,15 +91,16 @@ private:
         return sum;
     }
 
-    // What the score gains for queries other than the mean one, from the keys' variance in score.
-    CK_TILE_DEVICE static float spread(const typename Block::Values& keys, const PerRow& weights,
-                                       const PerChannel& mean, const PerChannel& query_deviation) {
+    // From the keys' variance in score, for queries other than the mean one.
+    CK_TILE_DEVICE static float spread_of(const typename Block::Values& keys, const PerRow& weights,
+                                          const PerChannel& mean,
+                                          const PerChannel& query_deviation) {
         float variance = 0.0f;
         Slice::sweep([&](auto element, auto row, auto channel) {
             const float apart = (keys[element] - mean[channel]) * query_deviation[channel];
             variance += weights[row] * apart * apart;
         });
-        return fminf(kSpreadShare * wave_reduce(variance, Sum{}), kMostSpread) * log2e_v<float>;
+        return fminf(kSpreadShare * wave_reduce(variance, Sum{}), kMostSpread);
     }
 
     CK_TILE_DEVICE static void store(T* target, const PerChannel& values) {

@@ -1,5 +1,5 @@
-// Each block's need: the probing queries' mass that fill would miss there, plus the share that its
-// pooled groups have of the survey queries' softmax. Like the masses, it is a sum over the probes.
+// Each block's need: the probing queries' mass that fill would miss there, plus the survey queries'
+// mass on its pooled groups, weighted by their spreads. Like the masses, it sums over the probes.
 #pragma once
 
 #include "kernels/predict/map_row.hpp"
@@ -35,11 +35,11 @@ class Need {
     using Token = attention::Words<4>[kSteps]; // a lane's channels of one
 
 public:
-    // `query` is survey query lane % kSurveyRows, and `keys` and `biases` are those of the KV head.
-    CK_TILE_DEVICE Need(const T* query, const T* keys, const float* biases, const MapRow& row,
-                        float scale)
-        : keys_(keys), biases_(biases), row_(row), log2_scale_(scale * log2e_v<float>),
-          groups_(count_groups(row.keys.seq_k)) {
+    // `query` is survey query lane % kSurveyRows, and the tables are those of the KV head.
+    CK_TILE_DEVICE Need(const T* query, const T* keys, const float* biases, const float* spreads,
+                        const MapRow& row, float scale)
+        : keys_(keys), biases_(biases), spreads_(spreads), row_(row),
+          log2_scale_(scale * log2e_v<float>), groups_(count_groups(row.keys.seq_k)) {
         load(query_, query);
 #pragma unroll
         for (auto& words : query_) {
@@ -60,10 +60,10 @@ public:
         // Rounding can put a huge pooled score far above the true ones, and exp2 must not overflow.
         const float filled =
             lane() % kApart == kApart / 2 ? exp2(fminf(row_max - true_lse, 32.0f)) : 0.0f;
-        const float weight = kSurveyWeight / kApart / fmaxf(row_sum, 1.0f) - filled;
-        float maxima[kResults], weights[kResults];
+        float maxima[kResults], weights[kResults], fills[kResults];
         by_result(maxima, row_max);
-        by_result(weights, weight);
+        by_result(weights, kSurveyWeight / kApart / fmaxf(row_sum, 1.0f));
+        by_result(fills, filled);
 
         const index_t each = row_.keys.block_n / kGroupKeys;
         for (index_t start = 0; start < groups_; start += kSide) {
@@ -73,13 +73,17 @@ public:
             const float score = writes ? scores[block] : 0.0f;
             Token key;
             const float bias = load_group(key, start);
+            const float spread = spreads_[min(start + lane() % kSide, groups_ - 1)];
             const auto products = multiply(query_, key);
-            float sum = 0.0f;
+            float surveyed = 0.0f, probed = 0.0f;
 #pragma unroll
             for (index_t i = 0; i < kResults; ++i) {
-                sum += weights[i] *
-                       exp2(fminf(fmaf(products[i], log2_scale_, bias) - maxima[i], 0.0f));
+                const float share =
+                    exp2(fminf(fmaf(products[i], log2_scale_, bias) - maxima[i], 0.0f));
+                surveyed += weights[i] * share;
+                probed += i % 4 == 0 ? fills[i] * share : 0.0f; // no other result is a probe's
             }
+            float sum = spread * surveyed - probed;
             sum += other_half(sum);
             sum += from_lane<Dpp::xor_1>(sum);
             const float others = from_lane<Dpp::xor_2>(sum);
@@ -168,6 +172,7 @@ private:
     Token query_;
     const T* keys_;
     const float* biases_;
+    const float* spreads_;
     const MapRow& row_;
     float log2_scale_;
     index_t groups_;

@@ -24,6 +24,7 @@ class Groups(NamedTuple):
     k: torch.Tensor  # [B, Hk, groups, D], in at least fp32 but rounded to the input's dtype
     v: torch.Tensor
     bias: torch.Tensor  # [B, Hk, groups]; -inf with no real key, and NaN if the group is not finite
+    spread: torch.Tensor | None = None  # likewise, if the call has a use for it
 
 
 def pool_groups(problem: BlockProblem) -> Groups:
@@ -41,14 +42,16 @@ def pool_groups(problem: BlockProblem) -> Groups:
     weights = scores.where(real, -math.inf).softmax(-1).where(real, 0)
     means = [weights[..., None, :] @ x for x in (k, v)]
     bias = torch.special.entr(weights).sum(-1).where(real.any(-1), -math.inf)
-    if problem.options.clustered:
+    spread = None
+    if problem.options.clustered or problem.options.ranks_by_need:
         deviation = finite_or_zero(problem.mean_query_scale * sample.std(2, correction=0))
         apart = (k - means[0]).mul_(deviation[:, :, None, None]).square_().sum(-1)
-        bias += (SPREAD_SHARE * (weights * apart).sum(-1)).fmin(bias.new_full((), MOST_SPREAD))
+        spread = (SPREAD_SHARE * (weights * apart).sum(-1)).fmin(bias.new_full((), MOST_SPREAD))
+        bias += spread * problem.options.clustered
     k, v = (x[..., 0, :].to(problem.q.dtype).to(dtype) for x in means)
     # Only the rows that fill a group may notice that it is not finite: 0 x NaN would tell all.
     finite = k.isfinite().all(-1) & v.isfinite().all(-1)
-    return Groups(finite_or_zero(k), finite_or_zero(v), bias.where(finite, math.nan))
+    return Groups(finite_or_zero(k), finite_or_zero(v), bias.where(finite, math.nan), spread)
 
 
 def _quantised(problem: BlockProblem, groups: Groups) -> Groups:
@@ -86,7 +89,7 @@ def fill_in(
             continue
         some, _ = common.reach(problem, rows)
         span = slice(some.start // FILL_GROUP, cdiv(some.stop, FILL_GROUP))
-        k, v, bias = (x[item, kv_heads, span] for x in groups)
+        k, v, bias = (x[item, kv_heads, span] for x in groups[:3])
         filled = filled.repeat_interleave(options.block_n // FILL_GROUP, -1)[..., span]
         bias = bias[:, None].where(filled.reshape(len(k), -1, k.shape[1]), -math.inf)
         queries = q[item, heads, rows].reshape(len(k), -1, problem.head_dim).to(k.dtype)

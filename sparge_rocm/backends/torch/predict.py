@@ -198,8 +198,10 @@ def _probe(problem: BlockProblem) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _need(problem: BlockProblem, mass: torch.Tensor, lse: torch.Tensor) -> torch.Tensor:
-    """The probes' mass that fill would miss, plus the survey rows' mass among the pooled keys."""
+    """The probes' mass that fill would miss, plus the survey rows' mass on spread-out groups."""
     options, groups, need = problem.options, pool_groups(problem), torch.empty_like(mass)
+    assert groups.spread is not None
+    weights = SURVEY_WEIGHT * groups.spread.repeat_interleave(problem.heads_q // problem.heads_k, 1)
     _, q = _sampled_queries(problem, range(0, options.block_m, options.block_m // SURVEY_ROWS))
     probes = slice(SURVEY_ROWS // PROBE_ROWS // 2, None, SURVEY_ROWS // PROBE_ROWS)
     for item, heads, kv_heads, rows in common.pieces(problem, SURVEY_ROWS * groups.k.shape[2]):
@@ -207,7 +209,7 @@ def _need(problem: BlockProblem, mass: torch.Tensor, lse: torch.Tensor) -> torch
         scores = queries.reshape(len(keys), -1, problem.head_dim) @ keys.mT
         scores = scores.add_(groups.bias[item, kv_heads, None]).view(*queries.shape[:3], -1)
         filled = (scores[:, :, probes] - lse[item, heads, rows, :, None]).exp().mean(2)
-        change = SURVEY_WEIGHT * scores.softmax(-1).mean(2) - filled
+        change = weights[item, heads, None] * scores.softmax(-1).mean(2) - filled
         change = common.in_blocks(change[..., None], options.block_n // FILL_GROUP).sum((3, 4))
         unit = 2 * filled.sum(-1, keepdim=True).clamp(min=MASS_FLOOR).sqrt()
         need[item, heads, rows] = (mass[item, heads, rows] / PROBE_ROWS + change) / unit

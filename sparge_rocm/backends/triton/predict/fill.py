@@ -43,11 +43,13 @@ def pool(recorder: BlockRecorder) -> None:
         problem.key_mask,
         *queries,
         *(recorder.buffers[f"pooled_{name}"] for name in ("k", "v", "bias", "real")),
+        recorder.buffers.get("pooled_spread"),
         recorder.stride(problem.key_mask, 0),
         recorder.size(problem.k, 2),
         problem.heads_k,
         groups,
         recorder.buffers["pooled_bias"].shape[2],
+        ADDS_SPREAD=recorder.stages.spreads,
         GROUP=FILL_GROUP,
         num_warps=max(1, recorder.dim // 128),
         **sizes,
@@ -98,11 +100,13 @@ def pool_groups(
     pooled_v: tl.tensor,
     biases: tl.tensor,
     occupied: tl.tensor,
+    spreads: tl.tensor,
     mask_stride: tl.tensor,
     seq_k: tl.tensor,
     heads_k: tl.tensor,
     groups: tl.tensor,
     bias_stride: tl.tensor,
+    ADDS_SPREAD: tl.constexpr,
     GROUP: tl.constexpr,
     CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
@@ -127,7 +131,11 @@ def pool_groups(
     if deviations is not None:
         apart = (keys - key[None, :]) * tl.load(deviations + flat_head * DIM + channels)[None, :]
         spread = _SPREAD_SHARE * tl.sum(weights * tl.sum(apart * apart, 1))
-        bias += LOG2_E * tl.where(spread < _MOST_SPREAD, spread, _MOST_SPREAD)
+        spread = tl.where(spread < _MOST_SPREAD, spread, _MOST_SPREAD)
+        if ADDS_SPREAD:
+            bias += LOG2_E * spread
+        if spreads is not None:
+            tl.store(spreads + index, spread)
     tl.store(pooled_k + index * DIM + channels, finite_or_zero(key))
     tl.store(pooled_v + index * DIM + channels, finite_or_zero(value))
     tl.store(biases + flat_head * bias_stride + number, bias)

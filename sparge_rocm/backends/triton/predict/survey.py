@@ -22,7 +22,8 @@ def run(recorder: BlockRecorder, first: int, tiles: int) -> None:
         survey_groups,
         tiles * PROBE_BLOCKS // _BLOCKS.value,
         Operand.of(problem.q),
-        *(buffers[x] for x in ("pooled_k", "pooled_bias", "probe_lse", "survey", "pooled_mass")),
+        *(buffers[f"pooled_{name}"] for name in ("k", "bias", "spread")),
+        *(buffers[name] for name in ("probe_lse", "survey", "pooled_mass")),
         *(problem.options.scale, first, problem.seq_q, problem.blocks_k),
         *(buffers["pooled_bias"].shape[2], problem.heads_q, problem.heads_q // problem.heads_k),
         CHANNELS=problem.head_dim,
@@ -48,6 +49,7 @@ def survey_groups(
     q: Operand,
     pooled_k: tl.tensor,
     pooled_bias: tl.tensor,
+    pooled_spread: tl.tensor,
     probe_lse: tl.tensor,
     results: tl.tensor,
     pooled_masses: tl.tensor,
@@ -97,14 +99,17 @@ def survey_groups(
     # Rounding can put a huge pooled score far above the true ones, and exp2 must not overflow.
     filled = tl.exp2(tl.minimum(row_max - true_max, 32.0)) * true_inverse
     filled = tl.where(rows % APART == APART // 2, filled, 0.0)
-    weights = _WEIGHT / tl.maximum(row_sum, 1.0) - filled
+    weights = _WEIGHT / tl.maximum(row_sum, 1.0)
     slots = slot + tl.arange(0, _BLOCKS)
     tl.store(pooled_masses + slots, tl.sum((filled * row_sum).reshape(_BLOCKS, _ROWS), 1))
 
     for start in range(0, groups, _GROUPS):
         keys, bias = _load_groups(all_keys, biases, start, groups, DIM)
         turned = tl.dot(keys, queries.T) * log2_scale + bias[:, None]
-        shares = tl.exp2(tl.minimum(turned - row_max[None, :], 0.0)) * weights[None, :]
+        numbers = start + tl.arange(0, _GROUPS)
+        spread = tl.load(pooled_spread + kv_head * groups + numbers, numbers < groups, 0.0)
+        shares = tl.exp2(tl.minimum(turned - row_max[None, :], 0.0))
+        shares *= spread[:, None] * weights[None, :] - filled[None, :]
         by_group = tl.sum(shares.reshape(_GROUPS, _BLOCKS, _ROWS), 2)
         by_block = tl.sum(by_group.reshape(_GROUPS // EACH, EACH, _BLOCKS), 1)
         columns = (start // EACH + tl.arange(0, _GROUPS // EACH))[:, None]
