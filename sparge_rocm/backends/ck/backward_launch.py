@@ -77,12 +77,8 @@ class BackwardLaunches:
             self._loaded = self._load(problem)
         device, launcher = self._loaded
         q, k, v, key_mask = problem[:4]
-        q_to_kv, kv_to_q, grads, spans = (
-            problem.q_to_kv,
-            problem.kv_to_q,
-            problem.grads,
-            self._spans,
-        )
+        q_to_kv, kv_to_q, grads = problem.q_to_kv, problem.kv_to_q, problem.grads
+        spans = self._spans
         assert v is not None and q_to_kv and kv_to_q and grads
         operands = q, k, v, *map(problem.heads_first, (grads.out, grads.d_out, *results))
         call = (

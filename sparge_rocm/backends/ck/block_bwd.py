@@ -8,7 +8,6 @@ from sparge_rocm.backends.ck.backward_launch import BackwardLaunches
 from sparge_rocm.backends.ck.device import device_of
 from sparge_rocm.backends.ck.trials.block_bwd import BackwardTrial
 from sparge_rocm.backends.kernel import Plan
-from sparge_rocm.codegen._prediction import HEAD_DIMS
 
 _TILES_EACH = 4  # of 128 keys; with fewer for each compute unit, the longest list decides the time
 
@@ -50,10 +49,7 @@ def _limits_exceeded(problem: BlockProblem) -> Iterator[str]:
     q, k, v, grads = *problem[:3], problem.grads
     assert v is not None and grads is not None
     yield from limits.of_query(q)
-    if problem.head_dim not in HEAD_DIMS:
-        yield f"q has head size {problem.head_dim}; use {' or '.join(map(str, HEAD_DIMS))}"
-    if v.shape[3] != problem.head_dim:
-        yield f"v has head size {v.shape[3]}; it must equal q's, {problem.head_dim}"
+    yield from limits.of_head_sizes(q, v)
     yield from limits.of_scale(problem.options.scale)
     out, d_out = map(problem.heads_first, (grads.out, grads.d_out))
     for name, x in (("q", q), ("k", k), ("v", v), ("out", out), ("out.grad", d_out)):

@@ -9,7 +9,7 @@ from sparge_rocm.backends.ck.trials.block_fwd import BlockTrial
 from sparge_rocm.backends.ck.trials.lut_fwd import LutTrial
 from sparge_rocm.backends.kernel import OutOfScope, Plan
 from sparge_rocm.codegen._attention import lut_instances
-from sparge_rocm.codegen._prediction import HEAD_DIMS, TILES
+from sparge_rocm.codegen._prediction import TILES
 
 
 def unsupported(problem: BlockProblem) -> str | None:
@@ -29,10 +29,7 @@ def plan(problem: BlockProblem) -> Plan:
 def _limits_exceeded(problem: BlockProblem) -> Iterator[str]:
     options = problem.options
     yield from limits.of_query(problem.q)
-    if problem.head_dim not in HEAD_DIMS:
-        yield f"q has head size {problem.head_dim}; use {' or '.join(map(str, HEAD_DIMS))}"
-    if problem.v is not None and problem.v.shape[3] != problem.head_dim:
-        yield f"v has head size {problem.v.shape[3]}; it must equal q's, {problem.head_dim}"
+    yield from limits.of_head_sizes(problem.q, problem.v)
     tile = options.block_m, options.block_n
     if problem.q_to_kv is not None:
         yield from _lut_limits_exceeded(problem)

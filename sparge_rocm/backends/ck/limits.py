@@ -9,6 +9,7 @@ from sparge_rocm._core.problem import strides_of
 from sparge_rocm.backends.ck import hip
 from sparge_rocm.backends.ck.device import device_of
 from sparge_rocm.codegen._compiler import ARCHITECTURES
+from sparge_rocm.codegen._prediction import HEAD_DIMS
 
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
@@ -30,6 +31,14 @@ def of_query(q: torch.Tensor) -> Iterator[str]:
         yield f"q is on a {device.arch}, and {needs}"
     if q.dtype not in DTYPE_NAMES:
         yield f"q has dtype {q.dtype}; use torch.float16 or torch.bfloat16"
+
+
+def of_head_sizes(q: torch.Tensor, v: torch.Tensor | None) -> Iterator[str]:
+    """For the kernels over blocks."""
+    if q.shape[3] not in HEAD_DIMS:
+        yield f"q has head size {q.shape[3]}; use {' or '.join(map(str, HEAD_DIMS))}"
+    if v is not None and v.shape[3] != q.shape[3]:
+        yield f"v has head size {v.shape[3]}; it must equal q's, {q.shape[3]}"
 
 
 def of_scale(scale: float) -> Iterator[str]:
