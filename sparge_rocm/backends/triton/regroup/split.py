@@ -28,10 +28,6 @@ _BINS = tl.constexpr(2**6)
 BIN_ALIGNMENT = tl.constexpr(16)
 """A cluster's bins start on a multiple of this and are padded to one, so that loads are wide."""
 
-_WAVES = ((1024, 1), (12288, 4))
-"""For clusters of up to so many tokens. They set the order of sums, so the heads have no say."""
-_MOST_WAVES = 16
-
 
 class _Level(NamedTuple):
     clusters: int  # of a sequence
@@ -57,7 +53,7 @@ def run(recorder: BlockRecorder) -> torch.Tensor:
         sample = min(triton.next_power_of_2(level.largest), regrouping.SPLIT_SAMPLES)
         together = regrouping.SPLIT_SAMPLES // sample
         programs = cdiv(level.clusters, together)
-        waves = next((n for most, n in _WAVES if level.largest <= most), _MOST_WAVES)
+        waves = _waves(level)
         recorder.launch(
             split_clusters,
             sequences.count(problem) * programs,
@@ -72,6 +68,16 @@ def run(recorder: BlockRecorder) -> torch.Tensor:
         )
         tables.reverse()
     return tables[0]
+
+
+def _waves(level: _Level) -> int:
+    """They set the order of sums, so the number of heads has no say.
+
+    Every call that regroups by default uses all three, so that a longer one compiles nothing.
+    """
+    if level.largest <= 1024:
+        return 1
+    return 4 if level.largest <= (4096 if level.clusters == 1 else 12288) else 16
 
 
 def _levels(tokens: int, block: int) -> Iterator[_Level]:
