@@ -1,12 +1,13 @@
 from pathlib import Path
 
-import av
 import numpy as np
 import pytest
 import torch
 import transformers
 
 from sparge_rocm.cli import _clip, _qkv
+
+av = pytest.importorskip("av")
 
 
 def write_clip(path, frames, height=48, width=80):
