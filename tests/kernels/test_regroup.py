@@ -11,6 +11,7 @@ from support.runners import Runner
 
 import sparge_rocm
 from sparge_rocm import BlockPattern, SpargeConfig, reference
+from sparge_rocm.emulator import emulate
 
 EXACTLY = {"atol": 0, "rtol": 0}
 CONFIG = SpargeConfig(regroup=True, fidelity=0.7)
@@ -174,6 +175,24 @@ def test_flat_attention_stays_dense(runner, sharpness):
     q, k = (torch.randn(1, 1, n, 64, generator=generator).half() for n in (256, 6000))
     q, k = (sharpness * q).to(runner.device), k.to(runner.device)
     assert runner.predict(q, k, config=SpargeConfig(regroup=True, min_tokens=0)).density == 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"min_tokens": 0}, {"topk": 0.3}, {"cdf": 0.9}, {"fidelity": 0.7, "regroup": False}],
+    ids=str,
+)
+def test_auto_takes_ck_for_each_rule_and_for_a_reused_pattern(settings, notices):
+    """The self-check has a trial of its own for each, and failing one would only cost speed."""
+    q, k, v = clustered_qkv(300, 700)
+    config, mask = SpargeConfig(**{"regroup": True, **settings}), key_padding(k, (0, 650))
+    pattern = sparge_rocm.predict(q, k, mask, config=config)
+    with emulate():
+        assert sparge_rocm.backend_for(q, k, v, config=config) == "ck"
+        assert sparge_rocm.backend_for(q, k, v, mask, config=config) == "ck"
+        assert sparge_rocm.backend_for(q, k, v, mask, pattern=pattern, fill=True) == "ck"
+        sparge_rocm.predict(q, k, config=config)
+    assert not notices.records
 
 
 def test_a_workspace_may_hold_anything(runner):

@@ -126,7 +126,7 @@ class BlockTrial:
 
     def _orders(self, arguments: dict[str, Any]) -> Orders | None:
         shapes = [arguments[name].shape[:3] for name in "qk"]
-        orders = (torch.arange(x[2], dtype=torch.int32, device="cpu").expand(x) for x in shapes)
+        orders = (torch.arange(x[2], device="cpu").expand(x) for x in shapes)
         return Orders(*orders) if self.clustered else None
 
     def _count_wrong_blocks(self, kept: torch.Tensor, arguments: dict[str, Any]) -> int:
