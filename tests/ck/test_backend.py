@@ -111,7 +111,7 @@ def test_the_workspace_holds_pooled_keys_and_the_block_table_only():
         Launches(parse(q, q, q, config=x).problem).workspace_bytes for x in (MEAN, PROBE)
     )
     assert mean == 8 * blocks * (128 * 4 + blocks * 5 + 12)
-    assert probe == 8 * (blocks * (4 * (2 * 128 * 2 + 4) + blocks * 21 + 12) + 128 * 4)
+    assert probe == 8 * (blocks * (4 * (2 * 128 * 2 + 8) + blocks * 21 + 12) + 2 * 128 * 4)
 
 
 def test_threads_share_one_build_of_each_kernel(monkeypatch):

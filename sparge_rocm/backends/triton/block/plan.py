@@ -169,9 +169,8 @@ def forward_buffers(problem: BlockProblem, device: Device) -> dict[str, Buffer]:
         buffers["pooled_k"] = buffers["pooled_v"] = Buffer((*k_heads, groups, dim), problem.q.dtype)
         buffers["pooled_real"] = Buffer((problem.batch, groups), torch.bool)
         buffers["mean_query"] = Buffer((*k_heads, dim), torch.float32)
-        if stages.surveys:
+        if stages.spreads or stages.surveys:  # one kernel, so that a reused pattern rounds alike
             buffers["pooled_spread"] = Buffer((*k_heads, groups), torch.float32)
-        if stages.spreads or stages.surveys:
             buffers["query_deviation"] = buffers["mean_query"]
         # A pooled tile stands for 32 blocks. Each has a bit, set if the row fills it in.
         words = cdiv(problem.blocks_k, FILL_GROUP)

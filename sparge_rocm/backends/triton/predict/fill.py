@@ -134,8 +134,7 @@ def pool_groups(
         spread = tl.where(spread < _MOST_SPREAD, spread, _MOST_SPREAD)
         if ADDS_SPREAD:
             bias += LOG2_E * spread
-        if spreads is not None:
-            tl.store(spreads + index, spread)
+        tl.store(spreads + index, spread)
     tl.store(pooled_k + index * DIM + channels, finite_or_zero(key))
     tl.store(pooled_v + index * DIM + channels, finite_or_zero(value))
     tl.store(biases + flat_head * bias_stride + number, bias)
