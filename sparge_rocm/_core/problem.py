@@ -73,7 +73,7 @@ class BlockProblem(NamedTuple):
             options,
             bshd,
             (seq_k // block, seq_k % block == 0, seq_k == 1) if may_grow else seq_k,
-            _layouts(q, block_mask, *tables, *(grads or ())),
+            layouts_of(q, block_mask, *tables, *(grads or ())),
             _kv_layouts(k, v, key_mask),
         )
 
@@ -194,7 +194,7 @@ class RestoreProblem(NamedTuple):
     bshd: bool
 
     def plan_key(self) -> Hashable:
-        return self.options.backend, self.bshd, _layouts(self.out, self.lse, self.order)
+        return self.options.backend, self.bshd, layouts_of(self.out, self.lse, self.order)
 
 
 class GatherProblem(NamedTuple):
@@ -221,7 +221,7 @@ class GatherProblem(NamedTuple):
             bshd,
             (seq_k // block, seq_k % block == 0, seq_k == 1) if grads is None else seq_k,
             (index.group_size, index.run_length, index.covered, index.diagonal is None),
-            _layouts(q, q_pe, *index[:5], *(grads or ())),
+            layouts_of(q, q_pe, *index[:5], *(grads or ())),
             _kv_layouts(k, v, k_pe),
             self.v_is_k,
         )
@@ -308,7 +308,12 @@ class UnionProblem(NamedTuple):
     options: GatherOptions  # only the back end counts
 
     def plan_key(self) -> Hashable:
-        return self.options, self.group_size, _layouts(self.indices), cdiv(self.seq_k, GATHER_BLOCK)
+        return (
+            self.options,
+            self.group_size,
+            layouts_of(self.indices),
+            cdiv(self.seq_k, GATHER_BLOCK),
+        )
 
 
 def strides_of(x: torch.Tensor) -> list[int]:
@@ -335,7 +340,7 @@ def with_unit_strides(problem: _Problem) -> _Problem:
     return problem
 
 
-def _layouts(*tensors: torch.Tensor | None) -> Hashable:
+def layouts_of(*tensors: torch.Tensor | None) -> Hashable:
     layouts = []
     for x in tensors:
         layouts.append(x is not None and (x.shape, x.stride(), x.dtype, x.data_ptr() % 16))

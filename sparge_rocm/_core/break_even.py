@@ -1,0 +1,36 @@
+"""The size from which a call skips blocks. A smaller one is exact."""
+
+from typing import NamedTuple
+
+from sparge_rocm._core.util import cdiv
+
+# The side of the smallest square call that gains, as measured in docs/results/benchmarks.md.
+_SIDE_CPU = 4096
+_SIDE_GPU = 8192
+
+# Pooling and probing read every key, however few the queries are.
+_SIDE_OVER_LEAST_QUERIES = 8
+
+
+class BreakEven(NamedTuple):
+    """A long call has at least so many of each."""
+
+    queries: int
+    keys: int
+    work: int  # queries times keys
+
+    @classmethod
+    def of_device(cls, on_cpu: bool) -> "BreakEven":
+        side = _SIDE_CPU if on_cpu else _SIDE_GPU
+        return cls(side // _SIDE_OVER_LEAST_QUERIES, side, side * side)
+
+    @classmethod
+    def of_min_tokens(cls, min_tokens: int) -> "BreakEven":
+        return cls(min_tokens, min_tokens, 0)
+
+    def is_reached(self, seq_q: int, seq_k: int) -> bool:
+        return seq_q >= self.queries and seq_k >= self.keys and seq_q * seq_k >= self.work
+
+    def least_queries(self, seq_k: int) -> int | None:
+        """In a long call with at most so many keys, if there is one."""
+        return max(self.queries, cdiv(self.work, seq_k), 1) if seq_k >= self.keys else None
