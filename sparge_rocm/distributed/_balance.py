@@ -1,7 +1,7 @@
 """Which heads each rank computes."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 _WORTH_SPLITTING = 1.05  # splitting a KV group sends its K and V more than once
@@ -12,6 +12,22 @@ class Assignment(NamedTuple):
 
     q: list[list[int]]
     kv: list[list[int]]
+
+
+class Balance:
+    """What the heads of a model's layer cost. Measuring makes the host wait, so it is kept."""
+
+    def __init__(self) -> None:
+        self._costs: dict[Hashable, Sequence[float]] = {}
+
+    def costs(self, kind: Hashable, measure: Callable[[], Sequence[float]]) -> Sequence[float]:
+        """Those of the first call of this kind, which must be the same on every rank."""
+        if kind not in self._costs:
+            self._costs[kind] = measure()
+        return self._costs[kind]
+
+    def forget(self) -> None:
+        self._costs.clear()
 
 
 def assign(costs: Sequence[float], group: int, ranks: int, whole_groups: bool) -> Assignment:

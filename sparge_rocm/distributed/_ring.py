@@ -19,6 +19,7 @@ from sparge_rocm._core.problem import Grads
 from sparge_rocm._core.util import cdiv
 from sparge_rocm._ops import block
 from sparge_rocm._validate import Request
+from sparge_rocm.distributed._joint import within
 from sparge_rocm.distributed._shards import Shards, agree, eager, with_tables
 
 
@@ -206,13 +207,8 @@ class _Ring(NamedTuple):
 
 def _within(bounds: Sequence[int], tokens: int, chunk: slice) -> tuple[int, ...]:
     """`Options.dense_tokens` of a whole sequence, as positions in one of its chunks."""
-    result = []
-    for start, stop in zip(bounds[::2], bounds[1::2], strict=True):
-        span = range(tokens)[start:stop]
-        first, end = max(span.start, chunk.start), min(span.stop, chunk.stop)
-        if first < end:
-            result += [first - chunk.start, end - chunk.start]
-    return tuple(result)
+    spans = zip(bounds[::2], bounds[1::2], strict=True)
+    return tuple(itertools.chain(*within(spans, tokens, [range(chunk.start, chunk.stop)])))
 
 
 class _Attend(torch.autograd.Function):

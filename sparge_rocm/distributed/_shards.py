@@ -58,15 +58,22 @@ def agree(
 
     assert local.v is not None
     operands = local.q, local.k, local.v
-    q, k, v = (
-        x.new_zeros(x.shape[3]).expand(*x.shape[:2], sum(tokens), -1)
-        for x, tokens in zip(operands, (tokens_q, tokens_k, tokens_k), strict=True)
-    )
+    q, k, v = map(stand_in, operands, map(sum, (tokens_q, tokens_k, tokens_k)))
     arguments = {**arguments, "scale": local.options.scale, "layout": "bhsd"}
+    return Shards(group, rank, tokens_q, tokens_k, operands, whole_call(q, k, v, **arguments))
+
+
+def stand_in(x: torch.Tensor, tokens: int) -> torch.Tensor:
+    """A [B, H, S, D] tensor's shape at another length, without the memory."""
+    return x.new_zeros(x.shape[3]).expand(*x.shape[:2], tokens, -1)
+
+
+def whole_call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **arguments: Any) -> Request:
+    """`attn`'s call on one device, checked alike on every rank."""
     whole = prepare(q, k, v, **arguments)
     if whole.problem.options.backend != "auto" and (problem := kernel_problem(whole)) is not None:
         dispatch.backend_for("block_fwd", problem)  # an idle rank would miss the refusal
-    return Shards(group, rank, tokens_q, tokens_k, operands, whole)
+    return whole
 
 
 def with_tables(request: Request, cut: Callable[[torch.Tensor], torch.Tensor]) -> Request:

@@ -12,7 +12,7 @@ from sparge_rocm._api.attn import execute
 from sparge_rocm._core import checks, regrouping
 from sparge_rocm._core.block_mask import classify_all
 from sparge_rocm._core.options import Options
-from sparge_rocm._core.problem import Orders
+from sparge_rocm._core.problem import BlockProblem, Orders
 from sparge_rocm._core.util import warn_once
 from sparge_rocm._ops import block
 from sparge_rocm._validate import Request
@@ -61,7 +61,7 @@ def ulysses_attn(
             "attn_mask has requires_grad=True, but a rank has only its own heads' share of that "
             "gradient; pass attn_mask.detach()"
         )
-    heads = _assignment(call, _costs(call, balance))
+    heads = assignment(call.whole.problem, call.ranks, _costs(call, balance))
     request = _my_heads(call, heads, call.local, bshd)
     if request.by_sdpa:
         out, lse = dense.attend(request).transpose(1, 2), None
@@ -69,7 +69,7 @@ def ulysses_attn(
         out, lse = execute(request.with_problem(bshd=True))
     back = Exchange(group, call.rank, call.tokens_q, heads.q, bshd)
     results = out, lse if return_lse else None
-    out, lse = _Return.apply(back, call.whole.problem.options, *results)  # type: ignore[no-untyped-call]
+    out, lse = Return.apply(back, call.whole.problem.options, *results)  # type: ignore[no-untyped-call]
     return (out, lse.float()) if return_lse else out
 
 
@@ -101,7 +101,7 @@ def _kept_blocks(call: Shards) -> list[int]:
         return (
             (kept if whole.block_mask is None else kept & whole.block_mask).sum((0, 2, 3)).tolist()
         )
-    heads = _assignment(call, [1] * count)
+    heads = assignment(whole, call.ranks, [1] * count)
     mine = _my_heads(call, heads, call.local[:2], bshd=False)
     kept, _ = block.predict(mine.problem)
     counts = kept.new_zeros(count, dtype=torch.int64)
@@ -122,13 +122,13 @@ def _costs(call: Shards, balance: bool | Costs) -> Sequence[float]:
     return costs
 
 
-def _assignment(call: Shards, costs: Sequence[float]) -> Assignment:
-    whole, options = call.whole.problem, call.whole.problem.options
+def assignment(whole: BlockProblem, ranks: int, costs: Sequence[float]) -> Assignment:
+    options = whole.options
     group = max(1, whole.q.shape[1] // max(1, whole.k.shape[1]))
     # Fill pools a KV head's keys by a query that is the mean over all of its query heads.
     # Regrouping sorts them by all of those too.
     pools = options.fill and not options.keeps_all and whole.mean_query_scale != 0
-    heads = assign(costs, group, call.ranks, pools or options.regroup)
+    heads = assign(costs, group, ranks, pools or options.regroup)
     if not all(heads.q):
         warn_once(
             "ulysses_attn leaves ranks idle: there are fewer heads than ranks (KV heads, for a "
@@ -172,7 +172,7 @@ def _my_heads(
     )
 
 
-class _Return(torch.autograd.Function):
+class Return(torch.autograd.Function):
     """From [B, S, my heads, D] to my tokens. Its backward is the first step of the call's."""
 
     @staticmethod
