@@ -13,7 +13,7 @@ import sparge_rocm
 from sparge_rocm import BlockPattern, SpargeConfig, reference
 from sparge_rocm._api.attn import used_pattern
 from sparge_rocm._core.util import relative_l1
-from sparge_rocm.cli._bench import _peers
+from sparge_rocm.cli._bench import _aiter, _peers
 from sparge_rocm.cli._bench._cases import BARE, Case, Inputs, given_pattern, make_inputs
 from sparge_rocm.cli._bench._contest import ERROR_LIMIT, Referee
 from sparge_rocm.cli._bench._machine import describe_machine
@@ -124,16 +124,22 @@ def _methods(
     common = _describe(case, inputs)
     kernel, sdpa = _peers.best_sdpa(inputs)
     yield dataclasses.replace(common, backend=kernel), sdpa, None
-    if aiter := _peers.aiter_dense(inputs):
+    if aiter := _aiter.dense(inputs):
         yield dataclasses.replace(common, backend="aiter"), aiter, None
+    densities = {}
     for config in case.configs:
         row, method, pattern = _ours(case, inputs, config, backend, common)
         yield row, method, pattern
+        densities[round(row.density, 2)] = row.density
         plain = dataclasses.replace(config, topk=None) == BARE
         if case.flex and not inputs.causal and plain:
             same: dict[str, Any] = {"topk": row.topk, "density": row.density}
             peer = dataclasses.replace(common, method="flex", backend="inductor", **same)
             yield peer, _peers.flex(inputs, pattern), pattern
+    for density in densities.values() if case.weak is None else ():
+        for name, method, pattern in _aiter.block_sparse(inputs, density):
+            same = {"density": pattern.density, "quant": _aiter.QUANT}
+            yield dataclasses.replace(common, method="aiter", backend=name, **same), method, pattern
 
 
 def _ours(

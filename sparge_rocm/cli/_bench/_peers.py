@@ -85,19 +85,6 @@ def _fastest_sdpa(
     return name, functools.partial(on, _SDPA_KERNELS[name]), forms[form]
 
 
-def aiter_dense(inputs: Inputs) -> Method | None:
-    """AMD's dense attention, if it is installed. Its causal mask is aligned bottom-right."""
-    if not (torch.version.hip and inputs.q.is_cuda and inputs.q.shape[2] == inputs.k.shape[2]):
-        return None
-    try:
-        from aiter import flash_attn_func
-    except ImportError:
-        return None
-    q, k, v = (x.transpose(1, 2).contiguous() for x in inputs[:3])
-    options = {"causal": inputs.causal, "softmax_scale": inputs.scale}
-    return lambda: flash_attn_func(q, k, v, **options).transpose(1, 2)
-
-
 def flex(inputs: Inputs, pattern: BlockPattern) -> Method:
     """FlexAttention over the same blocks. Its time includes no prediction."""
     options = {"block_mask": pattern.to_flex(), "scale": inputs.scale, "enable_gqa": True}
