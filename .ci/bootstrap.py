@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 FALLBACKS = {"torch": "torch==2.13.0", "triton": "triton==3.6.0"}
+# For the xDiT tests. What else these require is never imported there, and may replace torch.
+WITHOUT_REQUIREMENTS = {"xfuser", "distvae", "yunchang"}
 
 
 class Environment:
@@ -50,7 +52,11 @@ class Environment:
         code = f"import importlib.metadata as m; print(*m.requires({name!r}) or (), sep='\\n')"
         chosen = rf"""; *extra == ["']({"|".join(extras)})["']$"""
         requirements = [re.sub(chosen, "", line) for line in self.evaluate(code).splitlines()]
-        self.pip(*(line for line in requirements if re.split(r"[^\w-]", line)[0] not in FALLBACKS))
+        names = {line: re.split(r"[^\w-]", line)[0] for line in requirements}
+        alone = [line for line in names if names[line] in WITHOUT_REQUIREMENTS]
+        self.pip(*(line for line in names if names[line] not in FALLBACKS and line not in alone))
+        if alone:
+            self.pip("--no-deps", *alone)
 
     def pip(self, *arguments: str) -> None:
         if arguments:
