@@ -52,10 +52,11 @@ def with_sources(types: str, **functions: Function) -> dict[str, tuple[list[DTyp
 
 @cache
 def values_of(small_format: str) -> Array:
-    """The float32 value of every bit pattern."""
+    """The float32 value of every bit pattern. NaN is quiet, like the hardware's."""
     dtype = SMALL_FORMATS[small_format]
     patterns = np.arange(256**dtype.itemsize).astype(f"i{dtype.itemsize}")
-    return torch.from_numpy(patterns).view(dtype).float().numpy()
+    values = torch.from_numpy(patterns).view(dtype).float()
+    return values.masked_fill(values.isnan(), torch.nan).numpy()
 
 
 def to_float8(values: Array, small_format: str, saturate: Array) -> Array:
