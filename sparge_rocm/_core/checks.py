@@ -76,9 +76,17 @@ def autocast(*operands: Any) -> tuple[Any, ...]:
 
 
 def operands(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor | None, layout: str, enable_gqa: bool = True
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor | None,
+    layout: str,
+    enable_gqa: bool = True,
+    cache_dtypes: Sequence[torch.dtype] = (),
 ) -> None:
-    """q, k and any v, each alone and then together. `layout` has a letter for each dimension."""
+    """q, k and any v, each alone and then together. `layout` has a letter for each dimension.
+
+    k and v have q's dtype, or both the same one of `cache_dtypes`.
+    """
     shapes, kinds = [], []
     for name, x in (("q", q), ("k", k)) if v is None or v is k else (("q", q), ("k", k), ("v", v)):
         if type(x) is not torch.Tensor or x.layout != torch.strided or x.is_nested:
@@ -89,6 +97,12 @@ def operands(
                 f"{name} has shape {tuple(shape)}; it needs {len(layout)} dimensions, "
                 f"[{', '.join(layout.upper())}], with D of at least 1"
             )
+        if name != "q" and k.dtype in cache_dtypes:
+            if dtype != k.dtype:
+                raise TypeError(f"v has dtype {dtype} but k has {k.dtype}; they must match")
+            beside_q(name, x, q)
+            shapes.append(tuple(shape))
+            continue
         if dtype not in _FLOATS:
             raise TypeError(f"{name} has dtype {dtype}; use float16, bfloat16, float32 or float64")
         shapes.append(tuple(shape))  # whose slices are made much faster

@@ -18,7 +18,7 @@ from sparge_rocm._core.key_index import KeyIndex
 from sparge_rocm._core.options import GatherOptions, Options, Window
 from sparge_rocm._core.util import SymInt, cdiv
 
-KV_TENSORS = ("k", "v", "k_pe", "key_mask")
+KV_TENSORS = ("k", "v", "k_pe", "key_mask", "k_scale", "v_scale")
 
 ON_NVIDIA = torch.version.hip is None
 
@@ -27,6 +27,9 @@ SMALL_STORAGE = 2**31
 
 GATHER_BLOCK = 128
 """Gather problems have no blocks, and share a plan between multiples of this."""
+
+SCALE_GROUP = 128
+"""The channels of a token that share a scale, in an fp8 cache with scales by token."""
 
 
 class Grads(NamedTuple):
@@ -201,6 +204,10 @@ class GatherProblem(NamedTuple):
     """Attention over the keys of an index.
 
     Its results are out and lse, or the gradients of q, k, v and any q_pe and k_pe.
+
+    k and v may both be fp8, and then there is no soft cap and no backward pass. k_pe has k's dtype
+    and scale, or q's dtype and no scale. Scales are fp32 [1, Hk, 1, 1], or both are *by token*:
+    [B, Hk, Sk, 4] for 512 channels, and then the scaled numbers are rounded to q's dtype.
     """
 
     q: torch.Tensor  # [B, Hq, Sq, D]
@@ -212,9 +219,11 @@ class GatherProblem(NamedTuple):
     options: GatherOptions
     bshd: bool = False  # all results have their tokens before their heads, lse too
     grads: Grads | None = None
+    k_scale: torch.Tensor | None = None  # None is 1
+    v_scale: torch.Tensor | None = None
 
     def plan_key(self) -> Hashable:
-        q, k, v, q_pe, k_pe, index, options, bshd, grads = self
+        q, k, v, q_pe, k_pe, index, options, bshd, grads, k_scale, v_scale = self
         seq_k, block = k.shape[2], GATHER_BLOCK
         return (
             options,
@@ -222,7 +231,8 @@ class GatherProblem(NamedTuple):
             (seq_k // block, seq_k % block == 0, seq_k == 1) if grads is None else seq_k,
             (index.group_size, index.run_length, index.covered, index.diagonal is None),
             layouts_of(q, q_pe, *index[:5], *(grads or ())),
-            _kv_layouts(k, v, k_pe),
+            _kv_layouts(k, v, k_pe, k_scale, v_scale),
+            (k.dtype, k_pe is not None and k_pe.dtype),
             self.v_is_k,
         )
 
@@ -269,6 +279,15 @@ class GatherProblem(NamedTuple):
         if k is v or k.data_ptr() != v.data_ptr():
             return k is v
         return v.shape[3] <= k.shape[3] and strides_of(k)[:3] == strides_of(v)[:3]
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.k.dtype != self.q.dtype
+
+    @property
+    def scales_by_token(self) -> bool:
+        """Such scales lie in their tokens' rows, so a v that is k also has k's."""
+        return self.k_scale is not None and self.k_scale.shape[3] > 1
 
 
 MAX_SCORES = 2**26
