@@ -40,6 +40,8 @@ def modes(row: Row) -> str:
 def label(row: Row) -> str:
     if row["method"] == "flex":
         return "FlexAttention, same maps, no prediction"
+    if row["method"] == "aiter":
+        return f"aiter {row['backend']}, {row['quant']}, no prediction"
     return f"sparge_rocm, {modes(row) or row['dtype']}"
 
 
