@@ -24,7 +24,8 @@ LAYERS = [
     {"_ops"},
     {"_api"},
     {"_calibration"},
-    {"distributed", "integrations", "compat"},
+    {"distributed"},
+    {"integrations", "compat"},
     {"cli"},
     {"__main__"},
 ]
