@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from sparge_rocm._api.merge import merge_attn
     from sparge_rocm._api.qsa import qsa_attn, qsa_select
     from sparge_rocm._api.ranges import range_attn
+    from sparge_rocm._api.varlen import attn_varlen
     from sparge_rocm._calibration.config_file import load_configs, save_configs
     from sparge_rocm._calibration.search import calibrate
     from sparge_rocm._core.config import SpargeConfig
@@ -28,6 +29,7 @@ __all__ = [
     "SpargeConfig",
     "TokenOrder",
     "attn",
+    "attn_varlen",
     "backend_for",
     "calibrate",
     "index_attn",
@@ -49,6 +51,7 @@ _HOMES = {
     "SpargeConfig": "_core.config",
     "TokenOrder": "_patterns.token_order",
     "attn": "_api.attn",
+    "attn_varlen": "_api.varlen",
     "backend_for": "_api.attn",
     "calibrate": "_calibration.search",
     "index_attn": "_api.indexed",

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from sparge_rocm._api import dense
+from sparge_rocm._api import dense, varlen
 from sparge_rocm._core import checks, regrouping
 from sparge_rocm._core.checks import Threshold
 from sparge_rocm._core.config import SpargeConfig
@@ -16,6 +16,7 @@ from sparge_rocm._ops.repeat import look_up
 from sparge_rocm._patterns.block_pattern import BlockPattern
 from sparge_rocm._validate import Request, WindowSize, parse
 from sparge_rocm.backends import dispatch
+from sparge_rocm.backends.kernel import Problem
 
 
 @attention
@@ -175,21 +176,36 @@ def _pattern_of(problem: BlockProblem) -> BlockPattern:
 
 
 def workspace_size(*arguments: Any, **options: Any) -> int:
-    """Bytes of the uint8 vector to pass as `workspace=`. Takes `attn`'s arguments."""
-    problem = kernel_problem(prepare(*arguments, **options))
-    return 0 if problem is None else dispatch.workspace_size("block_fwd", problem)
+    """Bytes of the uint8 vector to pass as `workspace=`.
+
+    Like `backend_for` and `warmup`, it takes the arguments of `attn` or of `attn_varlen`.
+    """
+    operation, problem = _forward_pass(arguments, options)
+    return 0 if problem is None else dispatch.workspace_size(operation, problem)
 
 
 def backend_for(*arguments: Any, **options: Any) -> str:
-    """Which of "ck", "triton", "torch" and "sdpa" would serve `attn` with these arguments."""
-    problem = kernel_problem(prepare(*arguments, **options))
-    return "sdpa" if problem is None else dispatch.backend_for("block_fwd", problem)
+    """Which of "ck", "triton", "torch" and "sdpa" would serve a call with these arguments."""
+    operation, problem = _forward_pass(arguments, options)
+    if problem is None:
+        return "sdpa" if operation == "block_fwd" else "torch"
+    return dispatch.backend_for(operation, problem)
 
 
 def warmup(*arguments: Any, **options: Any) -> None:
-    """Compile and load what `attn` needs for these arguments, by running it once."""
+    """Compile and load what a call needs for these arguments, by running it once."""
     with torch.no_grad():
-        attn(*arguments, **options)
+        (varlen.attn_varlen if _is_varlen(options) else attn)(*arguments, **options)
+
+
+def _is_varlen(options: dict[str, Any]) -> bool:
+    return "max_seqlen_q" in options or "max_seqlen_k" in options
+
+
+def _forward_pass(arguments: Any, options: dict[str, Any]) -> tuple[str, Problem | None]:
+    if _is_varlen(options):
+        return "varlen_fwd", varlen.kernel_problem(*arguments, **options)
+    return "block_fwd", kernel_problem(prepare(*arguments, **options))
 
 
 def prepare(

@@ -5,12 +5,15 @@ import math
 import torch
 
 from sparge_rocm._core.block_mask import hide_unseen_keys
+from sparge_rocm._core.break_even import BreakEven
 from sparge_rocm._core.options import UNBOUNDED
 from sparge_rocm._core.torch_internals import can_skip_dispatcher
 from sparge_rocm._core.util import warn_once
-from sparge_rocm._validate import Request, break_even, keeping_all
+from sparge_rocm._validate import Request
+from sparge_rocm._validate.settings import keeping_all
 
 _SHORT = "calls shorter than min_tokens run dense; pass topk=, cdf= or min_tokens=0 to skip blocks"
+_BREAK_EVEN = {on_cpu: BreakEven.of_device(on_cpu) for on_cpu in (False, True)}
 _HALF = (torch.float16, torch.bfloat16)
 _MAX_HEAD_SIZE = 256
 
@@ -101,7 +104,7 @@ def shortcut(
             q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         (batch, heads_q, seq_q, dim), (batch_k, heads_k, seq_k, _) = q.shape, k.shape
         fits = batch == batch_k and k.shape == v.shape and dim and heads_q % heads_k == 0
-        if not (fits and 0 < min(seq_q, seq_k) < break_even(q.is_cpu)):
+        if not (fits and seq_q and seq_k) or _BREAK_EVEN[q.is_cpu].is_reached(seq_q, seq_k):
             return None
         out = _unmasked(q, k, v, 0.0, is_causal, scale)
     except (ArithmeticError, IndexError, RuntimeError, ValueError):

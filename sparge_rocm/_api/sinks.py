@@ -26,7 +26,20 @@ def sink_logits(sink: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
 def add_sinks(
     out: torch.Tensor, lse: torch.Tensor, logits: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The (out, lse) with sinks, from those without. `logits` broadcasts to [n, *lse.shape].
+    """The (out, lse) with sinks, from those without. `logits` broadcasts to [n, *lse.shape]."""
+    share, lse = _share_of_keys(lse, logits)
+    return (out * share[..., None]).to(out.dtype), lse
+
+
+def add_sinks_in_place(out: torch.Tensor, lse: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    """As `add_sinks`, without a copy of `out`. Returns the new lse."""
+    share, lse = _share_of_keys(lse, logits)
+    out.mul_(share[..., None])
+    return lse
+
+
+def _share_of_keys(lse: torch.Tensor, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The weight that the sinks leave to each row's keys, and its lse with them.
 
     A sink of -inf is none. One of +inf takes all the weight, which leaves 0 with an lse of +inf.
     """
@@ -37,4 +50,4 @@ def add_sinks(
     # This is 0 or +inf, and shares lse's gradient among the infinite sinks.
     excess = logits.where(infinite, 0).sum(0) / infinite.sum(0).clamp(min=1)
     share = weights[0].where(lse != -math.inf, 0)  # an empty row's d_out may hold anything
-    return (out * share[..., None]).to(out.dtype), total + excess
+    return share, total + excess

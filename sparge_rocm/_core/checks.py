@@ -156,6 +156,18 @@ def positions(name: str, x: torch.Tensor, q: torch.Tensor) -> None:
     beside_q(name, x, q)
 
 
+def workspace(workspace: torch.Tensor, q: torch.Tensor) -> None:
+    tensor("workspace", workspace)
+    if workspace.dtype != torch.uint8:
+        raise TypeError(f"workspace has dtype {workspace.dtype}; it must be torch.uint8")
+    if workspace.dim() != 1 or not workspace.is_contiguous():
+        raise ValueError(
+            f"workspace has shape {tuple(workspace.shape)} and strides {workspace.stride()}; "
+            "it must be a contiguous vector"
+        )
+    beside_q("workspace", workspace, q)
+
+
 def count(name: str, value: int, least: int) -> None:
     if not is_integer(value):
         raise TypeError(f"{name}={value!r} must be an integer")

@@ -65,8 +65,8 @@ class SpargeConfig:
         keep_diagonal: Always keep the blocks on the diagonal and, under a causal mask, the block
             before them. Regrouped blocks have no diagonal.
         dense_tokens: (start, stop) pairs, read as slices. These rows and columns stay dense.
-        min_tokens: A call with fewer queries or keys runs dense. None means the device's
-            break-even, or 0 when a rule or a pattern was given.
+        min_tokens: A call with fewer queries or keys runs dense. None means 0 when a rule or a
+            pattern was given, and else the device's break-even in queries times keys.
         block_m: Queries in a block: 64 or 128, or 256 with block_n=64.
         block_n: Keys in a block: 64 or 128.
         pipeline: Whether a CK kernel walks a list ("vsa") or a map ("jenga"). Results are equal.

@@ -74,7 +74,7 @@ class Options(NamedTuple):
     pv_skip: str
     pv_threshold: tuple[float, ...]
     quant: str
-    softcap: float  # 0 is off; only with a given LUT
+    softcap: float  # 0 is off; only with a given LUT, or in a ragged batch
     deterministic: bool  # of the backward pass
     empty_rows: bool = False  # a LUT's element masks may leave a query without a key
     regroup: bool = False  # blocks are those of the problem's orders, or of ones to be found

@@ -140,8 +140,9 @@ class BlockProblem(NamedTuple):
         """The scale of the mean query that weights fill's groups.
 
         That mean spans the whole sequence, so a causal call must not use it: it takes plain means.
+        So does a soft-capped call, whose scores are not linear in the query.
         """
-        return 0.0 if self.causal else self.options.scale
+        return 0.0 if self.causal or self.options.softcap else self.options.scale
 
     @property
     def masked(self) -> bool:

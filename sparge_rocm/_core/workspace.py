@@ -64,21 +64,32 @@ def used_part(workspace: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def within_reach(
-    workspace: torch.Tensor, tensors: Mapping[str, torch.Tensor | None]
+    written: torch.Tensor, tensors: Mapping[str, torch.Tensor | None]
 ) -> dict[str, torch.Tensor]:
-    """The tensors whose first and last bytes do not both lie on one side of the workspace."""
-    found, first = {}, workspace.data_ptr()
-    stop = first + workspace.numel()
+    """The tensors whose first and last bytes do not both lie on one side of `written`."""
+    found, first, stop = {}, written.data_ptr(), _end_of(written)
     for name, x in tensors.items():
-        if x is not None and (address := x.data_ptr()) < stop:
-            strides = x.stride()
-            extent = sum(map(operator.mul, x.shape, strides)) - sum(strides) + 1
-            if first < address + extent * x.element_size():
-                found[name] = x
+        if x is not None and x.data_ptr() < stop and first < _end_of(x):
+            found[name] = x
     return found
 
 
-def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+def _end_of(x: torch.Tensor) -> int:
+    strides = x.stride()
+    extent = sum(map(operator.mul, x.shape, strides)) - sum(strides) + 1
+    return x.data_ptr() + extent * x.element_size()
+
+
+def require_apart(name: str, written: torch.Tensor, read: Mapping[str, torch.Tensor]) -> None:
+    for other, x in read.items():
+        if written.numel() and _share_memory(written, x):
+            raise ValueError(
+                f"{name} shares memory with {other}, which this call would overwrite; "
+                "give it bytes of its own"
+            )
+
+
+def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Exactly: one may lie in the gaps of the other."""
     return bool(np.shares_memory(_addresses(a), _addresses(b)))
 

@@ -9,7 +9,7 @@ from sparge_rocm._core.block_mask import count_visible, hide_unseen_keys
 from sparge_rocm._core.options import Options
 from sparge_rocm._core.problem import BlockProblem, Grads, Orders, with_unit_strides
 from sparge_rocm._core.regrouping import as_sorted
-from sparge_rocm._core.workspace import share_memory, used_part, within_reach
+from sparge_rocm._core.workspace import require_apart, used_part, within_reach
 from sparge_rocm._ops.library import (
     as_kernels_read,
     define_backward_op,
@@ -113,12 +113,7 @@ def _attend_in_workspace(given: WithWorkspace) -> Tensors:
     inputs = dict(zip(("q", "k", "v", "attn_mask", "pattern"), problem[:5], strict=True))
     if (near := within_reach(workspace, inputs)) and not problem.is_empty:
         used = used_part(workspace, dispatch.workspace_size("block_fwd", forward_problem(problem)))
-        for name, x in near.items():
-            if used.numel() and share_memory(used, x):
-                raise ValueError(
-                    f"workspace shares memory with {name}, which this call would overwrite; "
-                    "give it bytes of its own"
-                )
+        require_apart("workspace", used, near)
     return _attend(problem, workspace)
 
 
@@ -190,7 +185,7 @@ attn_with_workspace = define_op(
     "(Tensor, Tensor)",
     _attend_in_workspace,
     lambda given: _empty_results(given.problem),
-    mutates="workspace",
+    mutates=["workspace"],
 )
 """Autograd cannot record an op that writes to an input."""
 

@@ -49,7 +49,7 @@ def define_op(
     *,
     backward: Callable[[_Arguments, Grads], Sequence[torch.Tensor]] | None = None,
     saves: Callable[[_Arguments], _Arguments] = lambda arguments: arguments,
-    mutates: str | None = None,
+    mutates: Sequence[str] = (),
     also_reads: Sequence[str] = (),
     tags: Sequence[torch.Tag] = (),
 ) -> Callable[[_Arguments], _Results]:
@@ -60,7 +60,7 @@ def define_op(
         fake: Allocates the results without touching a value.
         backward: For an op that returns (out, lse): the gradients of its leading tensors.
         saves: The part of the arguments that `backward` needs.
-        mutates: The name of a tensor that the op writes.
+        mutates: The names of the tensors that the op writes.
         also_reads: Tensors in an optional tuple that autograd or a mode may be following.
     """
     root = _describe("", arguments)
@@ -75,7 +75,7 @@ def define_op(
         _register_autograd(qualified, root, backward, saves)
     overload = getattr(torch.ops.sparge_rocm, name).default
     tensors_of = operator.attrgetter(*_tensor_paths(root), *also_reads)
-    carries_gradients = backward is not None or mutates is not None
+    carries_gradients = backward is not None or bool(mutates)
 
     def op(given: _Arguments) -> _Results:
         tracing = torch.compiler.is_compiling()
@@ -137,13 +137,15 @@ def _describe(name: str, annotation: Any) -> _Field:
     return _Field(name, kind, optional, tuple(_describe(*hint) for hint in hints.items()))
 
 
-def _declarations(field: _Field, mutates: str | None, optional: bool = False) -> Iterator[str]:
+def _declarations(field: _Field, mutates: Sequence[str], optional: bool = False) -> Iterator[str]:
     for member in field.members:
         if member.members:
-            for declaration in _declarations(member, None, optional or member.optional):
+            for declaration in _declarations(member, (), optional or member.optional):
                 yield declaration.replace(" ", f" {member.name}_")
         else:
-            marks = "(a!)" * (member.name == mutates) + "?" * (optional or member.optional)
+            marks = f"({member.name}!)" * (member.name in mutates) + "?" * (
+                optional or member.optional
+            )
             yield f"{_SCHEMA_TYPES[member.kind]}{marks} {member.name}"
 
 

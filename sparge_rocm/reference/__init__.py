@@ -1,12 +1,14 @@
 """What every back end must compute, in float64 and without regard for speed.
 
 Each function takes the arguments of its namesake in `sparge_rocm`. Quantisation is not modelled.
+They also take `softcap`, and so define one request of `attn_varlen`.
 
 This is the oracle, so it shares no arithmetic with the product: it reads the caller's arguments
 itself, and states every constant again. It calls the validator only to have bad input refused.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -93,10 +95,11 @@ def tolerance(
     k, v, pooled_bias = keys_and_values(call)
     keys, values = k.to(q.dtype), v.to(q.dtype)
     error = largest = 0.0
+    uncapped = replace(call, softcap=0.0)  # as SDPA is
     sign = math.copysign(1, call.scale)  # not all of SDPA's kernels take a negative scale
     for rows, bias in biases(call, pattern, k, pooled_bias, warp_rows):
         bias = bias.to(q.dtype)  # for both sides, so that this rounding does not count as error
-        exact, lse = attend(call.scores(rows, k), bias, v)
+        exact, lse = attend(uncapped.scores(rows, k), bias, v)
         own = torch.nn.functional.scaled_dot_product_attention(
             call.q[:, :, rows] * sign, keys, values, bias, scale=abs(call.scale)
         )

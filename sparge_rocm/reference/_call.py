@@ -14,7 +14,7 @@ from sparge_rocm.reference._tensors import in_order
 
 _DEFAULT_CDF, _DEFAULT_CAUSAL_CDF = 0.94, 0.99
 _DEFAULT_FIDELITY = 0.6
-_CPU_MIN_TOKENS, _GPU_MIN_TOKENS = 4096, 8192
+_CPU_SIDE, _GPU_SIDE = 4096, 8192
 _REGROUP_FROM, _REGROUP_FROM_CHANNELS = 6144, 32
 
 _Rows = slice | list[int]
@@ -35,6 +35,7 @@ class Call:
     config: SpargeConfig  # with its rule and its tile size
     rounds_up: bool
     given: BlockPattern | None
+    softcap: float
     orders: tuple[torch.Tensor, torch.Tensor] | None = None  # in which the tensors now are
 
     @property
@@ -71,7 +72,10 @@ class Call:
         return self.in_window(rows) & real[:, :, None]
 
     def scores(self, rows: _Rows, k: torch.Tensor) -> torch.Tensor:
-        return self.scale * self.q[:, :, rows].double() @ k.mT
+        return self.capped(self.scale * self.q[:, :, rows].double() @ k.mT)
+
+    def capped(self, scores: torch.Tensor) -> torch.Tensor:
+        return self.softcap * (scores / self.softcap).tanh() if self.softcap else scores
 
     def for_query_heads(self, x: torch.Tensor) -> torch.Tensor:
         return x.repeat_interleave(self.q.shape[1] // self.k.shape[1], 1)
@@ -88,6 +92,7 @@ def read_call(
     is_causal: bool,
     chosen: BlockPattern | None = None,
     orders: tuple[torch.Tensor, torch.Tensor] | None = None,
+    softcap: float = 0.0,
     **options: Any,
 ) -> Call:
     problem = parse(q, k, v, attn_mask, is_causal=is_causal, **options).problem
@@ -111,9 +116,9 @@ def read_call(
     ahead = torch.arange(k.shape[2], device=q.device).double() - diagonal  # of the first query
     real_keys = real_keys & (ahead >= -left) & (ahead < q.shape[2] + right)
     may_regroup = v is not None and left == right == math.inf
-    config, rounds_up = _settle_config(q, k, right == 0, may_regroup, options)
+    config, rounds_up = _settle_config(q, k, right, diagonal, may_regroup, options)
     given = options.get("pattern") if chosen is None else chosen
-    call = Call(q, k, v, real_keys, scale, left, right, diagonal, config, rounds_up, given)
+    call = Call(q, k, v, real_keys, scale, left, right, diagonal, config, rounds_up, given, softcap)
     if given is not None:
         orders = given.orders
     elif not config.regroup or q.numel() == 0 or k.numel() == 0:
@@ -137,7 +142,12 @@ def _regrouped(call: Call, orders: tuple[torch.Tensor, torch.Tensor]) -> Call:
 
 
 def _settle_config(
-    q: torch.Tensor, k: torch.Tensor, causal: bool, may_regroup: bool, options: dict[str, Any]
+    q: torch.Tensor,
+    k: torch.Tensor,
+    right: float,
+    diagonal: int,
+    may_regroup: bool,
+    options: dict[str, Any],
 ) -> tuple[SpargeConfig, bool]:
     """The config that the call runs with, and whether nearly full rows are rounded up."""
     config = options.get("config") or SpargeConfig()
@@ -153,10 +163,14 @@ def _settle_config(
     if topk is not None or cdf is not None:
         config = replace(config, topk=topk, cdf=cdf, fidelity=None)
     rules = [x for x in (config.topk, config.cdf, config.fidelity) if x is not None]
-    has_rule, min_tokens = bool(rules), config.min_tokens
-    if min_tokens is None:
-        min_tokens = 0 if has_rule else _CPU_MIN_TOKENS if q.is_cpu else _GPU_MIN_TOKENS
-    if min(q.shape[2], k.shape[2]) < min_tokens:
+    has_rule, seq_q, causal = bool(rules), q.shape[2], right == 0
+    if has_rule or config.min_tokens is not None:
+        short = min(seq_q, k.shape[2]) < (config.min_tokens or 0)
+    else:
+        side = _CPU_SIDE if q.is_cpu else _GPU_SIDE
+        keys = min(k.shape[2], seq_q + diagonal + right)  # up to the last that is seen
+        short = keys < side or seq_q * keys < side**2 or 8 * seq_q < side
+    if short:
         dense = replace(config, topk=1.0, cdf=None, fidelity=None, fill=False, pv_skip="none")
         return replace(dense, regroup=False), False
     probes_and_fills = config.predictor == "probe" and config.fill

@@ -21,7 +21,8 @@ def pool_groups(call: Call, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tens
     sample = finite(call.q[:, :, middles(_MEAN_QUERY_ROWS, call.seq_q)])
     sample = sample.unflatten(1, (call.k.shape[1], -1)).flatten(2, 3)
     mean_q = sample.mean(2)
-    scale = 0 if call.right == 0 else call.scale  # the mean query knows later tokens
+    # The mean query knows later tokens, and no soft cap.
+    scale = 0 if call.right == 0 or call.softcap else call.scale
     scores = (scale * k @ mean_q[..., None])[..., 0].where(call.real_keys, -math.inf)
     weights = in_blocks(scores, FILL_GROUP, -math.inf).softmax(-1).nan_to_num()
     means = [(in_blocks(x.mT, FILL_GROUP) * weights[:, :, None]).sum(-1).mT for x in (k, v)]

@@ -37,7 +37,8 @@ def select_blocks(call: Call, margin: float = 0.0) -> tuple[torch.Tensor, torch.
     diverse_k = k_similarity[:, :, None] <= threshold
 
     candidate = visible & ~diverse_k
-    scores = _probe(call) if config.predictor == "probe" else call.scale * q_mean @ k_mean.mT
+    scores = call.capped(call.scale * q_mean @ k_mean.mT)
+    scores = _probe(call) if config.predictor == "probe" else scores
     count = visible.sum(-1, keepdim=True)
     can_rank = call.orders is not None and config.fill and config.predictor == "probe"
     if config.fidelity is not None or (config.topk is not None and can_rank):

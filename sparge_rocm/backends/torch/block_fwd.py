@@ -21,11 +21,11 @@ from sparge_rocm.backends.torch.predict import block_stats, select_blocks
 def plan(problem: BlockProblem) -> Plan:
     given = problem.q_to_kv is not None
     return common.plan_of(
-        _run, {} if given else {"block_mask": Buffer(problem.map_shape, torch.bool)}
+        run, {} if given else {"block_mask": Buffer(problem.map_shape, torch.bool)}
     )
 
 
-def _run(
+def run(
     problem: BlockProblem,
     out: torch.Tensor,
     lse: torch.Tensor,

@@ -40,6 +40,12 @@ def refuse_capture(q: torch.Tensor) -> None:
         )
 
 
+def capped(scores: torch.Tensor, problem: BlockProblem) -> torch.Tensor:
+    """Scaled scores under any soft cap."""
+    cap = problem.options.softcap
+    return (scores / cap).tanh_().mul_(cap) if cap else scores
+
+
 def add_rows(total: torch.Tensor, index: torch.Tensor, terms: torch.Tensor) -> None:
     """`total[index] += terms`, repeats included, in whichever way the device keeps in order."""
     if total.is_cpu:

@@ -93,7 +93,7 @@ def fill_in(
         filled = filled.repeat_interleave(options.block_n // FILL_GROUP, -1)[..., span]
         bias = bias[:, None].where(filled.reshape(len(k), -1, k.shape[1]), -math.inf)
         queries = q[item, heads, rows].reshape(len(k), -1, problem.head_dim).to(k.dtype)
-        scores = queries @ (options.scale * k).mT
+        scores = common.capped(queries @ (options.scale * k).mT, problem)
         scores.unflatten(1, (-1, options.block_m)).add_(bias[:, :, None])
         rounding = None
         if options.quant == "int8_fp8":

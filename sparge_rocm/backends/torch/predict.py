@@ -66,7 +66,10 @@ def block_stats(problem: BlockProblem) -> BlockStats:
     )
     if options.predictor == "probe":
         return BlockStats(scores, q_similarity, k_similarity, need)
-    return BlockStats(options.scale * q_mean @ k_mean.mT, q_similarity, k_similarity)
+    scores = options.scale * q_mean @ k_mean.mT
+    return BlockStats(
+        common.capped(scores, problem).where(scores.isfinite(), scores), q_similarity, k_similarity
+    )
 
 
 def select_blocks(problem: BlockProblem, stats: BlockStats, block_mask: torch.Tensor) -> None:
@@ -182,7 +185,7 @@ def _probe(problem: BlockProblem) -> tuple[torch.Tensor, torch.Tensor]:
         start, stop = some.start // block * block, cdiv(some.stop, block) * block
         queries, head_keys = q[item, heads, rows], k[item, kv_heads, start:stop]
         scores = queries.reshape(len(head_keys), -1, problem.head_dim) @ head_keys.mT
-        scores = scores.view(*queries.shape[:3], -1)
+        scores = common.capped(scores, problem).view(*queries.shape[:3], -1)
         edges = [(start, min(every.start, stop)), (max(every.stop, start), stop)]
         for left, right in edges if problem.key_mask is None else [(start, stop)]:
             seen = problem.window.holds(probes[rows, :, None], keys[left:right])
