@@ -29,7 +29,8 @@ class BreakEven(NamedTuple):
         return cls(min_tokens, min_tokens, 0)
 
     def is_reached(self, seq_q: int, seq_k: int) -> bool:
-        return seq_q >= self.queries and seq_k >= self.keys and seq_q * seq_k >= self.work
+        """With `&`, it is one guard of a compiled graph, and not three."""
+        return (seq_q >= self.queries) & (seq_k >= self.keys) & (seq_q * seq_k >= self.work)
 
     def least_queries(self, seq_k: int) -> int | None:
         """In a long call with at most so many keys, if there is one."""

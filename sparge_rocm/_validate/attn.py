@@ -98,9 +98,10 @@ def parse(
         *(return_lse, fill, heads, head_dim, q.is_cpu, orders is not None),
         *(tile_size or ()),
     )
-    too_short = not break_even.is_reached(seq_q, k.shape[2])
+    is_long = break_even.is_reached(seq_q, k.shape[2])
     if options.right != UNBOUNDED and not options.bottom_right:  # no query sees the later keys
-        too_short = too_short or not break_even.is_reached(seq_q, seq_q + options.right)
+        is_long &= break_even.is_reached(seq_q, seq_q + options.right)
+    too_short = not is_long
     # Only where it matters, since each comparison of lengths splits a compiled graph in two.
     may_regroup = if_long is not None and v is not None and not too_short
     if may_regroup and seq_q >= _REGROUP_FROM and k.shape[2] >= _REGROUP_FROM:

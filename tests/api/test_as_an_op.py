@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import key_padding, random_pattern, random_qkv
 from support.ops import Recording
+from support.varlen import Batch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils._pytree import tree_map_only
 
@@ -89,6 +90,7 @@ def op_calls():
         attn(*(x.transpose(1, 2) for x in (Q, K, V)), topk=0.5, layout="bshd", workspace=space)
         sparge_rocm.predict(Q, K, config=SpargeConfig(topk=0.5, regroup=True))
         sparge_rocm.qsa_select(*packed(Q, K), block_size=4, budget=8)
+        sparge_rocm.attn_varlen(**Batch([(130, 200), (1, 9)]).paged(), topk=0.5, workspace=space)
         given = ranges.Unplanned(
             *packed(*leaves), RANGES, RANGES, types, GatherOptions("auto", 0.3)
         )

@@ -9,19 +9,20 @@ import torch
 from support import assert_attends, random_qkv
 
 import sparge_rocm
-from sparge_rocm import _validate, reference
+from sparge_rocm import reference
 from sparge_rocm._core import checks
+from sparge_rocm._validate import attn, settings
 
 ARGUMENTS = {"window": (100, 30), "scale": 0.2, "topk": 1.0}
 
 
 def ignore_the_window(monkeypatch):
-    monkeypatch.setattr(_validate, "_window", lambda *_: (-1, -1))
+    monkeypatch.setattr(attn, "window_sides", lambda *_: (-1, -1))
 
 
 def double_the_scale(monkeypatch):
     monkeypatch.setattr(checks, "split_scale", lambda scale, _: (2 * scale, 1))
-    monkeypatch.setattr(_validate, "_recall", _validate._read_settings)
+    monkeypatch.setattr(settings, "_recall", settings._read)
 
 
 @pytest.mark.parametrize("plant", [ignore_the_window, double_the_scale])
