@@ -14,7 +14,7 @@ from typing import cast
 
 from tqdm import tqdm
 
-from . import _cache, _compiler, _storage
+from . import _cache, _compiler, _lifeline, _storage
 from ._compiler import DEFAULT_ARCH, Unit
 from ._spec import KernelSpec
 
@@ -50,11 +50,11 @@ def compile_source(
 def build_all(
     specs: Sequence[KernelSpec], arch: str = DEFAULT_ARCH, jobs: int | None = None
 ) -> list[bytes]:
-    """Build in parallel, with a progress bar. The first failure cancels what has not started."""
+    """Build in parallel, with a progress bar. The first failure or interrupt stops all."""
     jobs = jobs or default_jobs()
     built = {spec: _cache.find(cache_key(spec, arch)) for spec in specs}
     missing = [spec for spec, code_object in built.items() if code_object is None]
-    stop = threading.Event()
+    stop, lifeline = threading.Event(), _lifeline.Lifeline()
 
     def work(batch: list[KernelSpec]) -> None:
         with contextlib.closing(_build_batch(batch, arch)) as code_objects:
@@ -65,12 +65,14 @@ def build_all(
                 progress.update()
 
     progress = tqdm(desc=f"Building for {arch}", total=len(missing), unit="kernel", delay=1)
-    with progress, ThreadPoolExecutor(jobs) as pool:
+    pool = ThreadPoolExecutor(jobs, initializer=_lifeline.shared.set, initargs=(lifeline,))
+    with progress, pool:
         try:
             for future in as_completed(pool.submit(work, b) for b in _batches(missing, jobs)):
                 future.result()
         finally:
             stop.set()
+            lifeline.cut()
     return [cast(bytes, built[spec]) for spec in specs]
 
 
@@ -127,10 +129,16 @@ def _build_batch(batch: list[KernelSpec], arch: str) -> Generator[bytes, None, N
         return
     shared = Unit.of(first.name, first.instantiation, arch, first.flags)
     with _compiler.workbench(shared) as bench:
-        bench.use_precompiled(bench.precompile(shared))
+        # Not before it is needed: another rank may be building the same batch.
+        prepare = functools.cache(lambda: bench.use_precompiled(bench.precompile(shared)))
+
+        def make(unit: Unit) -> bytes:
+            prepare()
+            return bench.compile(unit)
+
         for spec in batch:
             unit = Unit(spec.name, spec.source, shared.includes, arch, spec.flags)
-            yield _cache.find_or_make(_key(unit), functools.partial(bench.compile, unit))
+            yield _cache.find_or_make(_key(unit), functools.partial(make, unit))
 
 
 def _precompiled_libraries(unit: Unit) -> bytes | None:

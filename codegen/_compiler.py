@@ -2,18 +2,22 @@
 
 import contextlib
 import functools
-import hashlib
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from . import _pins, _sources, _toolchain
+from . import _lifeline, _pins, _sources, _toolchain
 from ._errors import BuildError, ToolchainError
 
 ARCHITECTURES = ("gfx942", "gfx950")
 DEFAULT_ARCH = ARCHITECTURES[0]
+
+UNTESTED_CK = (
+    f"{_toolchain.CK_VARIABLE} names other headers than the tested ones, of November 2025. Those "
+    f"of August 2025 are too old, and later ones may not fit: unset it, or {_toolchain.CK_REMEDY}"
+)
 
 # CK's own build also passes -amdgpu-early-inline-all=true, with which clang 20 never finishes.
 _FLAGS = (
@@ -55,26 +59,19 @@ def flags(arch: str) -> list[str]:
 
 def identity() -> list[str]:
     """What tells one toolchain from another. The pinned one need not be present."""
-    parts = [component.identity for component in _toolchain.components_in_use()]
+    parts = [_pins.LLVM.identity, _pins.HIP_HEADERS.identity]
     if compiler := _toolchain.chosen_compiler():
-        parts += [str(compiler.resolve()), version(compiler)]
-    if root := _toolchain.chosen_ck_root():
-        parts.append(_digest_tree(root / "include/ck_tile"))
-    return parts
+        parts = [str(compiler.resolve()), version(compiler)]
+    return [*parts, _toolchain.untested_ck_digest() or _pins.CK.identity]
 
 
 @functools.cache
 def version(compiler: Path) -> str:
-    result = _run([str(compiler), "--version"])
+    with tempfile.TemporaryDirectory(prefix="sparge_rocm-") as directory:
+        result = _lifeline.run([str(compiler), "--version"], Path(directory), "")
     if result.returncode or not result.stdout.strip():
         raise ToolchainError(f"`{compiler} --version` failed: {result.stdout.strip()}")
     return result.stdout.strip()
-
-
-def command(arch: str, hip_csrc: Path = _sources.HIP_CSRC) -> list[str]:
-    """The compiler and all its options, short of the input and the output."""
-    common = flags(arch)
-    return [*_driver(), *common, f"-I{hip_csrc}", f"-I{_toolchain.ck_root() / 'include'}"]
 
 
 class Workbench:
@@ -90,6 +87,11 @@ class Workbench:
             path = directory / "hip_csrc" / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8")
+        self._ck = _toolchain.ck_root() / "include"
+        if _toolchain.chosen_ck_root():  # beside ck_tile, ROCm has HIP headers that no key covers
+            (directory / "ck").mkdir()
+            (directory / "ck/ck_tile").symlink_to(self._ck / "ck_tile")
+            self._ck = Path("ck")
 
     def precompile(self, unit: Unit) -> bytes:
         options = ["-Xclang", "-emit-pch", "-Xclang", "-fno-pch-timestamp"]
@@ -103,11 +105,14 @@ class Workbench:
         return self._invoke(unit, ["-c", *precompiled])
 
     def _invoke(self, unit: Unit, action: list[str]) -> bytes:
-        options = [*command(unit.arch, Path("hip_csrc")), *unit.extra_flags, *action]
+        includes = "-Ihip_csrc", f"-I{self._ck}"
+        options = [*driver(), *flags(unit.arch), *includes, *unit.extra_flags, *action]
         # Nobody reads the warnings, and analysing CK's templates for them takes seconds.
-        result = _run([*options, "-w", "-o", "output", "-"], self._directory, unit.source)
+        result = _lifeline.run([*options, "-w", "-o", "output", "-"], self._directory, unit.source)
         if result.returncode:
             summary = f"{unit.name} did not compile for {unit.arch}: {_first_error(result)}"
+            if _toolchain.untested_ck_digest():
+                summary += f". {UNTESTED_CK}"
             raise BuildError(f"{summary}\n{result.stdout}")
         return (self._directory / "output").read_bytes()
 
@@ -123,7 +128,8 @@ def can_precompile() -> bool:
     return not (_toolchain.chosen_compiler() or _toolchain.chosen_ck_root())
 
 
-def _driver() -> list[str]:
+def driver() -> list[str]:
+    """The compiler, with what tells it where its own parts lie."""
     if compiler := _toolchain.chosen_compiler():
         return [str(compiler)]
     llvm = _toolchain.ensure(_pins.LLVM)
@@ -139,31 +145,6 @@ def _driver() -> list[str]:
     ]
 
 
-def _run(
-    arguments: list[str], directory: Path | None = None, source: str = ""
-) -> subprocess.CompletedProcess[str]:
-    try:
-        return subprocess.run(
-            arguments,
-            cwd=directory,
-            input=source,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-        )
-    except OSError as error:
-        raise ToolchainError(f"Cannot run the compiler {arguments[0]}: {error}") from error
-
-
 def _first_error(result: subprocess.CompletedProcess[str]) -> str:
     errors = (line for line in result.stdout.splitlines() if "error" in line)
     return next(errors, f"the compiler ended with status {result.returncode}")
-
-
-@functools.cache
-def _digest_tree(root: Path) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(filter(Path.is_file, root.rglob("*"))):
-        digest.update(f"{path.relative_to(root)}\0".encode() + path.read_bytes())
-    return digest.hexdigest()

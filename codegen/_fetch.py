@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import urllib.request
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
@@ -75,9 +76,12 @@ def _unpack_conda_package(package: CondaPackage, scratch: Path, destination: Pat
     channel = os.environ.get(CHANNEL_VARIABLE) or "conda-forge"
     archive, contents = scratch / Path(package.name).name, scratch / "contents"
     try:
-        client = Client.default_client(timeout=_TIMEOUT_SECONDS)
         url = Channel(channel).base_url + package.name
-        asyncio.run(package_streaming.download_to_path(client, url, archive))
+        if url.startswith("file:"):  # rattler's client does not read these
+            urllib.request.urlretrieve(url, archive)
+        else:
+            client = Client.default_client(timeout=_TIMEOUT_SECONDS)
+            asyncio.run(package_streaming.download_to_path(client, url, archive))
     except Exception as error:  # rattler's exceptions share no base class
         reason = str(error).partition("\n")[0]
         raise ToolchainError(f"{channel} did not supply {package.name} ({reason})") from error

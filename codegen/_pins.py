@@ -155,3 +155,9 @@ CK = Component(
         ),
     ),
 )
+
+CK_COMMIT = "e31a7a4f29b371c32ea9daf9211b6ae1fed2fa40"
+"""Of github.com/ROCm/composable_kernel, as that release of aiter pins it."""
+
+CK_HEADERS_SHA256 = "c15e39e1a1ad1a3a4cbcc730fda2f86d88f3ff61930dd1a1e3a1f3ee8d4855f9"
+"""Of include/ck_tile's headers with their names, wherever they came from."""

@@ -1,20 +1,27 @@
 """Find the parts of the toolchain, and fetch the pinned ones on first need."""
 
-import contextlib
-import fcntl
+import functools
+import hashlib
 import os
 import platform
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
 from . import _pins, _storage
 from ._errors import ToolchainError
 from ._pins import Component
+from ._turns import taking_turns
 
 COMPILER_VARIABLE = "SPARGE_ROCM_CXX"
 CK_VARIABLE = "SPARGE_ROCM_CK_DIR"
 
+CK_REMEDY = (
+    f"check out commit {_pins.CK_COMMIT} of https://github.com/ROCm/composable_kernel "
+    f"and set {CK_VARIABLE} to that directory"
+)
+
+_HEADER_SUFFIXES = (".hpp", ".h", ".inc")
+_DOWNLOAD_PATIENCE_SECONDS = 1800
 _LLVM_PROGRAMS = {
     "clang++": "clang-20",
     "ld.lld": "ld.lld",
@@ -35,11 +42,11 @@ def ensure(component: Component) -> Path:
     try:
         _install(component, directory)
     except (OSError, ToolchainError) as error:
+        other = f"install ROCm and set {COMPILER_VARIABLE} to its clang++"
         raise ToolchainError(
             f"Cannot fetch {component.description}: {error}. Run `sparge-rocm codegen toolchain` "
             f"where conda-forge and PyPI can be reached, with {_storage.TOOLCHAIN_VARIABLE} set to "
-            f"a writable directory; or install ROCm and set {COMPILER_VARIABLE} to its clang++ and "
-            f"{CK_VARIABLE} to a Composable Kernel tree."
+            f"a writable directory; or {CK_REMEDY if component is _pins.CK else other}."
         ) from error
     return directory
 
@@ -58,7 +65,31 @@ def llvm_tool(name: str) -> Path:
 
 def ck_root() -> Path:
     """The directory that holds include/ck_tile."""
-    return chosen_ck_root() or ensure(_pins.CK) / "aiter_meta/3rdparty/composable_kernel"
+    if root := chosen_ck_root():
+        return root
+    directory = ensure(_pins.CK)
+    root = directory / "aiter_meta/3rdparty/composable_kernel"
+    if ck_digest(root) != _pins.CK_HEADERS_SHA256:
+        raise ToolchainError(
+            f"The headers in {root} have changed since they were fetched. Delete {directory} to "
+            f"fetch them again, or set {CK_VARIABLE} to use headers of your own."
+        )
+    return root
+
+
+def untested_ck_digest() -> str | None:
+    """That of the user's own CK, unless its headers are the pinned ones."""
+    root = chosen_ck_root()
+    return None if root is None or ck_digest(root) == _pins.CK_HEADERS_SHA256 else ck_digest(root)
+
+
+@functools.cache
+def ck_digest(root: Path) -> str:
+    digest, headers = hashlib.sha256(), root / "include/ck_tile"
+    paths = (path for path in headers.rglob("*") if path.suffix in _HEADER_SUFFIXES)
+    for name in sorted(path.relative_to(headers).as_posix() for path in paths):
+        digest.update(f"{name}\0".encode() + (headers / name).read_bytes())
+    return digest.hexdigest()
 
 
 def chosen_ck_root() -> Path | None:
@@ -95,7 +126,8 @@ def _install(component: Component, directory: Path) -> None:
     host = f"{platform.system()} {platform.machine()}"
     if component is _pins.LLVM and host != "Linux x86_64":
         raise ToolchainError(f"it runs on Linux x86_64, and this is {host}")
-    with _storage.staging(directory.parent) as scratch, _taking_turns(directory.parent):
+    turn = taking_turns(directory, _DOWNLOAD_PATIENCE_SECONDS)
+    with _storage.staging(directory.parent) as scratch, turn:
         if directory.is_dir():
             return
         _fetch.unpack(component, scratch / "contents")
@@ -104,21 +136,3 @@ def _install(component: Component, directory: Path) -> None:
         except OSError:
             if not directory.is_dir():  # otherwise another process was first
                 raise
-
-
-@contextlib.contextmanager
-def _taking_turns(directory: Path) -> Iterator[None]:
-    """Spare the ranks of one job a download each.
-
-    The kernel drops this lock when its holder dies, and nothing depends on it: where the file
-    system has no locks, everyone downloads and the first rename wins.
-    """
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may still hold the descriptor
-        os.close(descriptor)

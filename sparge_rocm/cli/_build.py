@@ -28,7 +28,8 @@ def run(args: argparse.Namespace) -> int:
     elif lost := sum(not _build.is_built(spec, args.arch) for spec in specs):
         raise OSError(
             f"{lost} of {len(specs)} instances were compiled but could not be stored in "
-            f"{_cache.kernel_dir()}; make room there, or set {_storage.CACHE_VARIABLE}"
+            f"{_cache.kernel_dir()}; make room there, raise {_cache.LIMIT_VARIABLE}, "
+            f"or set {_storage.CACHE_VARIABLE}"
         )
     place = args.output or _cache.kernel_dir()
     print(f"{args.arch}: {missing} compiled, {len(specs) - missing} up to date, in {place}")

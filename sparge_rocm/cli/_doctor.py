@@ -113,6 +113,8 @@ def _compilers() -> Iterator[Row]:
         yield "compiler", f"{version}, {compiler} ({_toolchain.COMPILER_VARIABLE})"
     if root := _toolchain.chosen_ck_root():
         yield "CK", f"{root} ({_toolchain.CK_VARIABLE})"
+    if _toolchain.untested_ck_digest():
+        yield "warning", _compiler.UNTESTED_CK
     for component in _toolchain.components_in_use():
         place = _toolchain.location(component)
         state = place if place.is_dir() else "not fetched yet (`sparge-rocm codegen toolchain`)"
@@ -126,7 +128,7 @@ def _kernels() -> Iterator[Row]:
         yield "kernels", f"{ready} of {len(specs)} built for {arch}"
     if shipped := len(list(_cache.PREBUILT_DIR.glob(f"*{_build.SUFFIX}"))):
         yield "prebuilt", f"{shipped} in {_cache.PREBUILT_DIR}"
-    yield "cache", f"{_cache.kernel_dir()}, {_cache.size() / 2**20:.0f} MiB"
+    yield "cache", f"{_cache.kernel_dir()}, {_cache.size() >> 20} of {_cache.limit() >> 20} MiB"
     try:
         _cache.require_writable()
     except BuildError as error:  # kernels still work: each process compiles its own

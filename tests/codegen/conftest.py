@@ -33,7 +33,7 @@ def own_compiler(tmp_path, cold_cache):
 
     def make(before=":", name="own-clang++"):
         script = tmp_path / name
-        clang = _compiler.command("gfx942")[0]
+        clang = _compiler.driver()[0]
         prelude = f'[ "$1" = --version ] || {{ {before}; }}'
         script.write_text(f'#!/bin/sh\n{prelude}\nexec "{clang}" "$@"\n')
         script.chmod(0o755)

@@ -1,6 +1,8 @@
 """Keys, the cache and the compiler."""
 
+import contextlib
 import os
+import shutil
 import signal
 import struct
 import subprocess
@@ -9,7 +11,7 @@ from dataclasses import dataclass
 import pytest
 from toy_kernel import ToySpec, finish_build, start_build
 
-from sparge_rocm.codegen import _cache, _compiler, _storage, _toolchain
+from sparge_rocm.codegen import _cache, _compiler, _pins, _storage, _toolchain
 from sparge_rocm.codegen._attention import AttentionSpec
 from sparge_rocm.codegen._build import build, build_all, cache_key, compile_source, is_built
 from sparge_rocm.codegen._code_object import CodeObject
@@ -130,32 +132,109 @@ def test_instances_share_their_precompiled_headers(hip_csrc, cold_cache):
     assert adds(build(ToySpec(4)), 1006)
 
 
-def test_eight_processes_share_a_cold_cache(hip_csrc, cold_cache):
+def test_eight_processes_compile_a_kernel_once(
+    hip_csrc, cold_cache, own_compiler, tmp_path, monkeypatch
+):
+    counting = own_compiler(f"echo >> {tmp_path}/runs; sleep 2")
+    monkeypatch.setenv(_toolchain.COMPILER_VARIABLE, str(counting))
     processes = [start_build(hip_csrc) for _ in range(8)]
     results = {finish_build(process) for process in processes}
     assert [path.name for path in cold_cache.iterdir()] == [cache_key(ToySpec())]
     assert results == {(build(ToySpec()), "")}
+    assert (tmp_path / "runs").read_text() == "\n"
 
 
-def test_a_process_killed_while_compiling_holds_up_nobody(hip_csrc, own_compiler, tmp_path):
-    started = tmp_path / "started"
-    os.mkfifo(started)
-    script = own_compiler(f'[ -z "$STALL" ] || {{ echo > {started}; sleep 600; }}')
-    environment = {_toolchain.COMPILER_VARIABLE: str(script), "TMPDIR": str(tmp_path)}
-    victim = start_build(hip_csrc, STALL="1", **environment)
-    try:
-        subprocess.run(["cat", started], check=True, timeout=300, capture_output=True)
-        meanwhile, _ = finish_build(start_build(hip_csrc, **environment))
-    finally:
-        os.killpg(victim.pid, signal.SIGKILL)
-        victim.communicate()
-    assert adds(meanwhile, 1234)
-    assert finish_build(start_build(hip_csrc, **environment)) == (meanwhile, "")
+@contextlib.contextmanager
+def stalled_build(hip_csrc, own_compiler, tmp_path, monkeypatch, before=""):
+    """A process, and a pipe that stays open as long as a child of its compiler lives."""
+    os.mkfifo(pipe := tmp_path / "pipe")
+    script = own_compiler(f'[ -z "$STALL" ] || sleep 600 > {pipe}')
+    monkeypatch.setenv(_toolchain.COMPILER_VARIABLE, str(script))
+    with start_build(hip_csrc, before, STALL="1", TMPDIR=str(tmp_path)) as victim:
+        try:
+            with pipe.open() as alive:
+                yield victim, alive
+        finally:
+            victim.kill()
+
+
+@pytest.mark.parametrize(
+    ("sent", "before"),
+    [
+        (signal.SIGKILL, ""),
+        (signal.SIGINT, "import signal; signal.signal(2, signal.default_int_handler)"),
+        (
+            signal.SIGINT,
+            "import signal; signal.signal(2, signal.default_int_handler); "
+            "_build.build_all([ToySpec()])",
+        ),
+    ],
+    ids=["killed", "interrupted", "interrupted-in-a-pool"],
+)
+def test_a_stopped_build_leaves_no_compiler_and_no_lock(
+    hip_csrc, own_compiler, tmp_path, monkeypatch, caplog, sent, before
+):
+    with stalled_build(hip_csrc, own_compiler, tmp_path, monkeypatch, before) as (victim, alive):
+        victim.send_signal(sent)
+        subprocess.run(["cat"], stdin=alive, check=True, timeout=60)
+    assert adds(build(ToySpec()), 1234)
+    assert "stuck" not in caplog.text
+
+
+def test_a_stuck_build_holds_others_up_only_for_a_while(
+    hip_csrc, own_compiler, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(_cache, "_PATIENCE_SECONDS", 0.2)
+    with stalled_build(hip_csrc, own_compiler, tmp_path, monkeypatch):
+        assert adds(build(ToySpec()), 1234)
+    assert "stuck" in caplog.text
+
+
+def test_the_cache_drops_headers_and_then_the_least_recently_used(cold_cache, monkeypatch):
+    monkeypatch.setenv(_cache.LIMIT_VARIABLE, "1")
+    for age, key in enumerate(("choice.mfma", "used.hsaco", "old.hsaco", "headers.pch")):
+        _cache.find_or_make(key, lambda: bytes(250_000))
+        os.utime(cold_cache / key, (age, age))
+    _cache.find("used.hsaco")
+    _cache.find_or_make("new.hsaco", lambda: bytes(500_000))
+    assert sorted(os.listdir(cold_cache)) == ["choice.mfma", "new.hsaco", "used.hsaco"]
+    monkeypatch.setenv(_cache.LIMIT_VARIABLE, "2G")
+    with pytest.raises(BuildError, match="LIMIT_MB='2G' must be a whole number"):
+        _cache.find_or_make("other.hsaco", bytes)
+
+
+def test_a_copy_of_the_pinned_headers_counts_as_them_and_hides_nothing_of_hip(
+    hip_csrc, tmp_path, monkeypatch
+):
+    (hip_csrc / "constant.hpp").write_text(
+        "#include <hip/hip_version.h>\nconstexpr int kConstant = 1000 + HIP_VERSION_MAJOR;\n"
+    )
+    key, include = cache_key(ToySpec()), tmp_path / "rocm/include"
+    shutil.copytree(_toolchain.ck_root() / "include/ck_tile", include / "ck_tile")
+    (include / "hip").mkdir()
+    (include / "hip/hip_version.h").write_text("#define HIP_VERSION_MAJOR 9\n")
+    monkeypatch.setenv(_toolchain.CK_VARIABLE, str(include.parent))
+    assert cache_key(ToySpec()) == key
+    assert adds(build(ToySpec()), 1006)
+
+
+def test_other_headers_that_do_not_compile_name_the_commit_that_does(
+    hip_csrc, tmp_path, monkeypatch
+):
+    header = tmp_path / "ck/include/ck_tile/core.hpp"
+    header.parent.mkdir(parents=True)
+    header.write_text("#error too old\n")
+    (hip_csrc / "constant.hpp").write_text('#include "ck_tile/core.hpp"\n')
+    monkeypatch.setenv(_toolchain.CK_VARIABLE, str(tmp_path / "ck"))
+    with pytest.raises(BuildError, match=f"too old.*check out commit {_pins.CK_COMMIT}"):
+        build(ToySpec())
 
 
 def test_a_process_killed_while_writing_leaves_no_entry(hip_csrc, cold_cache):
     die_halfway = """
+import contextlib
 import os
+import shutil
 def write_half(path, data):
     open(path, "wb", buffering=0).write(data[: len(data) // 2])
     os.kill(os.getpid(), 9)
@@ -164,11 +243,11 @@ pathlib.Path.write_bytes = write_half
     victim = start_build(hip_csrc, before=die_halfway)
     victim.communicate()
     assert victim.returncode == -signal.SIGKILL
-    (abandoned,) = cold_cache.iterdir()
-    assert abandoned.name != cache_key(ToySpec())
+    assert not is_built(ToySpec())
+    (abandoned,) = cold_cache.glob(".staging-*")
     os.utime(abandoned, (0, 0))
     assert adds(build(ToySpec()), 1234)
-    assert not abandoned.exists()
+    assert os.listdir(cold_cache) == [cache_key(ToySpec())]
 
 
 DAMAGE = {

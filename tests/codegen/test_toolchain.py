@@ -135,3 +135,24 @@ def test_a_damaged_toolchain_says_what_to_delete():
     directory.mkdir(parents=True)
     with pytest.raises(ToolchainError, match=f"Delete {directory}"):
         _toolchain.llvm_tool("clang++")
+
+
+@pytest.mark.parametrize("spell", [lambda path: path.as_uri(), str], ids=["url", "path"])
+def test_a_mirror_may_be_a_directory(package, tmp_path, monkeypatch, downloads, spell):
+    mirror = (tmp_path / "channel").rename(tmp_path / "a mirror")
+    monkeypatch.setenv(_fetch.CHANNEL_VARIABLE, spell(mirror))
+    assert files_in(fetch(package)) == ["bin/tool"]
+    assert downloads == []
+
+
+def test_if_cks_wheel_is_gone_the_error_says_which_commit_to_supply(wheel):
+    with pytest.raises(ToolchainError, match=f"amd-aiter.*{_pins.CK_COMMIT}.*SPARGE_ROCM_CK_DIR"):
+        _toolchain.ensure(_pins.CK)
+
+
+def test_fetched_headers_that_have_changed_are_refused(monkeypatch):
+    monkeypatch.delenv(_toolchain.CK_VARIABLE, raising=False)
+    directory = _toolchain.location(_pins.CK)
+    directory.mkdir(parents=True)
+    with pytest.raises(ToolchainError, match=f"have changed.*Delete {directory}"):
+        _toolchain.ck_root()
