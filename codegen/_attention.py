@@ -12,7 +12,7 @@ from ._spec import KernelSpec, labelled
 _CHOICES = {
     "pipeline": ("vsa", "jenga"),
     "dtype": ("fp16", "bf16"),
-    "head_dim": (64, 128),
+    "head_dim": (64, 128, 192),
     "block_m": (64, 128, 256),
     "masked": (False, True),
     "pv_skip": ("none", "warp", "block"),
@@ -26,6 +26,9 @@ LUT_FORMS = (
     *(("boxes", size, size, softcap) for size in (64, 128) for softcap in (False, True)),
     *(("bitmasks", block_m, block_n, False) for block_m in (64, 128) for block_n in (64, 128)),
 )
+
+# The formats of a ragged batch's cache: Q's dtype, float8_e4m3fn and float8_e4m3fnuz.
+CACHES = ("none", "fn", "fnuz")
 
 _SPACE = "sparge::attention"
 
@@ -43,7 +46,10 @@ _FLAGS = (*PIPELINE_FLAGS, "-mllvm", "-amdgpu-load-store-vectorizer=0")
 
 @dataclass(frozen=True)
 class AttentionSpec(KernelSpec):
-    """An unmasked instance still handles a ragged last tile. 8-bit and fill ones are masked."""
+    """An unmasked instance still handles a ragged last tile. 8-bit and fill ones are masked.
+
+    With `head_dim=192`, V has 128 channels.
+    """
 
     family: ClassVar[str] = "attention"
     header: ClassVar[str] = "kernels/attention/block_fwd.hpp"
@@ -69,6 +75,11 @@ class AttentionSpec(KernelSpec):
             raise ValueError("fill=True has no unmasked kernel: use masked=True")
         if self.mfma16 and not has_mfma16(self.head_dim, self.quant):
             raise ValueError("mfma16=True is for head_dim=128 and quant='none' only")
+        form = self.pipeline, self.block_m, self.pv_skip, self.quant
+        if self.head_dim == 192 and form != ("vsa", 128, "none", "none"):
+            raise ValueError(
+                "head_dim=192 is for pipeline='vsa' and block_m=128, with no pv_skip or quant"
+            )
 
     @property
     def block_n(self) -> int:
@@ -80,7 +91,7 @@ class AttentionSpec(KernelSpec):
 
     @property
     def kernel_type(self) -> str:
-        return _kernel_type(self, self.block_n)
+        return f"{_SPACE}::Kernel<{_config(self, self.block_n)}>"
 
 
 @dataclass(frozen=True)
@@ -104,12 +115,47 @@ class LutSpec(KernelSpec):
 
     @property
     def kernel_type(self) -> str:
-        return _kernel_type(
-            AttentionSpec("vsa", self.dtype, self.head_dim, self.block_m, masked=True),
-            self.block_n,
-            f"{_SPACE}::ElementMasks::{self.element_masks}",
-            f"/*Capped=*/{str(self.softcap).lower()}",
-        )
+        spec = AttentionSpec("vsa", self.dtype, self.head_dim, self.block_m, masked=True)
+        return f"{_SPACE}::Kernel<{_config(spec, self.block_n, self.element_masks, self.softcap)}>"
+
+
+@dataclass(frozen=True)
+class VarlenSpec(KernelSpec):
+    """The same kernel over a ragged batch, packed or paged. It masks, and fills if given a map."""
+
+    family: ClassVar[str] = "varlen_fwd"
+    header: ClassVar[str] = "kernels/attention/varlen_fwd.hpp"
+    type_fields: ClassVar[tuple[str, ...]] = ("dtype",)
+
+    dtype: str = "fp16"
+    head_dim: int = labelled("d", 128)
+    cache: str = "none"
+    softcap: bool = False
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return _FLAGS
+
+    @property
+    def kernel_type(self) -> str:
+        spec = AttentionSpec("vsa", self.dtype, self.head_dim, masked=True, fill=True)
+        config = _config(spec, spec.block_n, softcap=self.softcap)
+        return f"{_SPACE}::VarlenKernel<{config},\n    {_SPACE}::Fp8::{self.cache}>"
+
+
+@dataclass(frozen=True)
+class VarlenCombineSpec(KernelSpec):
+    """Joins the results of a ragged batch's split blocks. `head_dim` is V's."""
+
+    family: ClassVar[str] = "varlen_combine"
+    header: ClassVar[str] = "kernels/attention/varlen_combine.hpp"
+
+    dtype: str = "fp16"
+    head_dim: int = labelled("d", 128)
+
+    @property
+    def kernel_type(self) -> str:
+        return f"{_SPACE}::VarlenCombineKernel<ck_tile::{self.dtype}_t, {self.head_dim}>"
 
 
 @dataclass(frozen=True)
@@ -131,7 +177,9 @@ class StockDenseSpec(KernelSpec):
         return f"sparge::stock::Kernel</*BlockM=*/{self.block_m}, /*Mfma=*/{self.mfma}>"
 
 
-def _kernel_type(spec: AttentionSpec, block_n: int, *more: str) -> str:
+def _config(
+    spec: AttentionSpec, block_n: int, element_masks: str = "none", softcap: bool = False
+) -> str:
     choices = (
         f"ck_tile::{spec.dtype}_t",
         f"/*HeadDim=*/{spec.head_dim}",
@@ -143,9 +191,10 @@ def _kernel_type(spec: AttentionSpec, block_n: int, *more: str) -> str:
         f"{_SPACE}::PvSkip::{spec.pv_skip}",
         f"{_SPACE}::Quant::{spec.quant}",
         f"/*Fill=*/{str(spec.fill).lower()}",
-        *more,
+        f"{_SPACE}::ElementMasks::{element_masks}",
+        f"/*Capped=*/{str(softcap).lower()}",
     )
-    return f"{_SPACE}::Kernel<{_SPACE}::Config<\n    " + ",\n    ".join(choices) + ">>"
+    return f"{_SPACE}::Config<\n    " + ",\n    ".join(choices) + ">"
 
 
 def has_mfma16(head_dim: int, quant: str) -> bool:
@@ -163,3 +212,11 @@ def lut_instances() -> Iterator[LutSpec]:
     for dtype, head_dim in itertools.product(("fp16", "bf16"), (64, 128)):
         for element_masks, block_m, block_n, softcap in LUT_FORMS:
             yield LutSpec(element_masks, dtype, head_dim, block_m, block_n, softcap)
+
+
+def varlen_instances() -> Iterator[VarlenSpec | VarlenCombineSpec]:
+    for dtype in _CHOICES["dtype"]:
+        for head_dim, cache, softcap in itertools.product((64, 128, 192), CACHES, (False, True)):
+            yield VarlenSpec(dtype, head_dim, cache, softcap)
+        for head_dim in (64, 128):
+            yield VarlenCombineSpec(dtype, head_dim)

@@ -13,6 +13,12 @@ constexpr int32_t kGroupKeys = 32;
 
 constexpr int32_t count_groups(int32_t keys) { return (keys + kGroupKeys - 1) / kGroupKeys; }
 
+// A page of a cache holds a whole number of slabs.
+constexpr int32_t kSlabKeys = 16;
+
+// Of V and the output. DeepSeek's heads have 192 channels in Q and K, and fewer here.
+constexpr int32_t value_dim(int32_t head_dim) { return head_dim == 192 ? 128 : head_dim; }
+
 // The values of the map. A filled block is a dropped one whose groups stand in for it.
 enum TileKind : uint8_t { kDropped = 0, kFull = 1, kMasked = 2, kFilled = 3 };
 

@@ -43,9 +43,12 @@ struct Softcap {
     float ceiling;
     float inverse;
 
-    // Both are normal numbers, whatever the two arguments.
-    static constexpr Softcap of(double softcap, double scale) {
-        const double ceiling = std::clamp(softcap / scale, 0x1p-126, 0x1p126);
+    static constexpr Softcap of(double softcap, double scale) { return of_ratio(softcap / scale); }
+
+    // Both are normal numbers, whatever the ratio of the cap to the scale.
+    template <class Real>
+    static constexpr Softcap of_ratio(Real ratio) {
+        const Real ceiling = std::clamp<Real>(ratio, 0x1p-126, 0x1p126);
         return {float(ceiling), float(1 / ceiling)};
     }
 };

@@ -10,7 +10,6 @@
 namespace sparge {
 
 constexpr int32_t kVarlenBlock = 128; // queries, and keys
-constexpr int32_t kSlabKeys = 16;     // a page holds a whole number of slabs
 
 // Divides numbers below 2^30 by multiplying. One that is all zeros gives the quotient 0.
 struct Divisor {

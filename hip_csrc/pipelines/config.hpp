@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention_args.hpp"
-#include "pipelines/wave_shape.hpp"
+#include "pipelines/panel_gemm.hpp"
 
 namespace sparge::attention {
 
@@ -36,6 +36,17 @@ struct Config {
     using QkElement = std::conditional_t<kInt8, int8_t, Element>;
     using PvElement = std::conditional_t<kFp8, ck::fp8_t, Element>;
 };
+
+// The same, with the channels of V and the output.
+template <class C>
+struct ValueSide : C {
+    static constexpr int kHeadDim = value_dim(C::kHeadDim);
+    static constexpr int kChannelPanels = kHeadDim / kPanel;
+};
+
+// A lane's part of a wave's output.
+template <class C>
+using OutputPanels = Panel<float, typename C::Shape>[ValueSide<C>::kChannelPanels];
 
 // A bit for each key of a tile, set unless key padding hides the key.
 struct RealKeys {

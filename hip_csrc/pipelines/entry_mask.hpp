@@ -20,8 +20,10 @@ public:
     static constexpr bool kHides = true;
 
     // Requests the element mask of the block that the iterator last gave.
-    CK_TILE_DEVICE EntryMask(const BlockLut& lut, const LutIterator<C>& iterator, int first_query)
-        : query_(first_query + Shape::row(0, fresh_thread())) {
+    template <class Job>
+    CK_TILE_DEVICE EntryMask(const Job& job, const LutIterator<C>& iterator)
+        : query_(job.query(0, fresh_thread())) {
+        const BlockLut& lut = job.lut();
         if constexpr (kBoxes) {
             box_ = load_box(lut.boxes + iterator.mask_id());
         } else {
@@ -81,8 +83,8 @@ private:
 struct NoEntryMask {
     static constexpr bool kHides = false;
 
-    template <class Iterator>
-    CK_TILE_DEVICE NoEntryMask(const BlockLut&, const Iterator&, int /*first_query*/) {}
+    template <class Job, class Iterator>
+    CK_TILE_DEVICE NoEntryMask(const Job&, const Iterator&) {}
 
     template <int Step, int End, class... Parts>
     CK_TILE_DEVICE void behind(Parts&...) const {}

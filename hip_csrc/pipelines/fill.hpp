@@ -21,10 +21,9 @@ public:
         uint32_t filled; // a bit for each block that the tile covers
     };
 
-    CK_TILE_DEVICE FillIterator(const AttentionArgs& args, int64_t key_head, int64_t map_row,
-                                int blocks_k)
-        : map_(args.map + map_row * blocks_k), blocks_(blocks_k), groups_(count_groups(args.seq_k)),
-          biases_(args.pooled.biases + key_head * groups_) {}
+    // Takes a row of the map, and the biases of its KV head.
+    CK_TILE_DEVICE FillIterator(const uint8_t* map, int blocks, const float* biases, int groups)
+        : map_(map), blocks_(blocks), groups_(groups), biases_(biases) {}
 
     CK_TILE_DEVICE bool started() const { return tile_ >= 0; }
 

@@ -15,7 +15,7 @@ struct StagePlace {
 };
 
 // Cuts a tile into stages of up to 2 KiB a wave, taking the panels key by key.
-// Where a stage has less, some waves repeat the work of others.
+// Where a stage has less, some waves repeat the work of others. At 192 channels it has 32 keys.
 template <class C, class T, bool RowsAreKeys, int MinStages = 1>
 struct TileStages {
     using Element = T;
@@ -25,8 +25,9 @@ struct TileStages {
 
     static constexpr int kPanelBytes = kPanel * kPanel * sizeof(T);
     static constexpr int kPanels = C::kKeyPanels * C::kChannelPanels;
+    static constexpr bool kWide = C::kHeadDim > 128;
     static constexpr int kStagePanels =
-        ck::min(kPanels / MinStages, C::kWaves * 2048 / kPanelBytes);
+        kWide ? C::kChannelPanels : ck::min(kPanels / MinStages, C::kWaves * 2048 / kPanelBytes);
     static constexpr int kStages = kPanels / kStagePanels;
     static constexpr int kStageSteps = kStagePanels * PanelGemm<T, typename C::Shape>::kSteps;
     static constexpr int kLdsBytes = Layout::strip(kStagePanels * Layout::template kStrips<T>);
@@ -34,6 +35,8 @@ struct TileStages {
     // A stage's extent, in panels.
     static constexpr int kChannelSpan = ck::min(kStagePanels, C::kChannelPanels);
     static constexpr int kKeySpan = kStagePanels / kChannelSpan;
+
+    static constexpr int kStageSlabs = kKeySpan * kPanel / kSlabKeys;
 
     // Within its tile.
     static constexpr StagePlace start_of(uint32_t stage) {
@@ -89,12 +92,58 @@ private:
     int destination_;
 };
 
-// Transposes 16-bit V, since the MFMA wants a channel's keys side by side. Each wave moves one
-// panel of a stage, and each lane 4 keys x 4 channels of it.
-template <class C>
-class TransposeLanding : public TileStages<C, typename C::Element, true> {
+// Copies 16-bit K so that wave w loads only from slab `w % kStageSlabs` of a stage. Each of its
+// loads takes 8 keys x 64 channels.
+template <class C, int MinStages = 1>
+class SlabLanding : public TileStages<C, typename C::Element, true, MinStages> {
     using T = typename C::Element;
-    using Base = TileStages<C, T, true>;
+    using Base = TileStages<C, T, true, MinStages>;
+    using Layout = typename Base::Layout;
+    static_assert(C::kWaves == 4 && C::Shape::kRows == 1);
+
+    static constexpr uint32_t kStrips = Layout::template kStrips<T>;
+    static constexpr bool kPartsAreKeys = Base::kStageSlabs == C::kWaves;
+
+public:
+    static constexpr int kParts = Base::kStagePanels / 2;
+    static constexpr int kWords = 4;
+
+    struct Held {
+        Words<kWords> parts[kParts];
+    };
+
+    CK_TILE_DEVICE explicit SlabLanding(uint32_t thread) : destination_(destination(thread, 0)) {}
+
+    static constexpr StagePlace source(uint32_t thread, int part) {
+        const uint32_t wave = thread / kWaveSize;
+        const uint32_t half = kPartsAreKeys ? part : wave / Base::kStageSlabs;
+        return {wave % Base::kStageSlabs * kSlabKeys + half * 8 + thread % kWaveSize / 8,
+                ((kPartsAreKeys ? 0 : part) * 8 + thread % 8) * Layout::kPiece};
+    }
+
+    CK_TILE_DEVICE void land(Held& held, int part, int /*stage*/, RealKeys, LdsByte* slot) const {
+        lds_words<4>(slot + destination_ + (destination(0, part) - destination(0, 0))) =
+            held.parts[part];
+    }
+
+private:
+    static constexpr int destination(uint32_t thread, int part) {
+        const auto [key, byte] = source(thread, part);
+        const uint32_t piece = byte / Layout::kPiece;
+        return Layout::template offset<T>(key / kPanel * Base::kChannelSpan + piece / kStrips,
+                                          C::Shape::row_of_column(key % kPanel), piece % kStrips);
+    }
+
+    int destination_;
+};
+
+// Transposes 16-bit V, since the MFMA wants a channel's keys side by side. Each wave moves one
+// panel of a stage, and each lane 4 keys x 4 channels of it. `BySlabs`, a wave moves one slab of
+// two panels instead: the slab that it loads of K under SlabLanding.
+template <class C, bool BySlabs = false>
+class TransposeLanding : public TileStages<ValueSide<C>, typename C::Element, true> {
+    using T = typename C::Element;
+    using Base = TileStages<ValueSide<C>, T, true>;
 
 public:
     static constexpr int kParts = 4; // a key to each request, and a channel to each landing
@@ -131,11 +180,15 @@ public:
 
 private:
     static CK_TILE_DEVICE uint32_t own_panel(uint32_t thread) {
-        return thread / kWaveSize % Base::kStagePanels;
+        const uint32_t wave = thread / kWaveSize;
+        return (BySlabs ? wave / 2 * 2 + thread / 8 % 2 : wave) % Base::kStagePanels;
     }
 
     // 16 neighbouring lanes take 8 groups of keys in 2 runs, whose rows are on different banks.
-    static CK_TILE_DEVICE uint32_t first_key(uint32_t thread) { return thread / 2 % 8 * 4; }
+    static CK_TILE_DEVICE uint32_t first_key(uint32_t thread) {
+        return BySlabs ? thread / kWaveSize % 2 * kSlabKeys + thread / 2 % 4 * 4
+                       : thread / 2 % 8 * 4;
+    }
     static CK_TILE_DEVICE uint32_t first_channel(uint32_t thread) {
         constexpr uint32_t kRun = C::Shape::kRun;
         const uint32_t rest = thread % kWaveSize / 16 * 4;
@@ -146,7 +199,8 @@ private:
     static CK_TILE_DEVICE void clear_padding(Held& held, int stage, RealKeys real) {
         const uint32_t thread = fresh_thread();
         const uint32_t panel = stage * Base::kStagePanels + own_panel(thread);
-        const uint32_t own = real.of_panel(panel / C::kChannelPanels) >> first_key(thread);
+        const uint32_t own =
+            real.of_panel(panel / ValueSide<C>::kChannelPanels) >> first_key(thread);
 #pragma unroll
         for (int key = 0; key < kParts; ++key) {
             held.parts[key] &= __builtin_amdgcn_sbfe(own, key, 1);
@@ -156,7 +210,7 @@ private:
     int destination_;
 };
 
-// Loads the tiles of one head, whose rows follow each other. `Landing` is one of the two above.
+// Loads the tiles of one head, whose rows follow each other. `Landing` is one of the above.
 template <class Landing>
 class TileLoader : public Landing {
 public:
@@ -202,8 +256,14 @@ struct NoLoader {
     static constexpr int kStages = 0, kStageSteps = 0, kLdsBytes = 0;
     struct Held {};
 
+    NoLoader() = default;
     CK_TILE_DEVICE NoLoader(const Tiles&, uint32_t /*thread*/) {}
 };
+
+// Of the two, only SlabLanding divides 192 channels among the lanes.
+template <class C, int MinStages = 1>
+using KeyLoader = std::conditional_t<(C::kHeadDim > 128), TileLoader<SlabLanding<C, MinStages>>,
+                                     CopyingLoader<C, typename C::QkElement, true, MinStages>>;
 
 // fp8 V was transposed when it was quantised.
 template <class C>

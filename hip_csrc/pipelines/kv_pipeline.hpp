@@ -12,12 +12,22 @@ struct TileCursor {
     RealKeys real;
 };
 
+// For loaders that need nothing but a block's number to find it.
+struct NoPages {};
+
+// Pipelines of one kernel that need as much LDS share it, and so must take turns.
+template <int Slots, int Bytes>
+CK_TILE_DEVICE LdsByte* lds_slot(int stage) {
+    __shared__ __attribute__((aligned(16))) char memory[Slots][Bytes];
+    return (LdsByte*)memory[stage % Slots];
+}
+
 // While stage s is multiplied, stage s + 1 goes from registers to LDS and stage s + 3 is requested.
 // Fragments are read from LDS four steps ahead, so a stage's barrier comes while its last steps
 // still have their operands. The stages past a tile's last are the first of the next tile, wherever
 // that lies, so a jump adds no wait. Every wave must go through every step, in order.
 template <class C, class Values = ValueLoader<C>,
-          class Keys = CopyingLoader<C, typename C::QkElement, true, Values::kStages ? 1 : 2>>
+          class Keys = KeyLoader<C, Values::kStages ? 1 : 2>, class Pages = NoPages>
 class KvPipeline {
     using Layout = LdsStage<typename C::Shape>;
 
@@ -26,6 +36,9 @@ class KvPipeline {
     static constexpr int kReadAhead = 2;                      // fragments
     static constexpr int kSlots = 2 + kStages % 2;
     static_assert(kStages % kSlots == 0);
+
+    static constexpr bool kPaged = !std::is_same_v<Pages, NoPages>;
+    static constexpr int kValuePanels = ValueSide<C>::kChannelPanels;
 
 public:
     using QkGemm = PanelGemm<typename C::QkElement, typename C::Shape>;
@@ -43,8 +56,9 @@ public:
     }
 
     // The same with other loaders.
-    CK_TILE_DEVICE KvPipeline(const Keys& keys, const Values& values, int block)
-        : keys_(keys), values_(values) {
+    CK_TILE_DEVICE KvPipeline(const Keys& keys, const Values& values, int block,
+                              const Pages& pages = {})
+        : keys_(keys), values_(values), pages_(pages) {
         request_first_stages(block);
     }
 
@@ -75,13 +89,13 @@ public:
     // output += P V. A panel of weights need not be ready before its first step.
     template <class Between>
     CK_TILE_DEVICE void
-    multiply_values(typename PvGemm::Sums (&output)[C::kChannelPanels],
+    multiply_values(typename PvGemm::Sums (&output)[kValuePanels],
                     const PackedPanel<typename C::PvElement> (&weights)[C::kKeyPanels],
                     const TileCursor& tile, Between between) {
         ck::static_for<0, kValueSteps, 1>{}([&](auto step) {
             constexpr int kNumber = step / PvGemm::kSteps;
-            multiply<PvGemm, kKeySteps + step>(output[kNumber % C::kChannelPanels],
-                                               weights[kNumber / C::kChannelPanels], tile,
+            multiply<PvGemm, kKeySteps + step>(output[kNumber % kValuePanels],
+                                               weights[kNumber / kValuePanels], tile,
                                                [&](auto half) { between(step, half); });
         });
     }
@@ -118,6 +132,9 @@ private:
     }
 
     CK_TILE_DEVICE void request_first_stages(int block) {
+        if constexpr (kPaged) {
+            pages_.look_up(block);
+        }
         ck::static_for<0, kInFlight + 1, 1>{}([&](auto stage) {
             ck::static_for<0, parts_of(stage), 1>{}(
                 [&](auto part) { request<stage, part>({block, -1}); });
@@ -146,6 +163,9 @@ private:
         constexpr int kRequested = kLanding + kInFlight;
         constexpr int kBegin = first_step(kStage), kEnd = first_step(kLanding);
         constexpr int kBarrier = kEnd - 2 * kReadAhead, kLanded = (kBegin + kEnd) / 2;
+        if constexpr (kPaged && Step == 0) {
+            pages_.look_up(tile.next_block);
+        }
         if constexpr (Step == kBarrier) {
             lds_barrier();
         }
@@ -165,8 +185,14 @@ private:
     template <int Stage, int Part>
     CK_TILE_DEVICE void request(const TileCursor& tile) {
         with_loader<Stage % kStages>([&](auto& loader, auto& held, int stage) {
-            if constexpr (Part == 0) {
-                loader.seek(Stage < kStages ? tile.block : tile.next_block, stage);
+            const int block = Stage < kStages ? tile.block : tile.next_block;
+            if constexpr (Part == 0 && kPaged) {
+                if constexpr (Stage % kStages == 0) {
+                    pages_.advance();
+                }
+                loader.seek(pages_.slab(block, stage));
+            } else if constexpr (Part == 0) {
+                loader.seek(block, stage);
             }
             loader.request(held, Part);
         });
@@ -196,9 +222,7 @@ private:
     }
 
     static CK_TILE_DEVICE LdsByte* slot(int stage) {
-        constexpr int kBytes = ck::max(Keys::kLdsBytes, Values::kLdsBytes);
-        __shared__ __attribute__((aligned(16))) char memory[kSlots][kBytes];
-        return (LdsByte*)memory[stage % kSlots];
+        return lds_slot<kSlots, ck::max(Keys::kLdsBytes, Values::kLdsBytes)>(stage);
     }
 
     static CK_TILE_DEVICE typename Values::Tiles value_tiles(const AttentionOperand& v, int length,
@@ -214,6 +238,7 @@ private:
 
     Keys keys_;
     Values values_;
+    Pages pages_;
     // Only a few of each are live at a time.
     typename Keys::Held held_keys_[Keys::kStages];
     typename Values::Held held_values_[ck::max(Values::kStages, 1)];

@@ -14,33 +14,20 @@ CK_TILE_DEVICE float select_by_bit(uint32_t shown, int bit, float yes, float no)
                                (ck::bit_cast<uint32_t>(no) & ~ones));
 }
 
-// In an unmasked instance, only the end of the sequence hides keys.
-template <class C>
-class RowMask {
+// In an unmasked instance, only the end of the sequence hides keys. `Call` has that length and the
+// window's offsets.
+template <class C, class Call>
+class WindowMask {
     using Shape = typename C::Shape;
 
 public:
-    CK_TILE_DEVICE RowMask(const AttentionArgs& args, int batch)
-        : args_(args),
-          real_(C::kMasked && args.key_mask ? args.key_mask + batch * args.key_mask_stride
-                                            : nullptr) {}
-
-    CK_TILE_DEVICE RealKeys real_keys(int block) const {
-        if (!real_) {
-            return {};
-        }
-        const auto word = [&](int first) {
-            return __builtin_amdgcn_ballot_w64(load_lane_byte(real_, first, args_.seq_k) != 0);
-        };
-        const int first = block * C::kBlockN;
-        return {word(first), C::kBlockN > kWaveSize ? word(first + kWaveSize) : ~uint64_t{0}};
-    }
+    CK_TILE_DEVICE explicit WindowMask(Call call) : call_(call) {}
 
     CK_TILE_DEVICE Span window(int query) const {
         if constexpr (C::kMasked) {
-            return {query + args_.min_offset, ck::min(query + args_.max_offset + 1, args_.seq_k)};
+            return {query + call_.min_offset, ck::min(query + call_.max_offset + 1, call_.seq_k)};
         }
-        return {0, args_.seq_k};
+        return {0, call_.seq_k};
     }
 
     // For the lane's row `row`, which holds `query`. Returns whether the lane sees any of its keys.
@@ -69,8 +56,32 @@ public:
         return any != 0;
     }
 
+protected:
+    Call call_;
+};
+
+// The same, with the key padding of one batch item.
+template <class C>
+class RowMask : public WindowMask<C, const AttentionArgs&> {
+public:
+    CK_TILE_DEVICE RowMask(const AttentionArgs& args, int batch)
+        : RowMask::WindowMask(args),
+          real_(C::kMasked && args.key_mask ? args.key_mask + batch * args.key_mask_stride
+                                            : nullptr) {}
+
+    CK_TILE_DEVICE RealKeys real_keys(int block) const {
+        if (!real_) {
+            return {};
+        }
+        const auto word = [&](int first) {
+            return __builtin_amdgcn_ballot_w64(load_lane_byte(real_, first, this->call_.seq_k) !=
+                                               0);
+        };
+        const int first = block * C::kBlockN;
+        return {word(first), C::kBlockN > kWaveSize ? word(first + kWaveSize) : ~uint64_t{0}};
+    }
+
 private:
-    const AttentionArgs& args_;
     const uint8_t* real_;
 };
 

@@ -14,6 +14,8 @@ class SkipVote {
     using Shape = typename C::Shape;
 
 public:
+    SkipVote() = default; // for an instance that never skips
+
     CK_TILE_DEVICE SkipVote(const AttentionArgs& args, int head, int first_query)
         : threshold_(args.pv_thresholds ? load_uniform(args.pv_thresholds + head)
                                         : args.pv_threshold) {

@@ -72,6 +72,17 @@ CK_TILE_DEVICE T load_uniform(const T* address) {
     return *(const __attribute__((address_space(4))) T*)address;
 }
 
+// The same for a struct of 32-bit fields.
+template <class T>
+CK_TILE_DEVICE T load_uniform_record(const T* address) {
+    int32_t words[sizeof(T) / 4];
+#pragma unroll
+    for (uint32_t i = 0; i < sizeof(T) / 4; ++i) {
+        words[i] = load_uniform(reinterpret_cast<const int32_t*>(address) + i);
+    }
+    return __builtin_bit_cast(T, words);
+}
+
 // Byte `first + lane` of an array, or 0 past its end.
 CK_TILE_DEVICE uint8_t load_lane_byte(const uint8_t* bytes, int first, int length) {
     const auto buffer = ck::make_buffer_view<ck::address_space_enum::global>(bytes, length);

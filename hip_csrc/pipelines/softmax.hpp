@@ -14,7 +14,7 @@ template <class C>
 class OnlineSoftmax {
     using Shape = typename C::Shape;
     using PerRow = typename Shape::PerRow;
-    using Output = Panel<float, Shape>[C::kChannelPanels];
+    using Output = OutputPanels<C>;
 
 public:
     CK_TILE_DEVICE OnlineSoftmax() {
