@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 from sparge_rocm.integrations._layers import Layers
-from sparge_rocm.integrations._sdpa import redirect_sdpa
+from sparge_rocm.integrations._redirect import redirect_sdpa
 
 __all__ = ["Layers", "redirect_sdpa"]
 

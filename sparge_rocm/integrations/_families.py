@@ -39,6 +39,8 @@ def _captions(arguments: Mapping[str, Any]) -> Spans:
         return ((0, max(sum(padded(len(x)) for x in item) for item in captions)),)
     patch = arguments.get("patch_size", 2) ** 2 * arguments.get("f_patch_size", 1)
     starts = [padded(image[0].numel() // patch) for image in images]
+    if len(set(starts)) == 1:  # a compiled block then serves captions of any length
+        return ((starts[0], None),)
     spans = [(start, start + padded(len(x))) for start, x in zip(starts, captions, strict=True)]
     return tuple(dict.fromkeys(spans))
 

@@ -3,18 +3,22 @@
 import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from sparge_rocm._api.attn import attn
+from sparge_rocm._api.attn import attn, prepare, used_pattern
 from sparge_rocm._api.sinks import add_sinks
 from sparge_rocm._calibration.budget import ROW_QUANTILE, Budget
 from sparge_rocm._calibration.config_file import FilePath, load_configs
 from sparge_rocm._core import checks
 from sparge_rocm._core.checks import BACKENDS, Threshold
 from sparge_rocm._core.config import Span, SpargeConfig
-from sparge_rocm.integrations._log import Log, Tensors
+from sparge_rocm._patterns.block_pattern import BlockPattern
+from sparge_rocm.integrations._log import Log, Masks, Tensors
+
+if TYPE_CHECKING:
+    from sparge_rocm.integrations._reuse import Reuse
 
 _KEEP_ALL = SpargeConfig(topk=1.0, predictor="mean", fill=False)
 
@@ -24,15 +28,21 @@ class Layer(NamedTuple):
     config: SpargeConfig | None  # None stays dense
     backend: str
     log: Log | None
-    text: Span | None = None  # this call's text tokens, which stay dense
+    text: Span | tuple[Span, ...] | None = None  # this call's text tokens, which stay dense
+    reuse: "Reuse | None" = None
 
     def dense(self) -> "Layer":
         return self._replace(config=None)
 
     def full_config(self) -> SpargeConfig | None:
-        if self.config is None or self.text is None:
+        if self.config is None or not self.text:
             return self.config
-        return replace(self.config, dense_tokens=(*self.config.dense_tokens, self.text))
+        spans: Any = self.text if isinstance(self.text[0], tuple) else (self.text,)
+        return replace(self.config, dense_tokens=(*self.config.dense_tokens, *spans))
+
+    def pattern(self, *operands: torch.Tensor, **options: Any) -> BlockPattern:
+        """The blocks that `attn` with these arguments keeps in this layer."""
+        return (used_pattern if self.reuse is None else self.reuse.pattern)(*operands, **options)
 
     def ran_dense(self) -> None:
         if self.log is not None:
@@ -52,7 +62,7 @@ class Layer(NamedTuple):
 
         `sinks` holds a logit for each head that joins the softmax without a value.
         """
-        config = self.full_config() if self.log is None else self.log.observe(self, q, k, v, masks)
+        config = self._observed(q, k, v, masks)
         if config is None and sinks is None and _suits_sdpa(q, k, masks):
             return torch.ops.aten.scaled_dot_product_attention.default(
                 q,
@@ -63,16 +73,46 @@ class Layer(NamedTuple):
                 scale=masks["scale"],
                 enable_gqa=bool(q.shape[1] != k.shape[1]),
             )
-        options: dict[str, Any] = {"config": config or _KEEP_ALL, "backend": self.backend}
+        out, lse = self.run(q, k, v, config, masks, tokens_first, return_lse=sinks is not None)
+        if sinks is None or lse is None:
+            return out
+        return add_sinks(out, lse, sinks[None, None, :, None])[0]
+
+    def sparse_config(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, masks: Masks
+    ) -> SpargeConfig | None:
+        """Note a call, and give the config to `run` it with. None leaves it to dense attention."""
+        if (config := self._observed(q, k, v, masks)) is None:
+            return None
+        request = prepare(q, k, v, config=config, backend=self.backend, **masks)
+        return None if request.by_sdpa or request.too_short else config
+
+    def run(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        config: SpargeConfig | None,
+        masks: Masks,
+        tokens_first: bool = False,
+        return_lse: bool = False,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """(out, lse) from our kernels, for a call that has been noted. No config keeps all."""
+        options = {"config": config or _KEEP_ALL, "backend": self.backend, **masks}
         if tokens_first:
             q, k, v = (x.transpose(1, 2) for x in (q, k, v))
             options["layout"] = "bshd"
-        if sinks is None:
-            out = attn(q, k, v, **options, **masks)
-            return out.transpose(1, 2) if tokens_first else out
-        out, lse = attn(q, k, v, return_lse=True, **options, **masks)
-        out = out.transpose(1, 2) if tokens_first else out
-        return add_sinks(out, lse, sinks[None, None, :, None])[0]
+        attend: Any = attn if self.reuse is None else self.reuse.attn
+        if return_lse:
+            out, lse = attend(q, k, v, return_lse=True, **options)
+        else:
+            out, lse = attend(q, k, v, **options), None
+        return out.transpose(1, 2) if tokens_first else out, lse
+
+    def _observed(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, masks: Masks
+    ) -> SpargeConfig | None:
+        return self.full_config() if self.log is None else self.log.observe(self, q, k, v, masks)
 
 
 class Layers:
@@ -171,9 +211,10 @@ class Layers:
 
 def _keys(name: str, number: int | None) -> list[str]:
     """All that may stand for a layer, from the widest to the most exact."""
-    parts = name.split(".")
-    paths = [".".join(parts[: count + 1]) for count in range(len(parts))]
-    return paths if number is None else [*paths[:-1], str(number), name]
+    path, _, call = name.partition(":")
+    parts = path.split(".")
+    paths = [".".join(parts[:count]) for count in range(1, len(parts))]
+    return [*paths, *([] if number is None else [str(number)]), path, f"{path}:{call or 0}"]
 
 
 def _some(names: list[str]) -> str:

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from tqdm import tqdm
 
-from sparge_rocm._api.attn import backend_for, used_pattern
+from sparge_rocm._api.attn import backend_for
 from sparge_rocm._calibration.budget import Budget
 from sparge_rocm._calibration.config_file import FilePath
 from sparge_rocm._calibration.search import calibrate
 from sparge_rocm._core import checks
 from sparge_rocm._core.config import RULES, SpargeConfig
 from sparge_rocm._core.torch_internals import backward_pass
+from sparge_rocm._patterns.block_pattern import BlockPattern
 
 Tensors = tuple[torch.Tensor, ...]
 """(q, k, v)"""
@@ -35,6 +36,7 @@ class Observed(Protocol):
     @property
     def backend(self) -> str: ...
     def full_config(self) -> SpargeConfig | None: ...
+    def pattern(self, *operands: torch.Tensor, **options: Any) -> BlockPattern: ...
 
 
 class Sample(NamedTuple):
@@ -78,7 +80,17 @@ class Log:
         self._backward_pass = backward_pass()
         self._calls: Counter[str] = Counter()
         self._densities: dict[str, list[float]] = {}
-        # A compiled model has to leave its graph for these, which read values on the host.
+        self._leave_graphs()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in ("count", "observe")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._leave_graphs()
+
+    def _leave_graphs(self) -> None:
+        """A compiled model has to leave its graph for these, which read values on the host."""
         self.count = torch.compiler.disable(self._count)
         self.observe = torch.compiler.disable(self._observe)
 
@@ -132,7 +144,7 @@ class Log:
             config = None
         options = {"config": config, "backend": layer.backend, **masks}
         sparse = config is not None and backend_for(q, k, v, **options) != "sdpa"
-        self._count(name, used_pattern(q, k, v, **options).density if sparse else 1.0)
+        self._count(name, layer.pattern(q, k, v, **options).density if sparse else 1.0)
         return config
 
 

@@ -20,7 +20,6 @@ _MOST_BRANCHES = 8  # further calls at one timestep are no guidance, and keep no
 class Kept(NamedTuple):
     """What one call leaves to the like calls of later steps."""
 
-    kind: Hashable  # its shapes and settings
     pattern: BlockPattern | None
     predicted: int  # at this step
     orders: Orders | None
@@ -49,6 +48,7 @@ class Schedule:
         self.reuses = bool(reuse_patterns or reuse_orders)
         self.counts = bool(self._first or self._last or self.reuses)  # or else steps are all alike
         self._pipeline: weakref.ref[Any] | None = None
+        self.requests = 0  # that have begun
         self.reset()
 
     def reset(self) -> None:
@@ -65,6 +65,13 @@ class Schedule:
             with contextlib.suppress(TypeError):
                 self._pipeline = weakref.ref(pipeline)
 
+    def require_timestep(self, signature: Signature, model: torch.nn.Module) -> None:
+        if self.counts and signature.timestep is None:
+            raise ValueError(
+                f"a schedule counts steps by the timestep, but {type(model).__name__}.forward "
+                f"takes {', '.join(signature.names)}; name the one that holds it as timestep="
+            )
+
     @torch.compiler.disable(  # type: ignore[untyped-decorator]
         reason="A schedule reads the timestep on the host. With fullgraph=True, compile the "
         "blocks, or pass what torch.compile returns to patch."
@@ -79,30 +86,31 @@ class Schedule:
         step, total = position.step, steps or 0
         ends = bool(self._last) and step >= total - _in_steps(self._last, total)
         self.position, self.dense = position, step < _in_steps(self._first, total) or ends
+        self.requests += position.begins_request
         self._kept = {
             key: kept
             for key, kept in self._kept.items()
             if not position.begins_request and any(self._lasting(kept))
         }
 
-    def recall(self, call: Hashable, kind: Hashable) -> Kept | None:
-        """What this call may reuse. A part that is too old is None."""
+    def recall(self, call: Hashable) -> Kept | None:
+        """What a call with this layer, shapes and settings may reuse. A stale part is None."""
         kept = None if self.position is None else self._kept.get((call, self.position.branch))
-        if kept is None or kept.kind != kind:
+        if kept is None:
             return None
         pattern, orders = self._lasting(kept)
         return kept._replace(
             pattern=kept.pattern if pattern else None, orders=kept.orders if orders else None
         )
 
-    def keep(self, call: Hashable, kind: Hashable, pattern: BlockPattern, old: Kept | None) -> None:
+    def keep(self, call: Hashable, pattern: BlockPattern, old: Kept | None) -> None:
         """Store a fresh pattern, which was predicted with the orders of `old` if that has any."""
         if self.position is None or len(self.position.prompts) > _MOST_BRANCHES:
             return
         step = self.position.step
         regrouped = step if old is None or old.orders is None else old.regrouped
         wanted = pattern if self.reuse_patterns else None
-        kept = Kept(kind, wanted, step, pattern._orders, regrouped)
+        kept = Kept(wanted, step, pattern._orders, regrouped)
         self._kept = {**self._kept, (call, self.position.branch): kept}
 
     def __getstate__(self) -> dict[str, Any]:

@@ -218,11 +218,9 @@ def test_a_copy_has_its_own_patch_and_a_later_hook_does_not_hold_one_on():
 def test_attention_that_would_not_reach_us_is_an_error():
     model, run = tiny(wan)
     patch(model, config=SPARSE)
-    model.set_attention_backend("flex")
-    with pytest.raises(NotImplementedError, match=r'blocks\.0\.attn1 .*backend\("native"\)'):
+    model.blocks[1].attn1.set_processor(lambda attn, states, *_: attn.to_q(states))
+    with pytest.raises(NotImplementedError, match=r"blocks\.1\.attn1 .*default processor"):
         run()
-    model.set_attention_backend("native")
-    run()
 
 
 def test_mistakes_are_refused_and_leave_the_model_as_it_was():
