@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from sparge_rocm._core.torch_internals import assert_later, needs_one_graph
+from sparge_rocm._core.torch_internals import assert_async, needs_one_graph
 from sparge_rocm._core.util import warn_once
 
 _HIDDEN = -9000.0  # models add -10000, which bf16 rounds up
@@ -37,7 +37,7 @@ def of_square(mask: torch.Tensor) -> Padding:
     diagonal = mask.diagonal(dim1=2, dim2=3)
     real, lifts = diagonal != 0, mask.dtype != torch.bool
     if lifts:
-        assert_later((diagonal == real).all(), "attention_mask must hold only zeros and ones")
+        assert_async((diagonal == real).all(), "attention_mask must hold only zeros and ones")
     return Padding(real[:, :, None], real[..., None], lifts)
 
 
@@ -96,7 +96,7 @@ class Masks:
     @staticmethod
     def _read(mask: torch.Tensor, kind: Kind) -> Padding:
         padding, fits = _readings(mask)[kind]
-        assert_later(fits, "a layer's attn_mask has ceased to be padding; add it to dense_layers")
+        assert_async(fits, "a layer's attn_mask has ceased to be padding; add it to dense_layers")
         return padding
 
 

@@ -237,7 +237,9 @@ def test_transformers_recomputes_with_the_settings_of_the_forward_pass(reentrant
 @pytest.mark.parametrize("whole", [False, True], ids=["blocks", "whole"])
 def test_diffusers_recomputes_each_step_as_it_ran(wrap, whole, notices):
     pytest.importorskip("diffusers")
-    from test_diffusers import cogvideox, patch, tiny
+    from tiny_diffusers import cogvideox, tiny
+
+    from sparge_rocm.integrations.diffusers import patch
 
     def text_gradient(wrap):
         model, _ = tiny(cogvideox)

@@ -7,137 +7,15 @@ import pytest
 import torch
 from support import relative_l1
 
-import sparge_rocm
-from sparge_rocm import SpargeConfig
-
 if torch.cuda.is_available():  # `make test` installs it, but a GPU machine may be offline
     pytest.importorskip("diffusers")
 
 import diffusers
+from tiny_diffusers import FAMILIES, SPARSE, cogvideox, flux, hunyuan, tiny, wan
 
 from sparge_rocm.integrations.diffusers import patch, unpatch
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "wan.py")
-SPARSE = SpargeConfig(topk=0.1, block_m=64, block_n=64, fill=False, attention_sink=False)
-TEXT = 70  # off the block grid
-
-
-def wan(heads, noise):
-    model = diffusers.WanTransformer3DModel(
-        **heads, in_channels=4, out_channels=4, text_dim=8, ffn_dim=16, num_layers=2
-    )
-    return model, {"hidden_states": noise(2, 4, 2, 32, 24)}
-
-
-def hunyuan(heads, noise):
-    dim = heads["attention_head_dim"]
-    model = diffusers.HunyuanVideoTransformer3DModel(
-        **heads,
-        in_channels=4,
-        out_channels=4,
-        text_embed_dim=8,
-        pooled_projection_dim=8,
-        num_layers=1,
-        num_single_layers=1,
-        num_refiner_layers=1,
-        rope_axes_dim=(dim - 8, 4, 4),
-        guidance_embeds=False,
-    )
-    lengths = torch.tensor([[11], [TEXT]])
-    return model, {
-        "hidden_states": noise(2, 4, 2, 32, 24),
-        "pooled_projections": noise(2, 8),
-        "encoder_attention_mask": (torch.arange(TEXT) < lengths).to(noise(1).device),
-    }
-
-
-def flux(heads, noise):
-    model = diffusers.FluxTransformer2DModel(
-        **heads,
-        in_channels=4,
-        joint_attention_dim=8,
-        pooled_projection_dim=8,
-        num_layers=1,
-        num_single_layers=1,
-        axes_dims_rope=(heads["attention_head_dim"] - 8, 4, 4),
-    )
-    return model, {
-        "hidden_states": noise(2, 384, 4),
-        "pooled_projections": noise(2, 8),
-        "img_ids": noise(384, 3),
-        "txt_ids": noise(TEXT, 3),
-    }
-
-
-def cogvideox(heads, noise):
-    model = diffusers.CogVideoXTransformer3DModel(
-        **heads,
-        in_channels=4,
-        out_channels=4,
-        text_embed_dim=8,
-        time_embed_dim=8,
-        sample_height=32,
-        sample_width=24,
-        sample_frames=5,
-        max_text_seq_length=TEXT,
-        num_layers=2,
-    )
-    return model, {"hidden_states": noise(2, 2, 4, 32, 24)}
-
-
-FAMILIES = {
-    wan: ["blocks.0.attn1", "blocks.1.attn1"],
-    hunyuan: ["transformer_blocks.0.attn", "single_transformer_blocks.0.attn"],
-    flux: ["transformer_blocks.0.attn", "single_transformer_blocks.0.attn"],
-    cogvideox: ["transformer_blocks.0.attn1", "transformer_blocks.1.attn1"],
-}
-
-
-def tiny(family, dim=16, device="cpu", dtype=torch.float32):
-    """A model of two layers over 384 tokens, and a function that runs it at a timestep."""
-    torch.manual_seed(0)
-    heads = {"num_attention_heads": 2, "attention_head_dim": dim}
-    model, inputs = family(heads, lambda *shape: torch.randn(shape).to(device, dtype))
-    inputs["encoder_hidden_states"] = torch.randn(2, TEXT, 8).to(device, dtype)
-
-    def run(timestep=1, model=model):
-        return model(**inputs, timestep=torch.full((2,), timestep, device=device)).sample
-
-    return model.to(device, dtype).eval(), run
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_patch_is_exact_with_everything_kept_and_comes_off(family, notices):
-    model, run = tiny(family)
-    dense, weights = run(), list(model.state_dict())
-    patch(model, topk=1.0)
-    torch.testing.assert_close(run(), dense)
-    layers = patch(model, config=SPARSE, report=True)
-    assert not torch.allclose(run(), dense, atol=1e-4)
-    assert list(layers.densities) == FAMILIES[family] and max(layers.densities.values()) < 0.8
-    assert list(model.state_dict()) == weights and "sparge_rocm:" not in notices.text
-    unpatch(model)
-    assert torch.equal(run(), dense)
-
-
-@pytest.mark.parametrize("family", [hunyuan, flux, cogvideox])
-def test_text_rows_and_columns_stay_dense_in_every_layer(family, monkeypatch):
-    calls = []
-
-    def spy(q, k, v, *, layout="bhsd", **options):
-        heads_first = (x.transpose(1, 2) if layout == "bshd" else x for x in (q, k))
-        calls.append(sparge_rocm.predict(*heads_first, **options).to_mask()[1])
-        return sparge_rocm.attn(q, k, v, layout=layout, **options)
-
-    monkeypatch.setattr("sparge_rocm.integrations._layers.attn", spy)
-    model, run = tiny(family)
-    with patch(model, config=SPARSE):
-        run()
-    text, video = (slice(6, 8), slice(0, 6)) if family is hunyuan else (slice(0, 2), slice(2, 8))
-    assert len(calls) == 2
-    for kept in calls:
-        assert kept[:, text].all() and kept[:, :, text].all()
-        assert kept[:, video, video].sum(-1).max() <= 2
 
 
 @pytest.mark.parametrize("second", [1, "1", "blocks.1", "blocks.1.attn1"])
@@ -178,7 +56,7 @@ def test_calibrated_configs_name_the_layers_and_leave_the_text_to_each_call():
     with patch(model, config=SPARSE, record=True) as layers:
         dense = run()
     configs = layers.calibrate(max_l1=0.3)
-    assert list(configs) == FAMILIES[hunyuan]
+    assert list(configs) == FAMILIES[hunyuan].layers
     assert all(config.dense_tokens == () for config in configs.values())
     with patch(model, configs=configs, report=True) as layers:
         assert 0 < relative_l1(run(), dense) < 0.3
@@ -273,13 +151,3 @@ def test_the_wan_example_runs(tmp_path, capsys):
     densities = [int(x) for x in re.findall(r"(\d+)% of blocks", printed)]
     assert densities[0] == 100 and max(densities[1:]) < 80
     assert re.search(r"PSNR: \d", printed)  # neither NaN nor the dense video
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", FAMILIES)
-def test_on_a_gpu_a_patch_is_as_accurate_as_sdpa(family):
-    exact = tiny(family, 64, "cuda")[1]()
-    model, run = tiny(family, 64, "cuda", torch.bfloat16)
-    sdpa = relative_l1(run(), exact)
-    with patch(model, topk=1.0, backend="triton"):
-        assert relative_l1(run(), exact) <= 2 * sdpa
