@@ -8,6 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from sparge_rocm import _old_modules
+from sparge_rocm._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from sparge_rocm._api.attn import attn, backend_for, predict, warmup, workspace_size

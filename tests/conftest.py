@@ -6,7 +6,7 @@ import torch
 from support.runners import GPU_RUNNERS, RUNNERS
 from triton.runtime.jit import DependenciesFinder
 
-from sparge_rocm._core import util
+from sparge_rocm._core import tuning, util
 from sparge_rocm.backends import dispatch
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -21,6 +21,15 @@ def _cache_keys_that_ignore_the_order_of_tests():
         patch.setattr(
             DependenciesFinder, "_update_hash", lambda self, f: f.cache_key and update(self, f)
         )
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _untimed_device(tmp_path_factory):
+    """The user's own timings would move the break-even, which the reference takes as fixed."""
+    empty = tmp_path_factory.mktemp("tuning")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tuning, "_root", lambda: empty)
         yield
 
 

@@ -1,10 +1,12 @@
 """`attn`, and the functions that take its arguments."""
 
+import dataclasses
 from typing import Any
 
 import torch
 
 from sparge_rocm._api import dense, varlen
+from sparge_rocm._api.tune import tune_once
 from sparge_rocm._core import checks, regrouping
 from sparge_rocm._core.checks import Threshold
 from sparge_rocm._core.config import SpargeConfig
@@ -13,6 +15,7 @@ from sparge_rocm._core.util import Result, attention
 from sparge_rocm._ops import block
 from sparge_rocm._ops.block_lut import luts_of
 from sparge_rocm._ops.repeat import look_up
+from sparge_rocm._ops.varlen import kernel_problem as ragged_problem
 from sparge_rocm._patterns.block_pattern import BlockPattern
 from sparge_rocm._validate import Request, WindowSize, parse
 from sparge_rocm.backends import dispatch
@@ -192,10 +195,33 @@ def backend_for(*arguments: Any, **options: Any) -> str:
     return dispatch.backend_for(operation, problem)
 
 
-def warmup(*arguments: Any, **options: Any) -> None:
-    """Compile and load what a call needs for these arguments, by running it once."""
+def warmup(*arguments: Any, tune: bool = False, **options: Any) -> None:
+    """Compile and load what a call needs for these arguments, by running it once.
+
+    With `tune`, first time the kernels and dense attention for this kind of call, unless the cache
+    has the outcome. Calls of that kind then follow it, in every process on such a device.
+    """
+    checks.flag("tune", tune)
     with torch.no_grad():
+        if tune:
+            tune_once(_kind_of_call(arguments, options))
         (varlen.attn_varlen if _is_varlen(options) else attn)(*arguments, **options)
+
+
+def _kind_of_call(arguments: Any, options: dict[str, Any]) -> BlockProblem:
+    """With the options that it would have if it were long."""
+    if _is_varlen(options):
+        ragged = varlen.parse_arguments(*arguments, **options)
+        q = ragged.q[None].transpose(1, 2)
+        k = q[:, : ragged.heads_k]
+        return BlockProblem(q, k, k, None, None, ragged.options._replace(softcap=0.0))
+    config = dataclasses.replace(options.get("config") or SpargeConfig(), min_tokens=0)
+    request = prepare(*arguments, **options | {"config": config})
+    if request.by_sdpa or request.pattern is not None or request.problem.options.keeps_all:
+        raise ValueError(
+            "tune=True times predicted sparsity, but this call has a pattern or keeps every block"
+        )
+    return request.problem
 
 
 def _is_varlen(options: dict[str, Any]) -> bool:
@@ -204,7 +230,7 @@ def _is_varlen(options: dict[str, Any]) -> bool:
 
 def _forward_pass(arguments: Any, options: dict[str, Any]) -> tuple[str, Problem | None]:
     if _is_varlen(options):
-        return "varlen_fwd", varlen.kernel_problem(*arguments, **options)
+        return "varlen_fwd", ragged_problem(varlen.parse_arguments(*arguments, **options))
     return "block_fwd", kernel_problem(prepare(*arguments, **options))
 
 

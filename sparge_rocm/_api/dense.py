@@ -7,13 +7,14 @@ import torch
 from sparge_rocm._core.block_mask import hide_unseen_keys
 from sparge_rocm._core.break_even import BreakEven
 from sparge_rocm._core.options import UNBOUNDED
+from sparge_rocm._core.problem import BlockProblem
 from sparge_rocm._core.torch_internals import can_skip_dispatcher
 from sparge_rocm._core.util import warn_once
 from sparge_rocm._validate import Request
-from sparge_rocm._validate.settings import keeping_all
+from sparge_rocm._validate.settings import default_options, keeping_all
+from sparge_rocm.backends import dispatch
 
 _SHORT = "calls shorter than min_tokens run dense; pass topk=, cdf= or min_tokens=0 to skip blocks"
-_BREAK_EVEN = {on_cpu: BreakEven.of_device(on_cpu) for on_cpu in (False, True)}
 _HALF = (torch.float16, torch.bfloat16)
 _MAX_HEAD_SIZE = 256
 
@@ -104,13 +105,29 @@ def shortcut(
             q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         (batch, heads_q, seq_q, dim), (batch_k, heads_k, seq_k, _) = q.shape, k.shape
         fits = batch == batch_k and k.shape == v.shape and dim and heads_q % heads_k == 0
-        if not (fits and seq_q and seq_k) or _BREAK_EVEN[q.is_cpu].is_reached(seq_q, seq_k):
+        if not (fits and seq_q and seq_k):
+            return None
+        if _default_break_even(q, is_causal).is_reached(seq_q, seq_k):
             return None
         out = _unmasked(q, k, v, 0.0, is_causal, scale)
     except (ArithmeticError, IndexError, RuntimeError, ValueError):
         return None
     warn_once(_SHORT)
     return (out.transpose(1, 2) if layout == "bshd" else out).contiguous()
+
+
+def _default_break_even(q: torch.Tensor, is_causal: bool) -> BreakEven:
+    """It is kept among the plans, which a new timing clears."""
+    slot = dispatch.plan_slot(("break-even", q.device, q.dtype, q.shape[3], is_causal))
+    if not slot:
+        slot.append(BreakEven.of_device(q, default_options(is_causal)))
+    return slot[0]
+
+
+def plain_sdpa(problem: BlockProblem) -> torch.Tensor:
+    """As a short call with no mask but a causal one runs."""
+    assert problem.v is not None
+    return _unmasked(problem.q, problem.k, problem.v, 0.0, problem.causal, problem.options.scale)
 
 
 def attend(request: Request) -> torch.Tensor:

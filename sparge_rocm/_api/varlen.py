@@ -111,11 +111,11 @@ def attn_varlen(
     return (out, lse.float()) if return_lse else out
 
 
-def kernel_problem(*arguments: Any, **options: Any) -> VarlenProblem | None:
-    """What a kernel would get for `attn_varlen`'s arguments, or None if none would run."""
+def parse_arguments(*arguments: Any, **options: Any) -> VarlenProblem:
+    """Those of `attn_varlen`."""
     for name in ("sink", "out", "workspace", "return_lse"):
         options.pop(name, None)
-    return varlen.kernel_problem(parse_varlen(*arguments, **options))
+    return parse_varlen(*arguments, **options)
 
 
 def _output(out: torch.Tensor | None, problem: VarlenProblem) -> torch.Tensor:

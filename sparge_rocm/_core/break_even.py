@@ -2,6 +2,10 @@
 
 from typing import NamedTuple
 
+import torch
+
+from sparge_rocm._core import tuning
+from sparge_rocm._core.options import Options
 from sparge_rocm._core.util import cdiv
 
 # The side of the smallest square call that gains, as measured in docs/results/benchmarks.md.
@@ -20,8 +24,12 @@ class BreakEven(NamedTuple):
     work: int  # queries times keys
 
     @classmethod
-    def of_device(cls, on_cpu: bool) -> "BreakEven":
-        side = _SIDE_CPU if on_cpu else _SIDE_GPU
+    def of_device(cls, q: torch.Tensor, options: Options) -> "BreakEven":
+        """As timed for this kind of call on q's device, if it has been."""
+        side = _SIDE_CPU if q.is_cpu else _SIDE_GPU
+        for kind, timed in tuning.break_evens(q.device):
+            if kind == tuning.kind_of(q.dtype, int(q.shape[-1]), options):
+                side = timed or side
         return cls(side // _SIDE_OVER_LEAST_QUERIES, side, side * side)
 
     @classmethod

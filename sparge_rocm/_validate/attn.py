@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from sparge_rocm._core import causal_bias, checks
+from sparge_rocm._core.break_even import BreakEven
 from sparge_rocm._core.checks import Threshold
 from sparge_rocm._core.config import (
     SpargeConfig,
@@ -24,7 +25,7 @@ from sparge_rocm._validate.settings import (
 
 # From here `regroup=None` cuts the error several times over, in docs/results/accuracy.md. Below,
 # the default's least keys leave little to drop. All devices share it, so calibrations carry over.
-_REGROUP_FROM = 6144
+REGROUP_FROM = 6144
 
 
 class Request(NamedTuple):
@@ -95,16 +96,17 @@ def parse(
         topk, cdf = Floats.of(topk), Floats.of(cdf)
     options, if_long, sign, break_even, dropout_p = read_settings(
         *(dropout_p, is_causal, scale, enable_gqa, topk, cdf, config, left, right, align, backend),
-        *(return_lse, fill, heads, head_dim, q.is_cpu, orders is not None),
+        *(return_lse, fill, heads, head_dim, orders is not None),
         *(tile_size or ()),
     )
+    break_even = break_even or BreakEven.of_device(q, options)
     is_long = break_even.is_reached(seq_q, k.shape[2])
     if options.right != UNBOUNDED and not options.bottom_right:  # no query sees the later keys
         is_long &= break_even.is_reached(seq_q, seq_q + options.right)
     too_short = not is_long
     # Only where it matters, since each comparison of lengths splits a compiled graph in two.
     may_regroup = if_long is not None and v is not None and not too_short
-    if may_regroup and seq_q >= _REGROUP_FROM and k.shape[2] >= _REGROUP_FROM:
+    if may_regroup and seq_q >= REGROUP_FROM and k.shape[2] >= REGROUP_FROM:
         options = cast(Options, if_long)
     problem = BlockProblem(
         q if sign == 1 else q * sign,

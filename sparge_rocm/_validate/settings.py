@@ -31,7 +31,7 @@ class Settings(NamedTuple):
     options: Options
     if_long: Options | None  # for a call that is long enough to regroup
     sign: int  # of the scale
-    break_even: BreakEven
+    break_even: BreakEven | None  # None is the device's
     dropout_p: float
 
 
@@ -47,6 +47,13 @@ def keeping_all(options: Options) -> Options:
         pv_skip="none",
         quant="none",
     )
+
+
+def default_options(is_causal: bool) -> Options:
+    """Those of a call with no other argument, but for the scale."""
+    masks = UNBOUNDED, UNBOUNDED, "top_left"
+    others = "auto", False, False, 1, 1, False
+    return _recall(0.0, is_causal, None, True, None, None, None, *masks, *others).options
 
 
 def read_settings(*settings: Any) -> Settings:
@@ -72,7 +79,6 @@ def _read(
     fill: bool,
     heads: int,
     head_dim: int,
-    on_cpu: bool,
     has_orders: bool,
     *pattern_tile: int,
 ) -> Settings:
@@ -121,7 +127,7 @@ def _read(
     if_long = None
     if has_orders or (predicts and config.regroup):
         options = _regrouping(options)
-    elif predicts and config.regroup is None and _gains_by_regrouping(options, head_dim):
+    elif predicts and config.regroup is None and gains_by_regrouping(options, head_dim):
         if_long = _regrouping(options)
     if options.has_window and (options.regroup or rule == "fidelity"):
         setting = "regroup=True" if options.regroup else rule
@@ -129,14 +135,13 @@ def _read(
             f"{'a regrouped pattern' if has_orders else setting} cannot go with is_causal or "
             "window, which act on the tokens' own order; use topk or cdf, and leave regroup as None"
         )
-    if predicts and config.min_tokens is None and given is None:
-        break_even = BreakEven.of_device(on_cpu)
-    else:
+    break_even = None
+    if not predicts or config.min_tokens is not None or given is not None:
         break_even = BreakEven.of_min_tokens(config.min_tokens or 0 if predicts else 0)
     return Settings(options, if_long, sign, break_even, dropout_p)
 
 
-def _gains_by_regrouping(options: Options, head_dim: int) -> bool:
+def gains_by_regrouping(options: Options, head_dim: int) -> bool:
     approximates = options.predictor == "probe" and options.fill and not options.keeps_all
     return approximates and not options.has_window and head_dim >= _REGROUP_FROM_CHANNELS
 

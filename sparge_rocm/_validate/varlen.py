@@ -84,15 +84,16 @@ def varlen_settings(
 ) -> tuple[Options, int, BreakEven]:
     """The options, the scale's sign, and the size from which a request drops blocks.
 
-    Only q's heads, head size and device count.
+    Only q's heads, head size, dtype and device count.
     """
     if isinstance(config, SpargeConfig):
         _check_config(config, topk is None and cdf is None)
     options, _, sign, break_even, _ = read_settings(
         *(0.0, is_causal, scale, True, Floats.of(topk), Floats.of(cdf), config),
         *(*window_sides(window), "bottom_right", backend, False, False),
-        *(q.shape[1], q.shape[2], q.is_cpu, False),
+        *(q.shape[1], q.shape[2], False),
     )
+    break_even = break_even or BreakEven.of_device(q, options)
     if softcap := checks.number("softcap", softcap, 0, checks.LARGEST):
         options = options._replace(softcap=softcap)
     return options, sign, break_even._replace(queries=max(break_even.queries, EXACT_ROWS + 1))

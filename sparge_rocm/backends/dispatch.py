@@ -2,27 +2,32 @@
 
 import functools
 import importlib
+import os
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from sparge_rocm._core import checks, tuning
 from sparge_rocm._core.device import simulated_device
-from sparge_rocm._core.problem import BlockProblem
+from sparge_rocm._core.problem import BlockProblem, Stages
 from sparge_rocm._core.torch_internals import enter_device, leave_device
 from sparge_rocm._core.util import warn_once
 from sparge_rocm._core.workspace import ALIGNMENT
-from sparge_rocm.backends import regrouped
+from sparge_rocm.backends import handover, regrouped
 from sparge_rocm.backends.kernel import Kernel, OutOfScope, Plan, Problem
 from sparge_rocm.backends.triton import has_gluon_hopper
 
 MAX_PLANS = 512
 
+BACKEND_VARIABLE = "SPARGE_ROCM_BACKEND"
+
 
 class Row(NamedTuple):
     module: str  # a `Kernel` under `backends`; its first part is the back end's name
     loads_if: Callable[[torch.Tensor], bool] | None = None  # given a tensor of the problem
+    if_timed: bool = False  # it serves only where a timing found it fastest
 
     @property
     def backend(self) -> str:
@@ -33,6 +38,7 @@ KERNELS: dict[str, tuple[Row, ...]] = {
     "predict": (Row("ck.block_fwd"), Row("triton.predict"), Row("torch.predict")),
     "block_fwd": (
         Row("ck.block_fwd"),
+        Row("ck.block_fwd_mfma16", if_timed=True),
         Row("triton.sm90.block_fwd", has_gluon_hopper),
         Row("triton.block.fwd"),
         Row("torch.block_fwd"),
@@ -127,7 +133,46 @@ def _plan(operation: str, problem: Problem) -> tuple[str, Plan]:
     if operation in _REGROUPED and isinstance(problem, BlockProblem) and problem.options.regroup:
         return regrouped.plan(operation, problem, _look_up)
     row = _choose(operation, problem)
+    if operation == "block_fwd" and isinstance(problem, BlockProblem):
+        kind = tuning.kind_of(problem.q.dtype, problem.head_dim, problem.options)
+        if choice := tuning.choices(problem.q.device).get(kind):
+            for other in _rivals(row, problem):
+                if other.module == choice.kernel and (plan := _plan_instead(row, other, problem)):
+                    return other.backend, plan
     return row.backend, _load(row.module).plan(problem)
+
+
+def candidates(problem: BlockProblem) -> dict[str, Plan]:
+    """The forward plans that a timing chooses among, by module. The untimed choice is first."""
+    row = _choose("block_fwd", problem)
+    plans = {other.module: _plan_instead(row, other, problem) for other in _rivals(row, problem)}
+    return {row.module: _load(row.module).plan(problem)} | {x: y for x, y in plans.items() if y}
+
+
+def _rivals(row: Row, problem: BlockProblem) -> list[Row]:
+    """The later kernels, bar torch's. A back end that the user named keeps the call."""
+    rows, is_free = KERNELS["block_fwd"], problem.options.backend == _first_backend() == "auto"
+    later = [x for x in rows[rows.index(row) + 1 :] if x.backend != "torch"]
+    return [x for x in later if is_free or x.backend == row.backend]
+
+
+def _plan_instead(row: Row, other: Row, problem: BlockProblem) -> Plan | None:
+    """`other` attends over the blocks that `row` would keep, if it can."""
+    hands_over = other.backend != row.backend and Stages.of(problem).selects
+    attended = handover.with_blocks(problem) if hands_over else problem
+    if not isinstance(_ask(other.backend, [other._replace(if_timed=False)], attended), Row):
+        return None
+    plan = _load(other.module).plan
+    if hands_over:
+        return handover.plan(problem, functools.partial(plan_for, "predict"), plan)
+    return plan(problem)
+
+
+def _first_backend() -> str:
+    """A deployment's choice of where `auto` begins."""
+    name = os.environ.get(BACKEND_VARIABLE) or "auto"
+    checks.choice(BACKEND_VARIABLE, name, checks.BACKENDS)
+    return name
 
 
 def _aligned(given: torch.Tensor | None, needed: int, beside: torch.Tensor) -> torch.Tensor:
@@ -159,8 +204,9 @@ def _choose(operation: str, problem: Problem) -> Row:
             return found
         if operation not in _ANY_BACK_END:
             raise NotImplementedError(f"backend={named!r} cannot serve this call: {found}")
+    allowed = checks.BACKENDS[checks.BACKENDS.index(_first_backend()) :]
     for backend in backends:
-        if not _load(backend).is_native(problem[0].device):
+        if backend not in allowed or not _load(backend).is_native(problem[0].device):
             continue
         if isinstance(found := _ask(backend, rows, problem), Row):
             return found
@@ -174,7 +220,9 @@ def _ask(backend: str, rows: Sequence[Row], problem: Problem) -> Row | str:
     reason = ""
     try:
         for row in rows:
-            if row.backend == backend and (row.loads_if is None or row.loads_if(problem[0])):
+            if row.backend != backend or row.if_timed:
+                continue
+            if row.loads_if is None or row.loads_if(problem[0]):
                 kernel: Kernel = _load(row.module)
                 if not (reason := kernel.unsupported(problem) or ""):
                     return row

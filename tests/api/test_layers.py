@@ -31,6 +31,11 @@ LAYERS = [
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 APART = {"codegen": set(), "emulator": {"_core", "codegen"}, "_old_modules": set()}
+ANYWHERE = (
+    ["_version"],
+    ["codegen", "_storage"],
+    ["codegen", "_turns"],
+)  # the standard library only
 BACKENDS = ("ck", "triton", "torch")
 
 
@@ -69,7 +74,7 @@ EDGES = [
 def allowed(source, target):
     if not target:  # the package's `__init__`: only commands call the public functions as users do
         return source[0] == "cli"
-    if source[0] == target[0]:
+    if source[0] == target[0] or target in ANYWHERE:
         return True
     if source[0] in APART:
         return target[0] in APART[source[0]]

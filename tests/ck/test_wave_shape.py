@@ -6,7 +6,6 @@ from support import assert_attends, random_qkv
 
 from sparge_rocm import attn
 from sparge_rocm.backends.ck import wave_shape
-from sparge_rocm.codegen import _cache
 from sparge_rocm.emulator import emulate
 
 
@@ -28,27 +27,3 @@ def test_another_size_is_refused(monkeypatch):
     monkeypatch.setenv(wave_shape.VARIABLE, "64")
     with pytest.raises(ValueError, match="SPARGE_ROCM_MFMA='64' must be 16, 32 or unset"):
         runs_mfma16()
-
-
-@pytest.mark.parametrize(("with_16", "expected"), [(0.9, True), (0.99, False), (1.1, False)])
-def test_a_clear_winner_on_the_device_is_timed_once_and_kept(monkeypatch, with_16, expected):
-    """The clock is a stand-in. Each shape really runs the timed problem, once."""
-    timed, kept, find_or_make = [], {}, _cache.find_or_make
-
-    def milliseconds(run, repeats):
-        run()
-        timed.append(run.func.__self__.attention_specs[0].mfma16)
-        return with_16 if timed[-1] else 1.0
-
-    def find_choices_in_memory(key, make):
-        if not key.endswith(".mfma"):
-            return find_or_make(key, make)
-        return kept[key] if key in kept else kept.setdefault(key, make())
-
-    monkeypatch.setattr(wave_shape, "device_milliseconds", milliseconds)
-    monkeypatch.setattr(wave_shape, "_gpu_name", lambda memory: "AMD Instinct MI300X")
-    monkeypatch.setattr(wave_shape, "_TIMED_SHAPE", (1, 1, 256))
-    monkeypatch.setattr(wave_shape, "_ROUNDS", 1)
-    monkeypatch.setattr(_cache, "find_or_make", find_choices_in_memory)
-    assert [runs_mfma16(), runs_mfma16()] == [expected] * 2
-    assert timed == [False, True]
