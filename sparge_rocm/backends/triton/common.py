@@ -50,6 +50,32 @@ def token_pointer(x: Operand, batch: tl.tensor, head: tl.tensor, token: tl.tenso
 
 
 @triton.jit
+def tile_pointers(
+    x: Operand,
+    batch: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    TOKENS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    offsets = tl.arange(0, TOKENS)[:, None] * x.token_stride + tl.arange(0, DIM)[None, :]
+    return token_pointer(x, batch, head, first) + offsets
+
+
+@triton.jit
+def load_cells(pointers: tl.tensor, real: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
+    """With zeros past CHANNELS, and in the rows where `real` (which may be None) is False."""
+    channels = tl.arange(0, pointers.shape[1])[None, :]
+    if real is not None:
+        tokens = tl.load(pointers, real[:, None] & (channels < CHANNELS), 0.0)
+    elif pointers.shape[1] > CHANNELS:
+        tokens = tl.load(pointers, channels < CHANNELS, 0.0)
+    else:
+        tokens = tl.load(pointers)
+    return tokens
+
+
+@triton.jit
 def load_tokens(
     x: Operand,
     batch: tl.tensor,
@@ -60,17 +86,8 @@ def load_tokens(
     CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> tl.tensor:
-    """[TOKENS, DIM], with zeros past CHANNELS and where `real` (which may be None) is False."""
-    channels = tl.arange(0, DIM)[None, :]
-    offsets = tl.arange(0, TOKENS)[:, None] * x.token_stride + channels
-    pointers = token_pointer(x, batch, head, first) + offsets
-    if real is not None:
-        tokens = tl.load(pointers, real[:, None] & (channels < CHANNELS), 0)
-    elif CHANNELS < DIM:
-        tokens = tl.load(pointers, channels < CHANNELS, 0)
-    else:
-        tokens = tl.load(pointers)
-    return tokens
+    """[TOKENS, DIM], with the zeros of `load_cells`."""
+    return load_cells(tile_pointers(x, batch, head, first, TOKENS, DIM), real, CHANNELS)
 
 
 @triton.jit
@@ -114,7 +131,7 @@ def load_rows(
     CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> tl.tensor:
-    """Scattered tokens as [len(tokens), DIM], with zeros past CHANNELS."""
+    """Scattered tokens, of one head or one each, as [len(tokens), DIM], zero past CHANNELS."""
     channels = tl.arange(0, DIM)[None, :]
     return tl.load(
         token_pointer(x, batch, head, tokens)[:, None] + channels, channels < CHANNELS, 0
@@ -123,10 +140,20 @@ def load_rows(
 
 @triton.jit
 def real_keys(
-    keys: tl.tensor, seq_k: tl.tensor, key_mask: tl.tensor, batch: tl.tensor, mask_stride: tl.tensor
+    keys: tl.tensor,
+    seq_k: tl.tensor,
+    key_mask: tl.tensor,
+    batch: tl.tensor,
+    mask_stride: tl.tensor,
+    first: tl.tensor = None,
 ) -> tl.tensor:
-    """Which of these positions hold a key that is not padding. `key_mask` may be None."""
+    """Which of these positions hold a key that is not padding. `key_mask` may be None.
+
+    Those before `first` are padding too.
+    """
     real = keys < seq_k
+    if first is not None:
+        real &= keys >= first
     if key_mask is not None:
         real = tl.load(key_mask + batch.to(tl.int64) * mask_stride + keys, real, 0) != 0
     return real

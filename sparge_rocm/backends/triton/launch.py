@@ -51,6 +51,7 @@ class Recorder(Generic[_Problem]):
         self._paths: dict[int, str] = {}  # of the problem's tensors, by their identity
         self.device, self.results = device, results
         self.problem: _Problem = self._distinct(problem, "")
+        self.given: Any = self.problem  # what late values read, whatever a subclass makes of that
         self.buffers = carve(workspace, buffers)
         self.steps: list[Late] = []
         self.tables: list[torch.Tensor] = []
@@ -89,7 +90,7 @@ class Recorder(Generic[_Problem]):
 
     def launch(self, kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
         """As `kernel[(programs,)](*arguments, **options)`."""
-        values = [evaluate(x, self.problem) for x in arguments]
+        values = [evaluate(x, self.given) for x in arguments]
         if self._directly:
             kernel[(programs,)](*values, **options)
             return
@@ -119,7 +120,7 @@ class Recorder(Generic[_Problem]):
             return internals.LateDescriptor(
                 self._address(x), tuple(self.size(x, dim) for dim in dims), strides
             )
-        if type(value) is tuple:
+        if isinstance(value, tuple):
             return tuple(map(self._bind, value))
         return value
 

@@ -19,6 +19,7 @@ from sparge_rocm.backends.triton.block.plan import (
     BlockRecorder,
     backward_plan,
     lut_arguments,
+    padded,
 )
 from sparge_rocm.backends.triton.block.plan import unsupported as unsupported
 from sparge_rocm.backends.triton.block.row_terms import PADDING, terms_buffer, write_terms
@@ -64,7 +65,8 @@ def _tile_config(device: Device, dim: int, block: int, by_key: bool) -> TileConf
 
 
 def _launch(recorder: BlockRecorder, by_key: bool) -> None:
-    problem, options, dim = recorder.problem, recorder.problem.options, recorder.dim
+    problem, options = recorder.problem, recorder.problem.options
+    dim, dim_v = recorder.dim, padded(recorder.channels_v)
     lut = problem.kv_to_q if by_key else problem.q_to_kv
     assert problem.v is not None and lut is not None
     queries = problem.q, recorder.grads.d_out, options.block_m
@@ -72,9 +74,10 @@ def _launch(recorder: BlockRecorder, by_key: bool) -> None:
     (*own, own_block), (*other, other_block) = (keys, queries) if by_key else (queries, keys)
     dq, dk, dv = map(problem.heads_first, recorder.results)
     min_offset, max_offset, _ = problem.window  # a backward plan is for one length
-    tile = _tile_config(recorder.device, dim, own_block, by_key)
+    tile = _tile_config(recorder.device, max(dim, dim_v), own_block, by_key)
     batch, heads, tokens, _ = own[0].shape
-    sizes = (by_key, own_block, other_block, tile.tile_m, tile.tile_n, problem.head_dim, dim)
+    sizes = (by_key, own_block, other_block, tile.tile_m, tile.tile_n)
+    head_sizes = (problem.head_dim, dim, recorder.channels_v, dim_v)
     recorder.launch(
         block_bwd,
         batch * heads * cdiv(tokens, tile.tile_m),
@@ -91,7 +94,7 @@ def _launch(recorder: BlockRecorder, by_key: bool) -> None:
         heads,
         problem.heads_q // problem.heads_k,
         recorder.stride(problem.key_mask, 0),
-        Shape(*map(tl.constexpr, sizes)),
+        Shape(*map(tl.constexpr, sizes + head_sizes)),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )
@@ -107,6 +110,8 @@ class Shape(NamedTuple):
     tile_n: tl.constexpr
     channels: tl.constexpr
     dim: tl.constexpr
+    channels_v: tl.constexpr
+    dim_v: tl.constexpr
 
 
 class Owner(NamedTuple):
@@ -175,12 +180,12 @@ def block_bwd(
     positions = first + tl.arange(0, S.tile_m)
     real = real_keys(positions, own_length, key_mask if S.by_key else None, batch, mask_stride)
     x = load_tokens(own_x, batch, head, first, real, S.tile_m, S.channels, S.dim)
-    y = load_tokens(own_y, batch, head, first, real, S.tile_m, S.channels, S.dim)
-    dx, dy = tl.zeros([S.tile_m, S.dim], tl.float32), tl.zeros([S.tile_m, S.dim], tl.float32)
-    padded = tl.cdiv(other_length if S.by_key else own_length, PADDING)
+    y = load_tokens(own_y, batch, head, first, real, S.tile_m, S.channels_v, S.dim_v)
+    dx, dy = tl.zeros([S.tile_m, S.dim], tl.float32), tl.zeros([S.tile_m, S.dim_v], tl.float32)
+    chunks = tl.cdiv(other_length if S.by_key else own_length, PADDING)
     members = group if S.by_key else 1  # a key's gradients sum over the query heads that read it
     for query_head in range(head * members, (head + 1) * members):
-        terms = (batch * heads * members + query_head).to(tl.int64) * padded * PADDING
+        terms = (batch * heads * members + query_head).to(tl.int64) * chunks * PADDING
         owner = Owner(
             x,
             y,
@@ -219,7 +224,7 @@ def block_bwd(
     store_tokens(dx_out, batch, head, first, own_length, dx, S.channels)
     if S.by_key:
         dy = tl.where(real[:, None], dy, 0.0)
-        store_tokens(dy_out, batch, head, first, own_length, dy, S.channels)
+        store_tokens(dy_out, batch, head, first, own_length, dy, S.channels_v)
 
 
 @triton.jit
@@ -255,7 +260,7 @@ def _walk(
             )
         batch, head = own.batch, own.other_head
         x = load_tokens(other_x, batch, head, first, real, S.tile_n, S.channels, S.dim)
-        y = load_tokens(other_y, batch, head, first, real, S.tile_n, S.channels, S.dim)
+        y = load_tokens(other_y, batch, head, first, real, S.tile_n, S.channels_v, S.dim_v)
         if S.by_key:
             shift = tl.load(own.shifts + first + columns)[None, :]
             delta = tl.load(own.deltas + first + columns)[None, :]

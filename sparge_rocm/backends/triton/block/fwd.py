@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from sparge_rocm._core.options import TileConfig
+from sparge_rocm._core.options import Options, TileConfig
 from sparge_rocm._core.problem import BlockProblem
-from sparge_rocm._core.util import cdiv
 from sparge_rocm.backends.kernel import Plan
-from sparge_rocm.backends.triton import predict, softmax
+from sparge_rocm.backends.triton import fp8, predict, softmax
 from sparge_rocm.backends.triton.block.plan import (
     GEOMETRY,
     LUT_STRIDES,
@@ -17,65 +16,110 @@ from sparge_rocm.backends.triton.block.plan import (
     BlockRecorder,
     forward_buffers,
     lut_arguments,
+    padded,
 )
 from sparge_rocm.backends.triton.block.plan import unsupported as unsupported
 from sparge_rocm.backends.triton.common import (
     Operand,
     is_aligned,
-    load_tokens,
     lut_index,
     lut_row,
     of_head,
-    real_keys,
-    split_index,
     store_tokens,
     token_pointer,
 )
 from sparge_rocm.backends.triton.device import device_for
 from sparge_rocm.backends.triton.launch import Launches
+from sparge_rocm.backends.triton.predict.visible import reach_of
+from sparge_rocm.backends.triton.request import (
+    FIRST_TILE,
+    Ragged,
+    longest_first,
+    request_at,
+    row_index,
+    scale_of,
+    split_ragged,
+)
+from sparge_rocm.backends.triton.tiles import (
+    Cache,
+    load_parts,
+    load_queries,
+    load_tile,
+    products,
+    readable,
+)
 
 
 def plan(problem: BlockProblem) -> Plan:
     device = device_for(problem.q)
-    return Launches(device, forward_buffers(problem, device), _describe, BlockRecorder).plan
+    return Launches(device, forward_buffers(problem, device), attend_listed, BlockRecorder).plan
 
 
-def _tile_config(recorder: BlockRecorder) -> TileConfig:
+def tile_config(recorder: BlockRecorder, options: Options, listed: bool = True) -> TileConfig:
     """Compute tiles subdivide the pattern's blocks. A tile's rows vote on PV-skip together."""
-    options, device = recorder.problem.options, recorder.device
-    rows = min(options.block_m, 128)
-    if recorder.dim > 128:
-        return TileConfig(64, 32, 1, 4, 1 if device.is_amd else 2)
+    device, rows = recorder.device, min(options.block_m, 128)
+    widest = max(recorder.problem.head_dim, recorder.channels_v)
+    is_split = 128 < widest <= 192 and recorder.channels_v <= 128  # as 128 + 64, in `tiles.py`
     if device.is_amd:  # 64 KiB of LDS; more than four waves would halve each one's registers
-        if not options.skips:  # a soft cap on 128 rows would need scratch
-            return TileConfig(64 if options.softcap else rows, 64, 1, 4, 1)
-        return TileConfig(rows if recorder.dim == 64 else 64, options.block_n, 1, 4, 1)
+        if options.skips:
+            return TileConfig(rows if widest <= 64 else 64, options.block_n, 1, 4, 1)
+        if widest > 128 and not is_split:
+            return TileConfig(64, 32, 1, 4, 1)
+        return TileConfig(64 if options.softcap else rows, 64, 1, 4, 1)  # or a cap needs scratch
     if options.skips:
-        return TileConfig(rows, options.block_n, 1, rows // 16, 1 + device.is_hopper)
-    if recorder.dim == 64 or recorder.stages.int8_qk:
+        stages = 2 if device.is_hopper and widest <= 128 else 1
+        return TileConfig(rows, options.block_n, 1, rows // 16, stages)
+    if is_split and device.is_hopper:
+        return TileConfig(rows, options.block_n, 1, rows // 16, 2)
+    if widest > 128:
+        return TileConfig(64, 32, 1, 4, 2)
+    if listed and (widest <= 64 or recorder.stages.int8_qk):
         return TileConfig(rows, 64, 1, 4, 2)
-    if device.is_hopper and rows == 128:
+    if listed and device.is_hopper and rows == 128:
         return TileConfig(128, options.block_n, 1, 8, 3)
     return TileConfig(64, 64, 1, 4, 2 + device.is_hopper)  # other cards may have under 100 KiB
 
 
-def _pairs_waves(recorder: BlockRecorder) -> bool:
+def _pairs_waves(recorder: BlockRecorder, options: Options) -> bool:
     """Whether a wave can do with 256 registers, so that each SIMD of a gfx942 runs two."""
-    problem, options = recorder.problem, recorder.problem.options
-    is_lean = recorder.dim <= 128 and not (options.skips or options.softcap)
-    return recorder.device.is_gfx942 and is_lean and all(map(is_aligned, problem[:3]))
+    widest = max(recorder.problem.head_dim, recorder.channels_v)
+    is_lean = widest <= 128 and not (options.skips or options.softcap)
+    return recorder.device.is_gfx942 and is_lean and all(map(is_aligned, recorder.inputs))
 
 
-def _describe(recorder: BlockRecorder) -> None:
+def attend_listed(recorder: BlockRecorder) -> None:
+    """Each tile of queries visits the list of its block."""
     predict.prepare(recorder)
-    problem, options, tile = recorder.problem, recorder.problem.options, _tile_config(recorder)
-    out, lse = recorder.results
+    options = recorder.problem.options
+    tile = tile_config(recorder, options)
+    programs, lead = recorder.attention_order(tile.tile_m)
+    lists = (
+        *(recorder.source(pooled=True) if recorder.stages.fills else (None, None, None)),
+        *lut_arguments(recorder.q_to_kv),
+        *map(recorder.buffers.get, ROW_BUFFERS),
+    )
+    _launch(recorder, programs, options, tile, recorder.ragged, lists, lead)
 
-    def source(pooled: bool) -> tuple[object, ...]:
-        k, v, k_scales = recorder.source(pooled)
-        return Operand.of(k), Operand.of(v), k_scales
 
-    paired = _pairs_waves(recorder)
+def attend_visible(
+    recorder: BlockRecorder, programs: int, options: Options, ragged: Ragged
+) -> None:
+    """Exact attention for these requests, with no lists. Heads that share keys share tiles."""
+    tile = tile_config(recorder, options, listed=False)
+    lists = (*[None] * 9, 0, 0, 0, *[None] * len(ROW_BUFFERS))
+    _launch(recorder, programs, options._replace(block_n=tile.tile_n), tile, ragged, lists, 0)
+
+
+def _launch(
+    recorder: BlockRecorder,
+    programs: int,
+    options: Options,
+    tile: TileConfig,
+    ragged: Ragged | None,
+    lists: tuple[Any, ...],
+    lead: int,
+) -> None:
+    problem, paired = recorder.problem, _pairs_waves(recorder, options)
     shape = Shape(
         block_m=options.block_m,
         block_n=options.block_n,
@@ -84,24 +128,29 @@ def _describe(recorder: BlockRecorder) -> None:
         masked_tile_n=32 if paired else tile.tile_n,  # a mask on more keys would need scratch
         channels=problem.head_dim,
         dim=recorder.dim,
+        channels_v=recorder.channels_v,
+        dim_v=padded(recorder.channels_v),
         boost=recorder.weight_boost,
         prefetches=paired,
         rounds_by_hand=recorder.device.is_gfx942,
     )
+    tensors = recorder.buffers.get("q_int8", problem.q), *recorder.source(pooled=False), *lists[:3]
+    q, k, v, k_scales, pooled_k, pooled_v, pooled_k_scales = tensors
     recorder.launch(
         block_fwd,
-        problem.batch * problem.heads_q * cdiv(problem.seq_q, tile.tile_m),
-        Operand.of(recorder.buffers.get("q_int8", problem.q)),
-        *source(pooled=False),
-        *(source(pooled=True) if recorder.stages.fills else (None, None, None)),
-        Operand.of(problem.heads_first(out)),
-        lse,
+        programs,
+        *(*map(recorder.operand, (q, k, v)), k_scales),
+        *(None if x is None else Operand.of(x) for x in (pooled_k, pooled_v)),
+        pooled_k_scales,
+        *lists[3:],
+        Operand.of(recorder.out),
+        recorder.results[1],
+        ragged,
         problem.key_mask,
-        *lut_arguments(recorder.q_to_kv),
-        *map(recorder.buffers.get, ROW_BUFFERS),
         recorder.per_head(options.pv_threshold) if options.skips else None,
-        options.softcap or None,
+        recorder.softcap,
         options.scale,
+        lead,
         *recorder.geometry,
         Shape(*map(tl.constexpr, shape)),
         num_warps=tile.num_warps,
@@ -120,6 +169,8 @@ class Shape(NamedTuple):
     masked_tile_n: tl.constexpr
     channels: tl.constexpr
     dim: tl.constexpr
+    channels_v: tl.constexpr
+    dim_v: tl.constexpr
     boost: tl.constexpr
     prefetches: tl.constexpr  # a full tile's V and the next one's K load while it computes
     rounds_by_hand: tl.constexpr
@@ -128,19 +179,23 @@ class Shape(NamedTuple):
 class Row(NamedTuple):
     """What stays the same along a list."""
 
-    q: Any
+    q: Any  # in parts
     queries: Any
     scale: Any
-    batch: Any
+    request: Any
     kv_head: Any
     flat_kv_head: Any
-    indices: Any
+    entries: Any  # the address of the list's indices, or else a `Span`
     list_start: Any
-    seq_q: Any
-    seq_k: Any
-    min_offset: Any
-    max_offset: Any
     mask_stride: Any
+
+
+class Span(NamedTuple):
+    """The list of all visible blocks, as a `BlockLut` would order it."""
+
+    start: Any
+    full_start: Any
+    full: Any  # how many
 
 
 class State(NamedTuple):
@@ -159,18 +214,15 @@ class Fill(NamedTuple):
     biases: Any
 
 
-@triton.jit(do_not_specialize=(*GEOMETRY, *LUT_STRIDES))
+@triton.jit(do_not_specialize=(*GEOMETRY, *LUT_STRIDES, "lead"))
 def block_fwd(
     q: Operand,
-    k: Operand,
-    v: Operand,
+    k: Operand | Cache,
+    v: Operand | Cache,
     k_scales: tl.tensor,
     pooled_k: Operand,
     pooled_v: Operand,
     pooled_k_scales: tl.tensor,
-    out: Operand,
-    lse: tl.tensor,
-    key_mask: tl.tensor,
     indices: tl.tensor,
     counts: tl.tensor,
     mask_ids: tl.tensor,
@@ -185,9 +237,14 @@ def block_fwd(
     q_scales: tl.tensor,
     v_scales: tl.tensor,
     q_biases: tl.tensor,
+    out: Operand,
+    lse: tl.tensor,
+    ragged: Ragged,
+    key_mask: tl.tensor,
     pv_thresholds: tl.tensor,
     softcap: tl.tensor,
     scale: tl.tensor,
+    lead: tl.tensor,
     seq_q: tl.tensor,
     seq_k: tl.tensor,
     min_offset: tl.tensor,
@@ -197,43 +254,67 @@ def block_fwd(
     mask_stride: tl.tensor,
     S: Shape,
 ) -> None:
-    batch, head, index = split_index(tl.program_id(0), heads, tl.cdiv(seq_q, S.tile_m))
-    first = (
-        tl.cdiv(seq_q, S.tile_m) - 1 - index
-    ) * S.tile_m  # causal rows: the longest start first
+    """Without `indices`, a tile's rows are those of `request.find_rows`, and visit all they see."""
+    if indices is None:
+        batch, kv_head, tile, tiles = split_ragged(
+            ragged, tl.program_id(0), heads // group, 0, FIRST_TILE
+        )
+        first, sharing = (tiles - 1 - tile) * S.tile_m, group
+    else:
+        batch, head, tile = longest_first(
+            *(ragged, tl.program_id(0), tl.num_programs(0), heads, tl.cdiv(seq_q, S.tile_m), lead),
+            S.block_m // S.tile_m,
+        )
+        first, sharing, kv_head = tile * S.tile_m, 1, head // group
+    request = request_at(ragged, batch, seq_q, seq_k, min_offset, max_offset)
+    if ragged is not None and (first < 0) | (first >= request.seq_q * sharing):
+        return
+    flat_kv_head = (batch * heads // group + kv_head).to(tl.int64)
+    row_scale = scale_of(ragged, kv_head, scale) * softmax.LOG2_E
     queries = first + tl.arange(0, S.tile_m)
-    flat_head, blocks_k = (batch * heads + head).to(tl.int64), tl.cdiv(seq_k, S.block_n)
-    flat_row = lut_index(batch, head, first // S.block_m, lut_batch, lut_head)
-    list_start = lut_row(flat_row, starts) * width
-    row_scale = scale * softmax.LOG2_E
-    if q_scales is not None:
-        row_scale *= tl.load(q_scales + flat_head * seq_q + queries, queries < seq_q, 1.0)
-    Q_CHANNELS: tl.constexpr = S.channels if q_scales is None else S.dim
+    if indices is None:
+        head, queries = kv_head * group + queries % group, queries // group
+        held = tl.minimum(queries, request.seq_q - 1)
+        q_parts = load_queries(q, request, head, held, S.channels, S.dim, False)
+        reach = reach_of(
+            request, first // group, tl.cdiv(first + S.tile_m, group), None, 0, S.block_n
+        )
+        full, kept = tl.maximum(reach.full_stop - reach.full_start, 0), reach.stop - reach.start
+        entries, list_start = Span(reach.start, reach.full_start, full), 0
+    else:
+        flat_head, inside = (batch * heads + head).to(tl.int64), queries < request.seq_q
+        if ragged is None:
+            flat_row = lut_index(batch, head, first // S.block_m, lut_batch, lut_head)
+        else:
+            blocks_q = tl.cdiv(request.seq_q, S.block_m)
+            flat_row = row_index(ragged, batch, head, first // S.block_m, heads, blocks_q)
+        if q_scales is not None:
+            row_scale *= tl.load(q_scales + flat_head * seq_q + queries, inside, 1.0)
+        Q_CHANNELS: tl.constexpr = S.channels if q_scales is None else S.dim
+        q_parts = load_parts(
+            q, request, head, request.q_start + first, inside, S.tile_m, Q_CHANNELS, S.dim
+        )
+        row_counts, list_start = counts + 3 * flat_row, lut_row(flat_row, starts) * width
+        entries, full, kept = indices + list_start, tl.load(row_counts), tl.load(row_counts + 1)
     row = Row(
-        load_tokens(q, batch, head, first, queries < seq_q, S.tile_m, Q_CHANNELS, S.dim),
+        q_parts,
         queries,
         row_scale,
-        batch,
-        head // group,
-        flat_head // group,
-        indices + list_start,
+        request,
+        kv_head,
+        flat_kv_head,
+        entries,
         list_start,
-        seq_q,
-        seq_k,
-        min_offset,
-        max_offset,
         mask_stride,
     )
     state = State(
-        tl.zeros([S.tile_m, S.dim], tl.float32),
+        tl.zeros([S.tile_m, S.dim_v], tl.float32),
         tl.full([S.tile_m], softmax.LOWEST, tl.float32),
         tl.full([S.tile_m], softmax.LOWEST, tl.float32),
         tl.zeros([S.tile_m], tl.float32),
     )
     threshold = None if pv_thresholds is None else of_head(pv_thresholds, head)
-    row_counts = counts + 3 * flat_row
-    full, kept = tl.load(row_counts), tl.load(row_counts + 1)
-    state = _walk(row, k, v, k_scales, seq_k, 0, full, state, S, False, threshold, softcap)
+    state = _walk(row, k, v, k_scales, request.seq_k, 0, full, state, S, False, threshold, softcap)
     row_sum = softmax.after_full_tiles(state.row_sum, full)
     state = State(state.acc, state.row_max, state.base, row_sum)
     state = _walk(
@@ -241,7 +322,7 @@ def block_fwd(
         k,
         v,
         k_scales,
-        seq_k,
+        request.seq_k,
         full,
         kept,
         state,
@@ -255,7 +336,8 @@ def block_fwd(
         bitmasks,
     )
     if filled is not None:
-        groups, words = blocks_k * (S.block_n // 32), tl.cdiv(blocks_k, 32)
+        groups = tl.cdiv(request.seq_k, S.block_n) * (S.block_n // 32)
+        words = tl.cdiv(tl.cdiv(seq_k, S.block_n), 32)
         fill = Fill(filled + flat_row * words, pooled_biases + row.flat_kv_head * words * S.block_n)
         listed = tl.load(row_counts + 2)
         state = _walk(
@@ -269,26 +351,54 @@ def block_fwd(
             state,
             S,
             True,
+            softcap=softcap,
             fill=fill,
         )
 
     result, row_lse = softmax.finish(
         state.acc, state.base if S.boost else state.row_max, state.row_sum, S.boost
     )
-    channels = tl.arange(0, S.dim)[None, :]
+    channels, inside = tl.arange(0, S.dim_v)[None, :], queries < request.seq_q
     if v_scales is not None:
-        result *= tl.load(v_scales + row.flat_kv_head * S.dim + channels)
+        result *= tl.load(v_scales + flat_kv_head * S.dim_v + channels)
+    if ragged is not None:
+        result *= tl.load(ragged.v_scales + kv_head)
     if q_biases is not None:
-        row_lse += scale * tl.load(q_biases + flat_head * seq_q + queries, queries < seq_q, 0.0)
-    store_tokens(out, batch, head, first, seq_q, result, S.channels)
-    tl.store(lse + flat_head * seq_q + queries, row_lse, queries < seq_q)
+        row_lse += scale * tl.load(q_biases + flat_head * seq_q + queries, inside, 0.0)
+    if ragged is None:
+        store_tokens(out, batch, head, first, seq_q, result, S.channels_v)
+        tl.store(lse + flat_head * seq_q + queries, row_lse, inside)
+    else:
+        tokens = request.q_start + queries
+        targets = token_pointer(out, batch, head, tokens)[:, None] + channels
+        tl.store(targets, result, inside[:, None] & (channels < S.channels_v))
+        tl.store(lse + tokens.to(tl.int64) * heads + head, row_lse, inside)
+
+
+@triton.jit
+def _block_at(row: Row, entry: tl.tensor, listed: tl.tensor = None) -> tl.tensor:
+    """An entry that may not be `listed` gives any block that is not negative."""
+    if isinstance(row.entries, tl.tensor):
+        block = (
+            tl.load(row.entries + entry)
+            if listed is None
+            else tl.load(row.entries + entry, listed, 0)
+        )
+    else:
+        start, full_start, full = row.entries
+        entry = tl.cast(entry, tl.int32)
+        masked = start + entry - full
+        block = tl.where(
+            entry < full, full_start + entry, masked + tl.where(masked < full_start, 0, full)
+        )
+    return block
 
 
 @triton.jit
 def _walk(
     row: Row,
-    k: Operand,
-    v: Operand,
+    k: Operand | Cache,
+    v: Operand | Cache,
     k_scales: tl.tensor,
     tokens: tl.tensor,
     start: tl.tensor,
@@ -311,29 +421,30 @@ def _walk(
     FULL_INT8: tl.constexpr = k_scales is not None and not MASKED
     PREFETCH: tl.constexpr = S.prefetches and not MASKED
     acc, row_max, base, row_sum = state
+    request = row.request
     columns = tl.arange(0, TILE)
     if PREFETCH:
-        block = tl.load(row.indices + start, start < stop, 0)
+        block = _block_at(row, start, start < stop)
         listed = tl.full([TILE], start < stop, tl.int1)
-        keys = _load_tile(row, k, block * S.block_n, listed, TILE, K_CHANNELS, S)
+        keys = _load_keys(row, k, block * S.block_n, listed, TILE, K_CHANNELS, S)
     for step in range(start * SPLIT, stop * SPLIT):
         if PREFETCH:  # the last step loads from its own block again
-            next_block = tl.load(row.indices + tl.minimum((step + 1) // SPLIT, stop - 1))
+            next_block = _block_at(row, tl.minimum((step + 1) // SPLIT, stop - 1))
         else:
-            block = tl.load(row.indices + step // SPLIT)
+            block = _block_at(row, step // SPLIT)
         part = tl.cast(step, tl.int32) % SPLIT
         first = block * S.block_n + part * TILE
         real = None
         if MASKED:
-            real = real_keys(first + columns, tokens, key_mask, row.batch, row.mask_stride)
+            real = readable(k, request, first + columns, tokens, key_mask, row.mask_stride)
         if PREFETCH:
             values = _load_values(row, v, block, part, real, TILE, S)
         else:
-            keys = _load_tile(row, k, first, real, TILE, K_CHANNELS, S)
-        scores, scale = tl.dot(row.q, keys.T), row.scale
+            keys = _load_keys(row, k, first, real, TILE, K_CHANNELS, S)
+        scores, scale = products(row.q, keys), row.scale
         if PREFETCH:
             next_first = next_block * S.block_n + (part + 1) % SPLIT * TILE
-            keys = _load_tile(row, k, next_first, None, TILE, K_CHANNELS, S)
+            keys = _load_keys(row, k, next_first, None, TILE, K_CHANNELS, S)
         if k_scales is not None:
             scale *= tl.load(k_scales + row.flat_kv_head * tl.cdiv(tokens, S.block_n) + block)
         if softcap is not None:
@@ -351,8 +462,8 @@ def _walk(
                 columns,
                 real,
                 tokens,
-                row.min_offset,
-                row.max_offset,
+                request.min_offset,
+                request.max_offset,
                 None if mask_ids is None else tl.load(mask_ids + row.list_start + step // SPLIT),
                 boxes,
                 bitmasks,
@@ -361,7 +472,9 @@ def _walk(
             )
         tile_max, needed = softmax.max_of(scores, FULL_INT8, threshold is not None), True
         if threshold is not None:
-            votes = softmax.needs_tile(tile_max, scale, row_max, threshold, row.queries < row.seq_q)
+            votes = softmax.needs_tile(
+                tile_max, scale, row_max, threshold, row.queries < request.seq_q
+            )
             needed = tl.max(votes.to(tl.int32)) != 0
         if threshold is None or needed:
             weights, rescale, row_max, base = softmax.block_softmax(
@@ -370,6 +483,8 @@ def _walk(
             row_sum, acc = row_sum * rescale + tl.sum(weights, 1), acc * rescale[:, None]
             if not PREFETCH:
                 values = _load_values(row, v, block, part, real, TILE, S)
+            if len(v) == 5:  # a `Cache`
+                values = fp8.widen(values, row.q[0].dtype)
             weights = _round(weights, values.dtype, S.rounds_by_hand)
             if S.boost:
                 # Hopper adds fp8 products in reduced precision, so sums leave it after a tile.
@@ -396,33 +511,36 @@ def _round(weights: tl.tensor, DTYPE: tl.constexpr, BY_HAND: tl.constexpr) -> tl
 
 
 @triton.jit
-def _load_tile(
+def _load_keys(
     row: Row,
-    x: Operand,
+    x: Operand | Cache,
     first: tl.tensor,
     real: tl.tensor,
     TILE: tl.constexpr,
     CHANNELS: tl.constexpr,
     S: Shape,
-) -> tl.tensor:
-    return load_tokens(x, row.batch, row.kv_head, first, real, TILE, CHANNELS, S.dim)
+) -> tl.tuple:
+    return load_parts(x, row.request, row.kv_head, first, real, TILE, CHANNELS, S.dim)
 
 
 @triton.jit
 def _load_values(
     row: Row,
-    v: Operand,
+    v: Operand | Cache,
     block: tl.tensor,
     part: tl.tensor,
     real: tl.tensor,
     TILE: tl.constexpr,
     S: Shape,
 ) -> tl.tensor:
-    """[keys, dim]. The blocks of fp8 V are stored as [dim, block_n]."""
+    """[keys, dim_v]. The blocks of a quantised V are stored as [dim_v, block_n]."""
     if S.boost:
         keys = part * TILE + tl.arange(0, TILE)
-        offsets = keys[:, None] + tl.arange(0, S.dim)[None, :] * S.block_n
-        values = tl.load(token_pointer(v, row.batch, row.kv_head, block * S.dim) + offsets)
+        offsets = keys[:, None] + tl.arange(0, S.dim_v)[None, :] * S.block_n
+        values = tl.load(
+            token_pointer(v, row.request.batch, row.kv_head, block * S.dim_v) + offsets
+        )
     else:
-        values = _load_tile(row, v, block * S.block_n + part * TILE, real, TILE, S.channels, S)
+        first = block * S.block_n + part * TILE
+        values = load_tile(v, row.request, row.kv_head, first, real, TILE, S.channels_v, S.dim_v)
     return values

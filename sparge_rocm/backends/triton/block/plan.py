@@ -9,12 +9,12 @@ import torch
 
 from sparge_rocm._core.block_lut import BlockLut
 from sparge_rocm._core.device import per_head
-from sparge_rocm._core.options import FILL_GROUP, PROBE_ROWS
+from sparge_rocm._core.options import EXACT_ROWS, FILL_GROUP, PROBE_ROWS
 from sparge_rocm._core.problem import BlockProblem, Grads, Stages
 from sparge_rocm._core.util import cdiv
 from sparge_rocm._core.workspace import Buffer
 from sparge_rocm.backends.kernel import Plan
-from sparge_rocm.backends.triton.common import MAX_TOKEN_STRIDE
+from sparge_rocm.backends.triton.common import MAX_TOKEN_STRIDE, Operand
 from sparge_rocm.backends.triton.device import (
     MAX_POSITION,
     Device,
@@ -24,6 +24,7 @@ from sparge_rocm.backends.triton.device import (
 )
 from sparge_rocm.backends.triton.late import Late
 from sparge_rocm.backends.triton.launch import Launches, Recorder
+from sparge_rocm.backends.triton.request import Ragged
 
 GEOMETRY = ("seq_q", "seq_k", "min_offset", "max_offset", "heads", "group", "mask_stride")
 """Kernel arguments that are never specialised, so that a new length compiles nothing."""
@@ -34,7 +35,9 @@ LUT_STRIDES = ("lut_batch", "lut_head", "width")
 ROW_BUFFERS = ("filled", "pooled_bias", "q_scale", "v_scale", "q_bias")
 """What both forward kernels take, in this order. Those that a problem lacks are None."""
 
-PROBE_BLOCKS = 128 // PROBE_ROWS
+PROBE_BLOCKS, MEAN_BLOCKS = 128 // PROBE_ROWS, 64
+"""The rows of blocks that each predictor scores in one tile."""
+
 _PROBE_BYTES = 2**24
 
 
@@ -42,25 +45,42 @@ def unsupported(problem: BlockProblem) -> str | None:
     if reason := unsupported_device(problem.q):
         return reason
     options, device = problem.options, device_for(problem.q)
-    if problem.head_dim > 256:
-        return f"the head size is {problem.head_dim}; it takes up to 256"
-    if problem.head_dim > 128 and (options.quant, options.pv_skip) != ("none", "none"):
-        return f"the head size is {problem.head_dim}; quant and pv_skip take up to 128"
-    if problem.v is not None and problem.v.shape[3] != problem.head_dim:
-        return f"v's head size is {problem.v.shape[3]}; it must equal q's, {problem.head_dim}"
+    widest = max(x.shape[3] for x in problem[:3] if x is not None)
+    if widest > 256:
+        return f"the head size is {widest}; it takes up to 256"
+    if widest > 128 and options.quant != "none":
+        return f"the head size is {widest}; quant takes up to 128"
+    if widest > 128 and options.skips and not (device.is_amd or device.is_hopper):
+        return f"the head size is {widest}; on {device.name} pv_skip takes up to 128"
     if options.quant == "int8_fp8" and device.fp8 is None:
         return f"quant='int8_fp8' needs fp8, which {device.name} lacks; use quant='int8'"
-    if reason := unsupported_scale(options.scale):
+    if reason := unsupported_scale(options.scale) or unsupported_strides(*problem[:3]):
         return reason
-    for name, x in (("q", problem.q), ("k", problem.k), ("v", problem.v)):
-        if x is not None and x.shape[2] > 1 and x.stride(2) > MAX_TOKEN_STRIDE:
-            return f"{name}'s tokens are {x.stride(2)} elements apart; pass a contiguous copy"
     if (tokens := max(problem.seq_q, problem.seq_k)) > MAX_POSITION:
         return f"the call has {tokens} tokens; it takes up to {MAX_POSITION}"
     return None
 
 
+def unsupported_strides(*tensors: torch.Tensor | None) -> str | None:
+    """Of Q, K and V, or the first of them, as [B, H, S, D] tensors."""
+    for name, x in zip("qkv", tensors, strict=False):
+        if x is not None and x.shape[2] > 1 and x.stride(2) > MAX_TOKEN_STRIDE:
+            return f"{name}'s tokens are {x.stride(2)} elements apart; pass a contiguous copy"
+    return None
+
+
 class BlockRecorder(Recorder[BlockProblem]):
+    """The forward pass takes only sizes and options from `problem`, and tensors from `operand`.
+
+    So a ragged batch can pass for a problem, in which all requests share Q's one batch item.
+    """
+
+    ragged: Ragged | None = None
+
+    def operand(self, x: torch.Tensor) -> Any:
+        """A [B, H, S, D] tensor of the problem, or a buffer, as kernels take it."""
+        return Operand.of(x)
+
     @functools.cached_property
     def stages(self) -> Stages:
         return Stages.of(self.problem)
@@ -70,6 +90,39 @@ class BlockRecorder(Recorder[BlockProblem]):
         return padded_dim(self.problem)
 
     @property
+    def inputs(self) -> Sequence[Any]:
+        """Q, K and V as [B, H, S, D] tensors, or with pages in the place of B."""
+        return self.problem[:3]
+
+    @property
+    def out(self) -> torch.Tensor:
+        """As a [B, H, S, D] view."""
+        return self.problem.heads_first(self.results[0])
+
+    @property
+    def channels_v(self) -> int:
+        return channels_v(self.problem)
+
+    @property
+    def window(self) -> tuple[int | Late, ...]:
+        """The fields of a `Window`."""
+        return tuple(map(self.late("window").item, range(3)))
+
+    @property
+    def softcap(self) -> float | None:
+        return self.problem.options.softcap or None
+
+    def attention_order(self, tile_m: int) -> tuple[int, int]:
+        """The programs that attend, and their `lead`. See `request.longest_first`."""
+        problem, options = self.problem, self.problem.options
+        tiles, parts = cdiv(problem.seq_q, tile_m), options.block_m // tile_m
+        is_uneven = self.stages.selects and options.exact_rows > 0
+        lead = (cdiv(EXACT_ROWS, options.block_m) + 1) * parts if is_uneven else 0
+        if self.ragged is None:
+            return problem.batch * problem.heads_q * tiles, min(lead, tiles - 1)
+        return problem.heads_q * (tiles + problem.k.shape[0] * lead), lead
+
+    @property
     def rows(self) -> int:
         """Of blocks, over the batch and the heads."""
         return math.prod(self.problem.map_shape[:3])
@@ -77,9 +130,9 @@ class BlockRecorder(Recorder[BlockProblem]):
     @property
     def geometry(self) -> tuple[int | Late, ...]:
         """The values of `GEOMETRY`."""
-        problem, window = self.problem, self.late("window")
+        problem = self.problem
         return (
-            *(problem.seq_q, self.size(problem.k, 2), window.item(0), window.item(1)),
+            *(problem.seq_q, self.size(problem.k, 2), *self.window[:2]),
             *(
                 problem.heads_q,
                 problem.heads_q // problem.heads_k,
@@ -120,7 +173,8 @@ class BlockRecorder(Recorder[BlockProblem]):
 def forward_buffers(problem: BlockProblem, device: Device) -> dict[str, Buffer]:
     """Those of prediction and of the forward pass. They depend on K's blocks, not on its length."""
     stages, dim, block = Stages.of(problem), padded_dim(problem), problem.options.block_n
-    q_heads, k_heads = (problem.batch, problem.heads_q), (problem.batch, problem.heads_k)
+    dim_v, requests = padded(channels_v(problem)), problem.k.shape[0]
+    q_heads, k_heads = (problem.batch, problem.heads_q), (requests, problem.heads_k)
     q_blocks, k_blocks = (*q_heads, problem.blocks_q), (*k_heads, problem.blocks_k)
     buffers = {}
 
@@ -131,7 +185,7 @@ def forward_buffers(problem: BlockProblem, device: Device) -> dict[str, Buffer]:
         if stages.fp8_v:
             assert device.fp8 is not None
             # Each block is transposed: 8-bit matrix instructions read along the keys.
-            buffers[f"{prefix}v_fp8"] = Buffer((*k_heads, blocks * dim, block), device.fp8)
+            buffers[f"{prefix}v_fp8"] = Buffer((*k_heads, blocks * dim_v, block), device.fp8)
 
     if problem.q_to_kv is None:
         buffers["indices"] = Buffer(problem.map_shape, torch.int32)  # first, it holds the scores
@@ -141,7 +195,7 @@ def forward_buffers(problem: BlockProblem, device: Device) -> dict[str, Buffer]:
     if stages.selects and problem.v is not None:
         buffers["block_mask"] = Buffer(problem.map_shape, torch.bool)
     if stages.probes:
-        shape = (probe_tiles(problem)[1] * PROBE_BLOCKS, problem.blocks_k, PROBE_ROWS)
+        shape = (probe_round(problem) * PROBE_BLOCKS, problem.blocks_k, PROBE_ROWS)
         buffers["probe_lse"] = Buffer(shape, torch.float32)
         if stages.surveys:
             buffers["survey"] = Buffer(shape[:2], torch.float32)
@@ -153,7 +207,7 @@ def forward_buffers(problem: BlockProblem, device: Device) -> dict[str, Buffer]:
         buffers["q_similarity"] = Buffer(q_blocks, torch.float32)
         buffers["k_similarity"] = Buffer(k_blocks, torch.float32)
     if stages.centres_k or stages.fp8_v:
-        buffers["partials"] = Buffer((*k_blocks, dim), torch.float32)
+        buffers["partials"] = Buffer((*k_blocks, max(dim, dim_v)), torch.float32)
     if stages.centres_k:
         buffers["centre"] = Buffer((*k_heads, dim), torch.float32)
     if stages.int8_qk:
@@ -162,12 +216,13 @@ def forward_buffers(problem: BlockProblem, device: Device) -> dict[str, Buffer]:
     if stages.int8_qk and stages.centres_k:
         buffers["q_bias"] = Buffer((*q_heads, problem.seq_q), torch.float32)  # q . centre
     if stages.fp8_v:
-        buffers["v_scale"] = Buffer((*k_heads, dim), torch.float32)
+        buffers["v_scale"] = Buffer((*k_heads, dim_v), torch.float32)
     add_quantised("", problem.blocks_k)
     if stages.fills:
         groups = problem.blocks_k * block // FILL_GROUP
-        buffers["pooled_k"] = buffers["pooled_v"] = Buffer((*k_heads, groups, dim), problem.q.dtype)
-        buffers["pooled_real"] = Buffer((problem.batch, groups), torch.bool)
+        buffers["pooled_k"] = Buffer((*k_heads, groups, dim), problem.q.dtype)
+        buffers["pooled_v"] = Buffer((*k_heads, groups, dim_v), problem.q.dtype)
+        buffers["pooled_real"] = Buffer((requests, groups), torch.bool)
         buffers["mean_query"] = Buffer((*k_heads, dim), torch.float32)
         if stages.spreads or stages.surveys:  # one kernel, so that a reused pattern rounds alike
             buffers["pooled_spread"] = Buffer((*k_heads, groups), torch.float32)
@@ -180,15 +235,21 @@ def forward_buffers(problem: BlockProblem, device: Device) -> dict[str, Buffer]:
     return buffers
 
 
-def probe_tiles(problem: BlockProblem) -> tuple[int, int]:
-    """How many there are, and how many run at a time.
+def scored_rows(problem: BlockProblem) -> int:
+    return PROBE_BLOCKS if problem.options.predictor == "probe" else MEAN_BLOCKS
 
-    A tile holds the probe rows of PROBE_BLOCKS blocks of one head. The results of all of them would
-    be four times the size of the LUT.
-    """
-    tiles = problem.batch * problem.heads_q * cdiv(problem.blocks_q, PROBE_BLOCKS)
+
+def scored_tiles(problem: BlockProblem) -> int:
+    """The most tiles of `scored_rows` rows of blocks. See `request.find_rows`."""
+    rows, sharing = scored_rows(problem), problem.k.shape[0] // problem.batch
+    each = problem.blocks_q * problem.heads_q // problem.heads_k + sharing * (rows - 1)
+    return problem.batch * problem.heads_k * (each // rows)
+
+
+def probe_round(problem: BlockProblem) -> int:
+    """How many tiles run at a time. The results of all would be four times the size of the LUT."""
     tile_bytes = PROBE_BLOCKS * PROBE_ROWS * problem.blocks_k * 4
-    return tiles, max(1, min(tiles, _PROBE_BYTES // tile_bytes))
+    return max(1, min(scored_tiles(problem), _PROBE_BYTES // tile_bytes))
 
 
 def backward_plan(launches: Launches[BlockRecorder], copies_d_out: bool) -> Plan:
@@ -211,6 +272,15 @@ def lut_arguments(lut: BlockLut) -> tuple[Any, ...]:
     return *lut, *lut.strides
 
 
+def channels_v(problem: BlockProblem) -> int:
+    """K stands in for V where a problem only predicts."""
+    return (problem.k if problem.v is None else problem.v).shape[3]
+
+
+def padded(channels: int) -> int:
+    """A head size inside kernels, which read the missing channels as zeros."""
+    return max(64, 1 << (channels - 1).bit_length())
+
+
 def padded_dim(problem: BlockProblem) -> int:
-    """The head size inside kernels, which read the missing channels as zeros."""
-    return max(64, 1 << (problem.head_dim - 1).bit_length())
+    return padded(problem.head_dim)

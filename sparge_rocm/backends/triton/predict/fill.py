@@ -4,29 +4,26 @@ import triton
 import triton.language as tl
 
 from sparge_rocm._core.options import FILL_GROUP, MEAN_QUERY_ROWS, MOST_SPREAD, SPREAD_SHARE
-from sparge_rocm.backends.triton.block.plan import BlockRecorder
-from sparge_rocm.backends.triton.common import (
-    Operand,
-    finite_or_zero,
-    load_rows,
-    load_tokens,
-    real_keys,
-    split_index,
-)
+from sparge_rocm.backends.triton import fp8
+from sparge_rocm.backends.triton.block.plan import BlockRecorder, padded
+from sparge_rocm.backends.triton.common import Operand, finite_or_zero, load_rows, split_index
+from sparge_rocm.backends.triton.request import Ragged, request_at, scale_of
 from sparge_rocm.backends.triton.softmax import LOG2_E
+from sparge_rocm.backends.triton.tiles import Cache, load_tile, readable
 
 _SPREAD_SHARE, _MOST_SPREAD = tl.constexpr(SPREAD_SHARE), tl.constexpr(MOST_SPREAD)
 
 
 def pool(recorder: BlockRecorder) -> None:
     problem = recorder.problem
-    kv_heads, groups = problem.batch * problem.heads_k, recorder.buffers["pooled_k"].shape[2]
+    kv_heads, groups = problem.k.shape[0] * problem.heads_k, recorder.buffers["pooled_k"].shape[2]
     sizes = {"CHANNELS": problem.head_dim, "DIM": recorder.dim}
     queries = recorder.buffers["mean_query"], recorder.buffers.get("query_deviation")
     recorder.launch(
         mean_query,
         kv_heads,
-        Operand.of(problem.q),
+        recorder.operand(problem.q),
+        recorder.ragged,
         *queries,
         problem.mean_query_scale,
         problem.seq_q,
@@ -38,8 +35,9 @@ def pool(recorder: BlockRecorder) -> None:
     recorder.launch(
         pool_groups,
         kv_heads * groups,
-        Operand.of(problem.k),
-        Operand.of(problem.k if problem.v is None else problem.v),  # prediction needs K alone
+        recorder.operand(problem.k),
+        recorder.operand(problem.k if problem.v is None else problem.v),  # prediction needs K alone
+        recorder.ragged,
         problem.key_mask,
         *queries,
         *(recorder.buffers[f"pooled_{name}"] for name in ("k", "v", "bias", "real")),
@@ -51,7 +49,10 @@ def pool(recorder: BlockRecorder) -> None:
         recorder.buffers["pooled_bias"].shape[2],
         ADDS_SPREAD=recorder.stages.spreads,
         GROUP=FILL_GROUP,
-        num_warps=max(1, recorder.dim // 128),
+        BLOCK_N=problem.options.block_n,
+        CHANNELS_V=recorder.channels_v,
+        DIM_V=padded(recorder.channels_v),
+        num_warps=max(1, recorder.dim // 128, padded(recorder.channels_v) // 128),
         **sizes,
     )
 
@@ -59,6 +60,7 @@ def pool(recorder: BlockRecorder) -> None:
 @triton.jit(do_not_specialize=("seq_q", "heads_k", "group"))
 def mean_query(
     q: Operand,
+    ragged: Ragged,
     mean_queries: tl.tensor,
     deviations: tl.tensor,
     scale: tl.tensor,
@@ -74,12 +76,14 @@ def mean_query(
     Also its channels' standard deviations, scaled to give natural ones.
     """
     index = tl.program_id(0)
-    rows = (2 * tl.arange(0, ROWS).to(tl.int64) + 1) * seq_q // (2 * ROWS)
+    request, kv_head = request_at(ragged, index // heads_k, seq_q, 0), index % heads_k
+    if request.seq_q == 0:
+        return
+    scale = scale_of(ragged, kv_head, scale)
+    rows = request.q_start + (2 * tl.arange(0, ROWS).to(tl.int64) + 1) * request.seq_q // (2 * ROWS)
     sums, squares = tl.zeros([ROWS, DIM], tl.float32), tl.zeros([ROWS, DIM], tl.float32)
     for member in range(group):
-        sample = load_rows(
-            q, index // heads_k, index % heads_k * group + member, rows, CHANNELS, DIM
-        )
+        sample = load_rows(q, request.batch, kv_head * group + member, rows, CHANNELS, DIM)
         sample = finite_or_zero(sample).to(tl.float32)
         sums, squares = sums + sample, squares + sample * sample
     mean, places = tl.sum(sums, 0) / (ROWS * group), index.to(tl.int64) * DIM + tl.arange(0, DIM)
@@ -91,8 +95,9 @@ def mean_query(
 
 @triton.jit(do_not_specialize=("mask_stride", "seq_k", "heads_k", "groups", "bias_stride"))
 def pool_groups(
-    k: Operand,
-    v: Operand,
+    k: Operand | Cache,
+    v: Operand | Cache,
+    ragged: Ragged,
     key_mask: tl.tensor,
     mean_queries: tl.tensor,
     deviations: tl.tensor,
@@ -108,16 +113,22 @@ def pool_groups(
     bias_stride: tl.tensor,
     ADDS_SPREAD: tl.constexpr,
     GROUP: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    CHANNELS_V: tl.constexpr,
+    DIM_V: tl.constexpr,
     CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
     """Keys and values averaged by the mean query's softmax, and its entropy in bits."""
     index, channels = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)
     batch, head, number = split_index(tl.program_id(0), heads_k, groups)
-    first = number * GROUP
-    real = real_keys(first + tl.arange(0, GROUP), seq_k, key_mask, batch, mask_stride)
-    keys = load_tokens(k, batch, head, first, real, GROUP, CHANNELS, DIM).to(tl.float32)
-    values = load_tokens(v, batch, head, first, real, GROUP, CHANNELS, DIM)
+    request, first = request_at(ragged, batch, 0, seq_k), number * GROUP
+    if ragged is not None and number // BLOCK_N * BLOCK_N * GROUP >= request.seq_k:
+        return  # past the last pooled tile, all of which a kernel may load
+    real = readable(k, request, first + tl.arange(0, GROUP), request.seq_k, key_mask, mask_stride)
+    keys = load_tile(k, request, head, first, real, GROUP, CHANNELS, DIM)
+    values = load_tile(v, request, head, first, real, GROUP, CHANNELS_V, DIM_V)
+    keys, values = fp8.widen(keys, tl.float16).to(tl.float32), fp8.widen(values, tl.float16)
     flat_head = (batch * heads_k + head).to(tl.int64)
     query = tl.load(mean_queries + flat_head * DIM + channels)
     scores = tl.sum(keys * query[None, :], 1)
@@ -127,7 +138,8 @@ def pool_groups(
     weights *= 1 / tl.maximum(total, 1.0)
     key, value = tl.sum(keys * weights[:, None], 0), tl.sum(values * weights[:, None], 0)
     # Only the rows that fill a group may notice that it is not finite: 0 x NaN would tell all.
-    bias = tl.log2(total) - tl.sum(weights * scores) + tl.sum(key * 0.0 + value * 0.0)
+    spoilt = key * 0.0 + (value * 0.0 if DIM_V == DIM else tl.sum(value * 0.0))
+    bias = tl.log2(total) - tl.sum(weights * scores) + tl.sum(spoilt)
     if deviations is not None:
         apart = (keys - key[None, :]) * tl.load(deviations + flat_head * DIM + channels)[None, :]
         spread = _SPREAD_SHARE * tl.sum(weights * tl.sum(apart * apart, 1))
@@ -136,6 +148,6 @@ def pool_groups(
             bias += LOG2_E * spread
         tl.store(spreads + index, spread)
     tl.store(pooled_k + index * DIM + channels, finite_or_zero(key))
-    tl.store(pooled_v + index * DIM + channels, finite_or_zero(value))
+    tl.store(pooled_v + index * DIM_V + tl.arange(0, DIM_V), finite_or_zero(value))
     tl.store(biases + flat_head * bias_stride + number, bias)
     tl.store(occupied + batch.to(tl.int64) * groups + number, total != 0, head == 0)

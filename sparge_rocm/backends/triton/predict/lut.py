@@ -8,6 +8,7 @@ from sparge_rocm.backends.triton.block.plan import GEOMETRY, BlockRecorder
 from sparge_rocm.backends.triton.common import split_index
 from sparge_rocm.backends.triton.predict.topk import CHUNK
 from sparge_rocm.backends.triton.predict.visible import Reach, classify, in_window, reach_of
+from sparge_rocm.backends.triton.request import Request, request_at
 
 _MAP_STRIDES = ("map_batch", "map_head", "map_row")
 
@@ -58,14 +59,15 @@ def build_lut(
     BLOCK_N: tl.constexpr,
 ) -> None:
     batch, head, block = split_index(tl.program_id(0), heads, tl.cdiv(seq_q, BLOCK_M))
+    request = request_at(None, batch, seq_q, seq_k, min_offset, max_offset)
     reach = reach_of(
-        batch, block, seq_q, seq_k, min_offset, max_offset, key_mask, mask_stride, BLOCK_M, BLOCK_N
+        request, block * BLOCK_M, (block + 1) * BLOCK_M, key_mask, mask_stride, BLOCK_N
     )
     if block_mask is not None:
         block_mask += batch * map_batch + head * map_head + block * map_row
     write_list(
         *(tl.program_id(0).to(tl.int64), block_mask, indices, counts, filled, work_counter),
-        *(reach, key_counts, batch, seq_k, min_offset, max_offset),
+        *(reach, key_counts, request, tl.cdiv(seq_k, BLOCK_N)),
         BLOCK_N,
     )
 
@@ -80,15 +82,12 @@ def write_list(
     work_counter: tl.tensor,
     reach: Reach,
     key_counts: tl.tensor,
-    batch: tl.tensor,
-    seq_k: tl.tensor,
-    min_offset: tl.tensor,
-    max_offset: tl.tensor,
+    request: Request,
+    blocks_k: tl.tensor,
     BLOCK_N: tl.constexpr,
 ) -> None:
     """A row's full tiles, its masked ones, then pooled ones. `row=None` keeps all."""
-    blocks_k = tl.cdiv(seq_k, BLOCK_N)
-    entries, listed = indices + index * blocks_k, 0
+    entries, listed, batch = indices + index * blocks_k, 0, request.batch
     for masked in range(2):
         for start in range(reach.start, reach.stop, CHUNK):
             columns = start + tl.arange(0, CHUNK)
@@ -104,9 +103,7 @@ def write_list(
             columns = start + tl.arange(0, CHUNK)
             visible, _ = classify(reach, columns, key_counts, batch, blocks_k, BLOCK_N)
             wanted = (
-                visible
-                & (columns >= reach.start)
-                & in_window(reach, columns, seq_k, min_offset, max_offset, BLOCK_N)
+                visible & (columns >= reach.start) & in_window(reach, columns, request, BLOCK_N)
             )
             dropped = (tl.load(row + columns, wanted, 1) == 0).to(tl.int32)
             words = tl.sum((dropped << columns % 32).reshape(CHUNK // 32, 32), 1)

@@ -8,18 +8,26 @@ import triton.language as tl
 
 from sparge_rocm._core.device import hadamard
 from sparge_rocm._core.util import cdiv
-from sparge_rocm.backends.triton.block.plan import BlockRecorder
+from sparge_rocm.backends.triton import fp8
+from sparge_rocm.backends.triton.block.plan import BlockRecorder, padded
 from sparge_rocm.backends.triton.common import (
     MAX_TOKEN_STRIDE,
     Operand,
     finite_or_zero,
     is_finite,
-    load_tokens,
     real_keys,
     split_index,
 )
 from sparge_rocm.backends.triton.late import Late
 from sparge_rocm.backends.triton.predict import fill
+from sparge_rocm.backends.triton.request import (
+    FIRST_BLOCK,
+    Ragged,
+    first_seen,
+    request_at,
+    split_ragged,
+)
+from sparge_rocm.backends.triton.tiles import Cache, load_tile, readable
 
 _TINY = tl.constexpr(1e-30)
 _SAMPLE_FROM, _SAMPLE_STEP = 4096, 13  # a prime step does not follow the rows of an image
@@ -100,11 +108,12 @@ def _launch(
     **options: object,
 ) -> None:
     batch, heads, _, channels = tokens.x.shape
-    block, length, operand = tokens.block, tokens.length, Operand.of(tokens.x)
+    block, length, operand = tokens.block, tokens.length, recorder.operand(tokens.x)
     recorder.launch(
         kernel,
         cdiv(batch * heads * cdiv(length, block), run),
         operand._replace(token_stride=operand.token_stride * tokens.step),
+        recorder.ragged,
         tokens.real,
         recorder.stride(tokens.real, 0),
         tokens.late_length(recorder),
@@ -112,8 +121,8 @@ def _launch(
         *arguments,
         BLOCK=block,
         CHANNELS=channels,
-        DIM=recorder.dim,
-        num_warps=8 if recorder.device.is_amd or recorder.dim > 128 else 4,
+        DIM=padded(channels),
+        num_warps=8 if recorder.device.is_amd or channels > 128 else 4,
         **options,
     )
 
@@ -145,7 +154,8 @@ def _reduce_channels(
     _launch(recorder, reduce_blocks, tokens, partials, EXTENT=largest is not None)
     recorder.launch(
         reduce_heads,
-        problem.batch * problem.heads_k,
+        tokens.x.shape[0] * problem.heads_k,
+        recorder.ragged,
         partials,
         recorder.buffers.get("key_counts"),
         _rotation(recorder) if largest is None else None,
@@ -154,7 +164,7 @@ def _reduce_channels(
         problem.heads_k,
         cdiv(tokens.length, tokens.block),
         LARGEST=largest,
-        DIM=recorder.dim,
+        DIM=result.shape[2],
     )
 
 
@@ -174,7 +184,8 @@ def count_keys(
 @triton.jit
 def _load_block(
     index: tl.tensor,
-    x: Operand,
+    x: Operand | Cache,
+    ragged: Ragged,
     key_mask: tl.tensor,
     mask_stride: tl.tensor,
     tokens: tl.tensor,
@@ -184,16 +195,24 @@ def _load_block(
     DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A block, its positions, which are real, and its flat [B, H] index."""
-    batch, head, block = split_index(index, heads, tl.cdiv(tokens, BLOCK))
+    if ragged is not None and len(x) == 4:  # its queries
+        batch, head, block, _ = split_ragged(ragged, index, heads, 0, FIRST_BLOCK)
+        request = request_at(ragged, batch, 0, 0)
+        start, length = request.q_start, request.seq_q
+    else:
+        batch, head, block = split_index(index, heads, tl.cdiv(tokens, BLOCK))
+        request = request_at(ragged, batch, 0, tokens)
+        start, length = 0, request.seq_k
     positions = block * BLOCK + tl.arange(0, BLOCK)
-    real = real_keys(positions, tokens, key_mask, batch, mask_stride)
-    values = load_tokens(x, batch, head, block * BLOCK, real, BLOCK, CHANNELS, DIM)
-    return values, positions, real, (batch * heads + head).to(tl.int64)
+    real = readable(x, request, positions, length, key_mask, mask_stride)
+    values = load_tile(x, request, head, start + block * BLOCK, real, BLOCK, CHANNELS, DIM)
+    return fp8.widen(values, tl.float16), positions, real, (batch * heads + head).to(tl.int64)
 
 
 @triton.jit(do_not_specialize=_LENGTHS)
 def pool_blocks(
-    x: Operand,
+    x: Operand | Cache,
+    ragged: Ragged,
     key_mask: tl.tensor,
     mask_stride: tl.tensor,
     tokens: tl.tensor,
@@ -224,11 +243,11 @@ def pool_blocks(
     for step in range(RUN):
         index = tl.minimum(tl.program_id(0) * RUN + step, batch * heads * blocks - 1)
         values, positions, real, head = _load_block(
-            index, x, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM
+            index, x, ragged, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM
         )
         first = index % blocks * BLOCK
         rows, inside = head * tokens + positions, positions < tokens
-        if key_mask is None:
+        if key_mask is None and ragged is None:
             share = 1 / tl.minimum(tokens - first, BLOCK)
         else:
             share = 1 / tl.maximum(tl.sum(real.to(tl.int32)), 1)
@@ -259,6 +278,7 @@ def pool_blocks(
 @triton.jit(do_not_specialize=_LENGTHS)
 def repair_queries(
     x: Operand,
+    ragged: Ragged,
     key_mask: tl.tensor,
     mask_stride: tl.tensor,
     tokens: tl.tensor,
@@ -280,7 +300,7 @@ def repair_queries(
         found = tl.sum(tl.load(means + index.to(tl.int64) * DIM + tl.arange(0, DIM)))
     if not is_finite(found):
         values, _, real, _ = _load_block(
-            index, x, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM
+            index, x, ragged, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM
         )
         values, share = finite_or_zero(values), 1 / tl.sum(real.to(tl.int32))
         if means is not None:
@@ -330,7 +350,8 @@ def _load_rotation(rotation: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=_LENGTHS)
 def reduce_blocks(
-    x: Operand,
+    x: Operand | Cache,
+    ragged: Ragged,
     key_mask: tl.tensor,
     mask_stride: tl.tensor,
     tokens: tl.tensor,
@@ -342,7 +363,7 @@ def reduce_blocks(
     DIM: tl.constexpr,
 ) -> None:
     values, _, _, _ = _load_block(
-        tl.program_id(0), x, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM
+        tl.program_id(0), x, ragged, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM
     )
     # What is not finite must not reach the other blocks through a scale or a centre.
     if EXTENT:
@@ -354,6 +375,7 @@ def reduce_blocks(
 
 @triton.jit(do_not_specialize=_LENGTHS)
 def reduce_heads(
+    ragged: Ragged,
     partials: tl.tensor,
     key_counts: tl.tensor,
     rotation: tl.tensor,
@@ -374,6 +396,9 @@ def reduce_heads(
         totals = totals + part if LARGEST is None else tl.maximum(totals, part)
         if key_counts is not None:
             counts += tl.load(key_counts + head // heads * blocks + block, block < blocks, 0)
+    if ragged is not None:
+        request = request_at(ragged, tl.program_id(0) // heads, 0, 0)
+        tokens = tl.maximum(request.seq_k - first_seen(request), 1)
     if LARGEST is None:
         result = tl.sum(totals, 0) / (
             tokens if key_counts is None else tl.maximum(tl.sum(counts), 1)
@@ -388,6 +413,7 @@ def reduce_heads(
 @triton.jit(do_not_specialize=_LENGTHS)
 def quantise_values(
     x: Operand,
+    ragged: Ragged,
     key_mask: tl.tensor,
     mask_stride: tl.tensor,
     tokens: tl.tensor,
@@ -400,7 +426,7 @@ def quantise_values(
     DIM: tl.constexpr,
 ) -> None:
     values, _, _, head = _load_block(
-        tl.program_id(0), x, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM
+        tl.program_id(0), x, ragged, key_mask, mask_stride, tokens, heads, BLOCK, CHANNELS, DIM
     )
     channels = tl.arange(0, DIM)
     inverse = 1 / tl.load(scales + head * DIM + channels)

@@ -11,15 +11,10 @@ from sparge_rocm.backends.triton.block.plan import (
     PROBE_BLOCKS,
     BlockRecorder,
 )
-from sparge_rocm.backends.triton.common import (
-    Operand,
-    finite_or_zero,
-    load_rows,
-    load_tokens,
-    real_keys,
-    split_index,
-)
+from sparge_rocm.backends.triton.common import Operand
 from sparge_rocm.backends.triton.predict.visible import Reach, reach_of
+from sparge_rocm.backends.triton.request import Ragged, find_rows, request_at, scale_of
+from sparge_rocm.backends.triton.tiles import Cache, load_parts, load_queries, products, readable
 
 _ROWS = tl.constexpr(PROBE_ROWS)
 _BLOCKS = tl.constexpr(PROBE_BLOCKS)
@@ -37,10 +32,12 @@ def score_tiles(recorder: BlockRecorder, first: int, tiles: int) -> None:
     recorder.launch(
         probe_keys,
         tiles * cdiv(problem.blocks_k, span),
-        Operand.of(problem.q),
-        Operand.of(problem.k),
+        recorder.operand(problem.q),
+        recorder.operand(problem.k),
+        recorder.ragged,
         problem.key_mask,
         recorder.buffers["probe_lse"],
+        recorder.softcap,
         options.scale,
         first,
         span,
@@ -57,9 +54,11 @@ def score_tiles(recorder: BlockRecorder, first: int, tiles: int) -> None:
 @triton.jit(do_not_specialize=(*GEOMETRY, "first_tile", "span"))
 def probe_keys(
     q: Operand,
-    k: Operand,
+    k: Operand | Cache,
+    ragged: Ragged,
     key_mask: tl.tensor,
     results: tl.tensor,
+    softcap: tl.tensor,
     scale: tl.tensor,
     first_tile: tl.tensor,
     span: tl.tensor,
@@ -79,26 +78,36 @@ def probe_keys(
 
     It is NaN for a block with a key that is not finite, whether or not the row sees that key.
     """
-    blocks_k = tl.cdiv(seq_k, BLOCK_N)
-    slot, _, part = split_index(tl.program_id(0), 1, tl.cdiv(blocks_k, span))
-    batch, head, tile = split_index(first_tile + slot, heads, tl.cdiv(seq_q, BLOCK_M * _BLOCKS))
-    reach = reach_of(
-        batch, tile, seq_q, seq_k, min_offset, max_offset, None, 0, BLOCK_M * _BLOCKS, BLOCK_N
+    blocks_q, blocks_k = tl.cdiv(seq_q, BLOCK_M), tl.cdiv(seq_k, BLOCK_N)
+    slot, part = (
+        tl.program_id(0) // tl.cdiv(blocks_k, span),
+        tl.program_id(0) % tl.cdiv(blocks_k, span),
     )
+    batch, kv_head, top = find_rows(ragged, first_tile + slot, heads, group, blocks_q, _BLOCKS)
+    request = request_at(ragged, batch, seq_q, seq_k, min_offset, max_offset)
+    _, _, _, seq_q, seq_k, min_offset, max_offset = request
+    first_query, stop_query = top // group * BLOCK_M, tl.cdiv(top + _BLOCKS, group) * BLOCK_M
+    reach = reach_of(request, first_query, stop_query, None, 0, BLOCK_N)
     start, stop = tl.maximum(reach.start, part * span), tl.minimum(reach.stop, (part + 1) * span)
     if start >= stop:
         return
     rows, columns = tl.arange(0, _BLOCKS * _ROWS), tl.arange(0, BLOCK_N)
-    queries = tl.minimum(reach.first_query + (2 * rows + 1) * BLOCK_M // (2 * _ROWS), seq_q - 1)
-    probes = finite_or_zero(load_rows(q, batch, head, queries, CHANNELS, DIM))
+    numbers, within = top + rows // _ROWS, (2 * (rows % _ROWS) + 1) * BLOCK_M // (2 * _ROWS)
+    queries = tl.minimum(numbers // group * BLOCK_M + within, seq_q - 1)
+    probes = load_queries(
+        q, request, kv_head * group + numbers % group, queries, CHANNELS, DIM, True
+    )
     places = results + (slot * _BLOCKS + rows // _ROWS) * blocks_k * _ROWS + rows % _ROWS
-    log2_scale = scale * softmax.LOG2_E
+    log2_scale = scale_of(ragged, kv_head, scale) * softmax.LOG2_E
     for block in range(start, stop):
         first = tl.cast(block, tl.int32) * BLOCK_N
-        real = real_keys(first + columns, seq_k, key_mask, batch, mask_stride)
-        keys = load_tokens(k, batch, head // group, first, real, BLOCK_N, CHANNELS, DIM)
-        scores = tl.dot(probes, keys.T)
+        real = readable(k, request, first + columns, seq_k, key_mask, mask_stride)
+        scores = products(
+            probes, load_parts(k, request, kv_head, first, real, BLOCK_N, CHANNELS, DIM)
+        )
         zero_or_nan = tl.sum(scores * 0.0, 1)
+        if softcap is not None:
+            scores = softmax.cap(scores, log2_scale, softcap)[0]
         if key_mask is not None or (block < reach.full_start) | (block >= reach.full_stop):
             scores = softmax.apply_mask(
                 scores, 1, queries, first, columns, real, seq_k, min_offset, max_offset

@@ -7,13 +7,16 @@ import triton.language as tl
 from sparge_rocm._core.device import token_spans
 from sparge_rocm._core.options import FLAT, PROBE_ROWS
 from sparge_rocm._core.util import cdiv
+from sparge_rocm.backends.triton import softmax
 from sparge_rocm.backends.triton.block.plan import (
     GEOMETRY,
+    MEAN_BLOCKS,
     PROBE_BLOCKS,
     BlockRecorder,
-    probe_tiles,
+    probe_round,
+    scored_tiles,
 )
-from sparge_rocm.backends.triton.common import is_finite, meets_span, of_head, split_index
+from sparge_rocm.backends.triton.common import is_finite, meets_span, of_head
 from sparge_rocm.backends.triton.predict import probe, survey
 from sparge_rocm.backends.triton.predict.lut import lut_buffers, write_list
 from sparge_rocm.backends.triton.predict.topk import (
@@ -25,8 +28,16 @@ from sparge_rocm.backends.triton.predict.topk import (
     mass_above,
 )
 from sparge_rocm.backends.triton.predict.visible import Reach, classify, reach_of
+from sparge_rocm.backends.triton.request import (
+    FIRST_BLOCK,
+    Ragged,
+    find_rows,
+    request_at,
+    row_index,
+    scale_of,
+    split_ragged,
+)
 
-_SCORE_TILE = 64
 _LARGEST_SCORE = tl.constexpr(1e38)
 _FLAT = tl.constexpr(FLAT)
 _PROBE_BLOCKS, _PROBE_ROWS = tl.constexpr(PROBE_BLOCKS), tl.constexpr(PROBE_ROWS)
@@ -39,7 +50,7 @@ def select_blocks(recorder: BlockRecorder, block_mask: torch.Tensor) -> None:
         _score_means(recorder)
         _choose(recorder, block_mask, recorder.rows, 0)
         return
-    count, at_once = probe_tiles(recorder.problem)
+    count, at_once = scored_tiles(recorder.problem), probe_round(recorder.problem)
     for first in range(0, count, at_once):
         tiles = min(at_once, count - first)
         probe.score_tiles(recorder, first, tiles)
@@ -55,6 +66,7 @@ def _choose(recorder: BlockRecorder, block_mask: torch.Tensor, rows: int, first_
     recorder.launch(
         choose_blocks,
         rows,
+        recorder.ragged,
         recorder.buffers.get("probe_lse"),
         recorder.buffers.get("survey"),
         recorder.buffers["pooled_mass"] if options.rule == "fidelity" else None,
@@ -72,7 +84,7 @@ def _choose(recorder: BlockRecorder, block_mask: torch.Tensor, rows: int, first_
         len(options.dense_tokens) // 2,
         int(options.round_up),
         int(options.attention_sink),
-        recorder.late("window").item(2),
+        recorder.window[2],
         before,
         options.exact_rows,
         float(options.least_kept),
@@ -86,48 +98,66 @@ def _choose(recorder: BlockRecorder, block_mask: torch.Tensor, rows: int, first_
 
 def _score_means(recorder: BlockRecorder) -> None:
     problem = recorder.problem
-    tiles = cdiv(problem.blocks_q, _SCORE_TILE) * cdiv(problem.blocks_k, _SCORE_TILE)
     recorder.launch(
         score_blocks,
-        problem.batch * problem.heads_q * tiles,
+        scored_tiles(problem) * cdiv(problem.blocks_k, MEAN_BLOCKS),
+        recorder.ragged,
         recorder.buffers["q_mean"],
         recorder.buffers["k_mean"],
         recorder.buffers["indices"].view(torch.float32),
+        recorder.softcap,
         problem.options.scale,
-        problem.blocks_q,
+        problem.seq_q,
         problem.blocks_k,
+        problem.heads_q,
         problem.heads_q // problem.heads_k,
-        TILE=_SCORE_TILE,
+        BLOCK_M=problem.options.block_m,
+        TILE=MEAN_BLOCKS,
         DIM=recorder.dim,
     )
 
 
-@triton.jit(do_not_specialize=("blocks_q", "blocks_k", "group"))
+@triton.jit(do_not_specialize=("seq_q", "blocks_k", "heads", "group"))
 def score_blocks(
+    ragged: Ragged,
     q_means: tl.tensor,
     k_means: tl.tensor,
     scores: tl.tensor,
+    softcap: tl.tensor,
     scale: tl.tensor,
-    blocks_q: tl.tensor,
+    seq_q: tl.tensor,
     blocks_k: tl.tensor,
+    heads: tl.tensor,
     group: tl.tensor,
+    BLOCK_M: tl.constexpr,
     TILE: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
     STEP: tl.constexpr = 32
-    head, i, j = split_index(tl.program_id(0), tl.cdiv(blocks_q, TILE), tl.cdiv(blocks_k, TILE))
-    head = head.to(tl.int64)
-    rows = (i * TILE + tl.arange(0, TILE))[:, None]
-    columns = (j * TILE + tl.arange(0, TILE))[None, :]
-    q = q_means + (head * blocks_q + rows) * DIM + tl.arange(0, STEP)[None, :]
-    k = k_means + (head // group * blocks_k + columns) * DIM + tl.arange(0, STEP)[:, None]
+    tile, part = (
+        tl.program_id(0) // tl.cdiv(blocks_k, TILE),
+        tl.program_id(0) % tl.cdiv(blocks_k, TILE),
+    )
+    batch, kv_head, top = find_rows(ragged, tile, heads, group, tl.cdiv(seq_q, BLOCK_M), TILE)
+    blocks_q = tl.cdiv(request_at(ragged, batch, seq_q, 0).seq_q, BLOCK_M)
+    if blocks_q == 0:
+        return
+    numbers, columns = top + tl.arange(0, TILE)[:, None], part * TILE + tl.arange(0, TILE)[None, :]
+    blocks = numbers // group
+    rows = row_index(ragged, batch, kv_head * group + numbers % group, blocks, heads, blocks_q)
+    k_start = (batch * heads // group + kv_head).to(tl.int64) * blocks_k
+    q = q_means + rows * DIM + tl.arange(0, STEP)[None, :]
+    k = k_means + (k_start + columns) * DIM + tl.arange(0, STEP)[:, None]
     products = tl.zeros([TILE, TILE], tl.float32)
     for start in range(0, DIM, STEP):
-        left = tl.load(q + start, rows < blocks_q, 0.0)
+        left = tl.load(q + start, blocks < blocks_q, 0.0)
         right = tl.load(k + start, columns < blocks_k, 0.0)
         products = tl.dot(left, right, products, input_precision="ieee")
-    inside = (rows < blocks_q) & (columns < blocks_k)
-    tl.store(scores + (head * blocks_q + rows) * blocks_k + columns, products * scale, inside)
+    scale = scale_of(ragged, kv_head, scale)
+    if softcap is not None:
+        products = softmax.cap(products, scale * softmax.LOG2_E, softcap)[0]
+    inside = (blocks < blocks_q) & (columns < blocks_k)
+    tl.store(scores + rows * blocks_k + columns, products * scale, inside)
 
 
 @triton.jit
@@ -143,6 +173,7 @@ def _is_diverse(
 
 @triton.jit(do_not_specialize=(*GEOMETRY, *_SETTINGS))
 def choose_blocks(
+    ragged: Ragged,
     probe_lse: tl.tensor,
     surveyed: tl.tensor,
     pooled_masses: tl.tensor,
@@ -184,13 +215,24 @@ def choose_blocks(
     `pooled_masses`, the rule is `fidelity`.
     """
     blocks_q, blocks_k = tl.cdiv(seq_q, BLOCK_M), tl.cdiv(seq_k, BLOCK_N)
-    padded = blocks_q if probe_lse is None else tl.cdiv(blocks_q, _PROBE_BLOCKS) * _PROBE_BLOCKS
-    batch, head, block = split_index(first_tile * _PROBE_BLOCKS + tl.program_id(0), heads, padded)
-    if block >= blocks_q:
+    if probe_lse is None:
+        batch, head, block, _n = split_ragged(
+            ragged, tl.program_id(0), heads, blocks_q, FIRST_BLOCK
+        )
+    else:
+        tile = first_tile + tl.program_id(0) // _PROBE_BLOCKS
+        batch, kv_head, top = find_rows(ragged, tile, heads, group, blocks_q, _PROBE_BLOCKS)
+        number = top + tl.program_id(0) % _PROBE_BLOCKS
+        head, block = kv_head * group + number % group, number // group
+    request = request_at(ragged, batch, seq_q, seq_k, min_offset, max_offset)
+    seq_q, seq_k = request.seq_q, request.seq_k
+    if block * BLOCK_M >= seq_q:
         return
-    index = (batch * heads + head).to(tl.int64) * blocks_q + block
+    if ragged is not None:
+        diagonal = seq_k - seq_q
+    index = row_index(ragged, batch, head, block, heads, tl.cdiv(seq_q, BLOCK_M))
     reach = reach_of(
-        batch, block, seq_q, seq_k, min_offset, max_offset, key_mask, mask_stride, BLOCK_M, BLOCK_N
+        request, block * BLOCK_M, (block + 1) * BLOCK_M, key_mask, mask_stride, BLOCK_N
     )
     threshold, sim_threshold = of_head(thresholds, head), of_head(sim_thresholds, head)
     row_start = index * blocks_k
@@ -262,7 +304,7 @@ def choose_blocks(
         tl.debug_barrier()
         write_list(
             *(index, block_mask + row_start, indices, counts, filled, work_counter),
-            *(reach, key_counts, batch, seq_k, min_offset, max_offset),
+            *(reach, key_counts, request, blocks_k),
             BLOCK_N,
         )
 

@@ -6,12 +6,14 @@ import triton.language as tl
 from sparge_rocm._core import options
 from sparge_rocm.backends.triton import softmax
 from sparge_rocm.backends.triton.block.plan import PROBE_BLOCKS, BlockRecorder
-from sparge_rocm.backends.triton.common import Operand, finite_or_zero, load_rows, split_index
+from sparge_rocm.backends.triton.common import Operand
 from sparge_rocm.backends.triton.predict.probe import probe_totals
+from sparge_rocm.backends.triton.request import Ragged, Request, find_rows, request_at, scale_of
+from sparge_rocm.backends.triton.tiles import load_parts, load_queries, products
 
 _ROWS, _PROBES = tl.constexpr(options.SURVEY_ROWS), tl.constexpr(options.PROBE_ROWS)
 _WEIGHT = tl.constexpr(options.SURVEY_WEIGHT * options.PROBE_ROWS / options.SURVEY_ROWS)
-_TILE_BLOCKS = tl.constexpr(PROBE_BLOCKS)
+_TILE_BLOCKS, _GROUP = tl.constexpr(PROBE_BLOCKS), tl.constexpr(options.FILL_GROUP)
 _BLOCKS, _GROUPS = tl.constexpr(4), tl.constexpr(64)  # of queries in a program, and keys in a step
 
 
@@ -21,10 +23,10 @@ def run(recorder: BlockRecorder, first: int, tiles: int) -> None:
     recorder.launch(
         survey_groups,
         tiles * PROBE_BLOCKS // _BLOCKS.value,
-        Operand.of(problem.q),
-        *(buffers[f"pooled_{name}"] for name in ("k", "bias", "spread")),
+        *(recorder.operand(problem.q), Operand.of(buffers["pooled_k"]), recorder.ragged),
+        *(buffers[f"pooled_{name}"] for name in ("bias", "spread")),
         *(buffers[name] for name in ("probe_lse", "survey", "pooled_mass")),
-        *(problem.options.scale, first, problem.seq_q, problem.blocks_k),
+        *(recorder.softcap, problem.options.scale, first, problem.seq_q, problem.blocks_k),
         *(buffers["pooled_bias"].shape[2], problem.heads_q, problem.heads_q // problem.heads_k),
         CHANNELS=problem.head_dim,
         DIM=recorder.dim,
@@ -36,23 +38,40 @@ def run(recorder: BlockRecorder, first: int, tiles: int) -> None:
 
 @triton.jit
 def _load_groups(
-    keys: tl.tensor, biases: tl.tensor, start: tl.tensor, count: tl.tensor, DIM: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    numbers = start + tl.arange(0, _GROUPS)
-    rows = tl.minimum(numbers, count - 1).to(tl.int64)[:, None] * DIM
-    bias = tl.load(biases + numbers, numbers < count, float("-inf"))
-    return tl.load(keys + rows + tl.arange(0, DIM)), bias
+    keys: Operand,
+    biases: tl.tensor,
+    request: Request,
+    kv_head: tl.tensor,
+    start: tl.tensor,
+    count: tl.tensor,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tuple[tl.tuple, tl.tensor]:
+    first = tl.cast(start, tl.int32)
+    real = first + tl.arange(0, _GROUPS) < count
+    bias = tl.load(biases + first + tl.arange(0, _GROUPS), real, float("-inf"))
+    return load_parts(keys, request, kv_head, first, real, _GROUPS, CHANNELS, DIM), bias
+
+
+@triton.jit
+def _scores(rows: tl.tuple, columns: tl.tuple, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    scores = products(rows, columns)
+    if softcap is not None:
+        scores = softmax.cap(scores, scale, softcap)[0]
+    return scores * scale
 
 
 @triton.jit(do_not_specialize=("first_tile", "seq_q", "blocks_k", "bias_stride", "heads", "group"))
 def survey_groups(
     q: Operand,
-    pooled_k: tl.tensor,
+    pooled_k: Operand,
+    ragged: Ragged,
     pooled_bias: tl.tensor,
     pooled_spread: tl.tensor,
     probe_lse: tl.tensor,
     results: tl.tensor,
     pooled_masses: tl.tensor,
+    softcap: tl.tensor,
     scale: tl.tensor,
     first_tile: tl.tensor,
     seq_q: tl.tensor,
@@ -69,21 +88,27 @@ def survey_groups(
 
     A probe is among the queries, and its share counts less by the mass that it stands for.
     """
-    slot, padded = tl.program_id(0) * _BLOCKS, tl.cdiv(seq_q, BLOCK_M * _TILE_BLOCKS) * _TILE_BLOCKS
-    batch, head, block = split_index(first_tile * _TILE_BLOCKS + slot, heads, padded)
-    if block * BLOCK_M >= seq_q:
+    slot = tl.program_id(0) * _BLOCKS
+    tile, blocks_q = first_tile + slot // _TILE_BLOCKS, tl.cdiv(seq_q, BLOCK_M)
+    batch, kv_head, top = find_rows(ragged, tile, heads, group, blocks_q, _TILE_BLOCKS)
+    request, top = request_at(ragged, batch, seq_q, 0), top + slot % _TILE_BLOCKS
+    if top // group * BLOCK_M >= request.seq_q:
         return
-    rows, log2_scale = tl.arange(0, _BLOCKS * _ROWS), scale * softmax.LOG2_E
-    tokens = tl.minimum(block * BLOCK_M + rows * (BLOCK_M // _ROWS), seq_q - 1)
-    queries = finite_or_zero(load_rows(q, batch, head, tokens, CHANNELS, DIM))
-    kv_head, groups = ((batch * heads + head) // group).to(tl.int64), blocks_k * EACH
-    all_keys, biases = pooled_k + kv_head * groups * DIM, pooled_bias + kv_head * bias_stride
+    rows = tl.arange(0, _BLOCKS * _ROWS)
+    owners, log2_scale = top + rows // _ROWS, scale_of(ragged, kv_head, scale) * softmax.LOG2_E
+    tokens = owners // group * BLOCK_M + rows % _ROWS * (BLOCK_M // _ROWS)
+    tokens, members = tl.minimum(tokens, request.seq_q - 1), kv_head * group + owners % group
+    queries = load_queries(q, request, members, tokens, CHANNELS, DIM, True)
+    own_blocks = blocks_k if ragged is None else tl.cdiv(request.seq_k, EACH * _GROUP)
+    flat_head, groups = (batch * heads // group + kv_head).to(tl.int64), own_blocks * EACH
+    biases = pooled_bias + flat_head * bias_stride
+    spreads = pooled_spread + flat_head * blocks_k * EACH
 
     row_max = tl.full([_BLOCKS * _ROWS], softmax.LOWEST, tl.float32)
     row_sum = tl.zeros([_BLOCKS * _ROWS], tl.float32)
     for start in range(0, groups, _GROUPS):
-        keys, bias = _load_groups(all_keys, biases, start, groups, DIM)
-        scores = tl.dot(queries, keys.T) * log2_scale + bias[None, :]
+        keys, bias = _load_groups(pooled_k, biases, request, kv_head, start, groups, CHANNELS, DIM)
+        scores = _scores(queries, keys, log2_scale, softcap) + bias[None, :]
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         row_sum = row_sum * tl.exp2(row_max - new_max) + tl.sum(
             tl.exp2(scores - new_max[:, None]), 1
@@ -93,7 +118,7 @@ def survey_groups(
     APART: tl.constexpr = _ROWS // _PROBES
     probes = tl.arange(0, _BLOCKS * _PROBES)
     places = probe_lse + (slot + probes // _PROBES) * blocks_k * _PROBES + probes % _PROBES
-    true_max, true_inverse = probe_totals(places[None, :], 0, blocks_k)
+    true_max, true_inverse = probe_totals(places[None, :], 0, own_blocks)
     true_max = true_max[:, None].broadcast_to(probes.shape[0], APART).ravel()
     true_inverse = true_inverse[:, None].broadcast_to(probes.shape[0], APART).ravel()
     # Rounding can put a huge pooled score far above the true ones, and exp2 must not overflow.
@@ -104,10 +129,10 @@ def survey_groups(
     tl.store(pooled_masses + slots, tl.sum((filled * row_sum).reshape(_BLOCKS, _ROWS), 1))
 
     for start in range(0, groups, _GROUPS):
-        keys, bias = _load_groups(all_keys, biases, start, groups, DIM)
-        turned = tl.dot(keys, queries.T) * log2_scale + bias[:, None]
+        keys, bias = _load_groups(pooled_k, biases, request, kv_head, start, groups, CHANNELS, DIM)
+        turned = _scores(keys, queries, log2_scale, softcap) + bias[:, None]
         numbers = start + tl.arange(0, _GROUPS)
-        spread = tl.load(pooled_spread + kv_head * groups + numbers, numbers < groups, 0.0)
+        spread = tl.load(spreads + numbers, numbers < groups, 0.0)
         shares = tl.exp2(tl.minimum(turned - row_max[None, :], 0.0))
         shares *= spread[:, None] * weights[None, :] - filled[None, :]
         by_group = tl.sum(shares.reshape(_GROUPS, _BLOCKS, _ROWS), 2)

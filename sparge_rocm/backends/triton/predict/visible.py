@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from sparge_rocm.backends.triton.common import real_keys
+from sparge_rocm.backends.triton.request import Request
 
 
 class Reach(NamedTuple):
@@ -19,19 +20,15 @@ class Reach(NamedTuple):
 
 @triton.jit
 def reach_of(
-    batch: tl.tensor,
-    block: tl.tensor,
-    seq_q: tl.tensor,
-    seq_k: tl.tensor,
-    min_offset: tl.tensor,
-    max_offset: tl.tensor,
+    request: Request,
+    first_query: tl.tensor,
+    stop_query: tl.tensor,
     key_mask: tl.tensor,
     mask_stride: tl.tensor,
-    BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> Reach:
-    first_query = block * BLOCK_M
-    last_query = tl.minimum(first_query + BLOCK_M, seq_q) - 1
+    batch, _, _, seq_q, seq_k, min_offset, max_offset = request
+    last_query = tl.minimum(stop_query, seq_q) - 1
     first_key, end_key = (
         tl.maximum(first_query + min_offset, 0),
         tl.minimum(last_query + max_offset + 1, seq_k),
@@ -69,13 +66,9 @@ def classify(
 
 @triton.jit
 def in_window(
-    reach: Reach,
-    columns: tl.tensor,
-    seq_k: tl.tensor,
-    min_offset: tl.tensor,
-    max_offset: tl.tensor,
-    BLOCK_N: tl.constexpr,
+    reach: Reach, columns: tl.tensor, request: Request, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
     """Whether the window holds all of each block, which may be ragged, for all of the queries."""
-    first, last = columns * BLOCK_N, tl.minimum(columns * BLOCK_N + BLOCK_N, seq_k) - 1
-    return (first >= reach.last_query + min_offset) & (last <= reach.first_query + max_offset)
+    first, last = columns * BLOCK_N, tl.minimum(columns * BLOCK_N + BLOCK_N, request.seq_k) - 1
+    starts_within = first >= reach.last_query + request.min_offset
+    return starts_within & (last <= reach.first_query + request.max_offset)

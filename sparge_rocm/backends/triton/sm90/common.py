@@ -1,6 +1,8 @@
 """What the Hopper kernels over blocks share: their limits, TMA descriptors, and key padding."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from triton.experimental import gluon
@@ -23,13 +25,17 @@ _ROWS = gl.constexpr(32)
 
 
 def unsupported(problem: BlockProblem) -> str | None:
-    if reason := plan.unsupported(problem):
-        return reason
+    return plan.unsupported(problem) or unsupported_tiles(problem, problem[:3])
+
+
+def unsupported_tiles(problem: BlockProblem, inputs: Sequence[Any]) -> str | None:
+    """`inputs` are Q, K and V, as their descriptors would have them."""
     if (problem.options.block_m, problem.options.block_n) != (128, 128) or problem.head_dim > 128:
         return "it takes blocks of 128 x 128, and a head size of up to 128"
-    assert problem.v is not None
+    if plan.channels_v(problem) != problem.head_dim:
+        return "it takes one head size for q and v"
     aligned = problem.head_dim * problem.q.itemsize % TMA_ALIGNMENT == 0
-    if not (aligned and all(map(suits_tma, (problem.q, problem.k, problem.v)))):
+    if not (aligned and all(map(suits_tma, inputs))):
         return f"the copy engine takes tokens that start on multiples of {TMA_ALIGNMENT} bytes"
     return None
 
@@ -66,8 +72,9 @@ def clear_padding(
     key_mask: gl.tensor,
     batch: gl.tensor,
     mask_stride: gl.tensor,
+    first_real: gl.tensor = None,
 ) -> None:
-    """Zero the padded rows of tile n, whose keys start at `first`.
+    """Zero the padded rows of tile n, whose keys start at `first`, and those before `first_real`.
 
     They may hold NaN, which a weight of zero does not keep out of a product. Both warpgroups write
     the same values, so neither has to wait for the other.
@@ -75,7 +82,8 @@ def clear_padding(
     IN_EACH_WARP: gl.constexpr = gl.SliceLayout(
         0, gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0])
     )
-    real = real_keys(first + gl.arange(0, BLOCK, IN_EACH_WARP), seq_k, key_mask, batch, mask_stride)
+    positions = first + gl.arange(0, BLOCK, IN_EACH_WARP)
+    real = real_keys(positions, seq_k, key_mask, batch, mask_stride, first_real)
     if gl.min(real.to(gl.int32), 0) == 0:
         ring_buffer.wait_for_item(ring, n)
         # A tile is strips of columns, one after another, and the swizzle stays within their rows.
@@ -87,7 +95,7 @@ def clear_padding(
         layout: gl.constexpr = gl.BlockedLayout([1, 4], [128 // WORDS, WORDS // 4], [4, 1], [1, 0])
         for i in range(PARTS):
             keys = first + i * _ROWS % BLOCK + gl.arange(0, _ROWS, gl.SliceLayout(1, layout))
-            keep = real_keys(keys, seq_k, key_mask, batch, mask_stride)[:, None]
+            keep = real_keys(keys, seq_k, key_mask, batch, mask_stride, first_real)[:, None]
             parts.index(i).store(gl.where(keep, parts.index(i).load(layout), 0))
         fence_async_shared()
         gl.thread_barrier()

@@ -42,9 +42,10 @@ def barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
 
 @gluon.jit
 def allocate_tiles(
-    descriptor: tma.tensor_descriptor, SLOTS: gl.constexpr
+    descriptor: tma.tensor_descriptor, SLOTS: gl.constexpr, TIMES: gl.constexpr = 1
 ) -> gl.shared_memory_descriptor:
-    ROWS: gl.constexpr = descriptor.block_shape[2]
+    """Each has TIMES the rows of the descriptor's."""
+    ROWS: gl.constexpr = descriptor.block_shape[2] * TIMES
     COLUMNS: gl.constexpr = descriptor.block_shape[3]
     return gl.allocate_shared_memory(
         descriptor.dtype, [SLOTS, 1, 1, ROWS, COLUMNS], descriptor.layout

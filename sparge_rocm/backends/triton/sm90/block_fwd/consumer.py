@@ -12,7 +12,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from sparge_rocm.backends.triton import softmax
-from sparge_rocm.backends.triton.common import of_head, real_keys
+from sparge_rocm.backends.triton.common import of_head, real_keys, token_pointer
+from sparge_rocm.backends.triton.request import Request, first_seen, request_at, scale_of
 from sparge_rocm.backends.triton.sm90 import ring_buffer, warpgroup
 from sparge_rocm.backends.triton.sm90.block_fwd.producer import Job, Jobs, get_job
 from sparge_rocm.backends.triton.sm90.common import BLOCK, HALF, clear_padding
@@ -31,6 +32,8 @@ class Params(NamedTuple):
 
     v: Any
     lse: Any
+    ragged: Any
+    out_rows: Any
     indices: Any
     mask_ids: Any
     boxes: Any
@@ -92,6 +95,12 @@ class State(NamedTuple):
 
 
 @gluon.jit
+def _request(p: Params, job: Job) -> Request:
+    """Read where it is needed, since the loop has no registers to keep it in."""
+    return request_at(p.ragged, job.batch, p.seq_q, p.seq_k, p.min_offset, p.max_offset)
+
+
+@gluon.jit
 def _start_scores(row: Row, keys: Ring, i: gl.tensor) -> warpgroup_mma_accumulator:
     dtype: gl.constexpr = gl.int32 if keys.data.dtype.is_int() else gl.float32
     unused = gl.zeros([HALF, BLOCK], dtype, accumulator(BLOCK, keys.data.dtype))
@@ -150,12 +159,15 @@ def look_up(p: Params, row: Row, i: gl.tensor) -> tuple[gl.tensor, gl.tensor, gl
         scale = row.scale * gl.load(scales + block)
     # Done here, while no scores take up registers. An fp8 V was cleared when it was quantised.
     if (
-        p.key_mask is not None
+        (p.key_mask is not None or p.ragged is not None)
         and p.v_scales is None
         and (i >= row.job.unmasked) & (i < row.job.kept)
     ):
-        n, first = row.received + i, block * BLOCK
-        clear_padding(p.v, n, first, p.seq_k, p.key_mask, row.job.batch, p.mask_stride)
+        n, first, request = row.received + i, block * BLOCK, _request(p, row.job)
+        first_real = None if p.ragged is None else first_seen(request)
+        clear_padding(
+            p.v, n, first, request.seq_k, p.key_mask, row.job.batch, p.mask_stride, first_real
+        )
     return block, mask_id, scale
 
 
@@ -177,7 +189,7 @@ def mask(
         columns = gl.arange(0, BLOCK, gl.SliceLayout(0, scores.type.layout))
         if p.filled is None or i < row.job.kept:
             queries = row.first + gl.arange(0, HALF, gl.SliceLayout(1, scores.type.layout))
-            first = block * BLOCK
+            first, request = block * BLOCK, _request(p, row.job)
             real = None
             if p.key_mask is not None:
                 real = real_keys(first + columns, p.seq_k, p.key_mask, row.job.batch, p.mask_stride)
@@ -188,9 +200,9 @@ def mask(
                 first,
                 columns,
                 real,
-                p.seq_k,
-                p.min_offset,
-                p.max_offset,
+                request.seq_k,
+                request.min_offset,
+                request.max_offset,
                 mask_id,
                 p.boxes,
                 p.bitmasks,
@@ -230,7 +242,7 @@ def _step(
     scores, scale, tile_max = M.mask(p, row, i, entry, scores)
     needed = gl.to_tensor(True)
     if M.voters > 0:
-        real = row.first + gl.arange(0, HALF, tile_max.type.layout) < p.seq_q
+        real = row.first + gl.arange(0, HALF, tile_max.type.layout) < _request(p, row.job).seq_q
         votes = softmax.needs_tile(tile_max, scale, row_max, row.threshold, real)
         needed = warpgroup.any_row(votes | (i >= row.job.kept), M.half, M.voters)
     if OWES:
@@ -295,7 +307,7 @@ def consume(
         first = job.block * BLOCK + M.half * HALF
         flat_head = (job.batch * p.heads + job.head).to(gl.int64)
         kv_head = ((job.batch * p.heads + job.head) // p.group).to(gl.int64)
-        scale = p.scale * softmax.LOG2_E
+        scale = scale_of(p.ragged, job.head // p.group, p.scale) * softmax.LOG2_E
         if p.q_scales is not None:
             queries = first + gl.arange(
                 0, HALF, gl.SliceLayout(1, accumulator(BLOCK, keys.data.dtype))
@@ -317,7 +329,10 @@ def consume(
         ring_buffer.release(jobs.ring, n)
         row_sum = softmax.after_full_tiles(row_sum, job.unmasked)
         result, lse = softmax.finish(acc, row_max, row_sum, M.boost)
-        _store(p, job, first, flat_head, kv_head, result, lse, out, staging.index(M.half))
+        if p.ragged is None:
+            _store(p, job, first, flat_head, kv_head, result, lse, out, staging.index(M.half))
+        else:
+            _store_ragged(p, job, first, result, lse, out, staging.index(M.half))
         n, received = n + 1, received + job.listed
         job = get_job(jobs, n)
     tma.store_wait(0)
@@ -345,3 +360,28 @@ def _store(
     if p.q_biases is not None:
         lse += p.scale * gl.load(p.q_biases + flat_head * p.seq_q + queries, queries < p.seq_q, 0.0)
     gl.store(p.lse + flat_head * p.seq_q + queries, lse, queries < p.seq_q)
+
+
+@gluon.jit
+def _store_ragged(
+    p: Params,
+    job: Job,
+    first: gl.tensor,
+    result: gl.tensor,
+    lse: gl.tensor,
+    out: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+) -> None:
+    """The copy engine would write on into the next request, so threads store a last tile."""
+    request = _request(p, job)
+    result *= gl.load(p.ragged.v_scales + job.head // p.group)
+    queries = first + gl.arange(0, HALF, lse.type.layout)
+    tokens, inside = request.q_start + queries, queries < request.seq_q
+    if first + HALF <= request.seq_q:
+        ring_buffer.stage(staging, result)
+        tma.async_copy_shared_to_global(out, [0, job.head, request.q_start + first, 0], staging)
+    else:
+        channels = gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))[None, :]
+        targets = token_pointer(p.out_rows, job.batch, job.head, tokens)[:, None] + channels
+        gl.store(targets, result.to(out.dtype), inside[:, None] & (channels < out.shape[3]))
+    gl.store(p.lse + tokens.to(gl.int64) * p.heads + job.head, lse, inside)

@@ -1,0 +1,159 @@
+"""Tiles of a request's tokens, from a batch item, a packed tensor or a paged cache.
+
+A tile for the product of Q and K is a tuple of parts. There is one, unless the head size lies
+between 128 and 192, which is then 128 + 64 instead of being padded to 256.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from sparge_rocm.backends.triton import fp8
+from sparge_rocm.backends.triton.common import (
+    Operand,
+    finite_or_zero,
+    load_cells,
+    load_rows,
+    real_keys,
+    tile_pointers,
+)
+from sparge_rocm.backends.triton.request import Request, first_seen
+
+_MAIN, _REST = tl.constexpr(128), tl.constexpr(64)
+
+
+class Cache(NamedTuple):
+    """K or V of a ragged batch. A kernel tells it from an `Operand` by its length."""
+
+    data: Any
+    page_stride: Any
+    head_stride: Any
+    token_stride: Any
+    page: tl.constexpr  # tokens in a page, or 0 if they are packed
+
+
+@triton.jit
+def readable(
+    x: Operand | Cache,
+    request: Request,
+    keys: tl.tensor,
+    length: tl.tensor,
+    key_mask: tl.tensor,
+    mask_stride: tl.tensor,
+) -> tl.tensor:
+    """Which of these positions hold a key of the request's that is not padding."""
+    first = first_seen(request) if len(x) == 5 else None
+    return real_keys(keys, length, key_mask, request.batch, mask_stride, first)
+
+
+@triton.jit
+def page_of(request: Request, key: tl.tensor, PAGE: tl.constexpr, SEEN: tl.constexpr) -> tl.tensor:
+    """A key that is not known to be SEEN gets the page of the nearest that is."""
+    if not SEEN:
+        key = tl.maximum(tl.minimum(key, request.seq_k - 1), first_seen(request))
+    table = request.k_start.to(tl.pointer_type(tl.int32))
+    return tl.load(table + (key.to(tl.uint32) // PAGE).to(tl.int32))
+
+
+@triton.jit
+def _paged_pointers(
+    x: Cache,
+    request: Request,
+    head: tl.tensor,
+    first: tl.tensor,
+    TOKENS: tl.constexpr,
+    DIM: tl.constexpr,
+    SEEN: tl.constexpr,
+) -> tl.tensor:
+    """`first` is a multiple of TOKENS. A piece lies in one page, which takes one scalar load."""
+    PIECE: tl.constexpr = min(TOKENS, x.page & -x.page)
+    rows = tl.arange(0, TOKENS)[:, None]
+    starts = tl.zeros([TOKENS, 1], tl.int64)
+    for piece in tl.static_range(TOKENS // PIECE):
+        key = first + piece * PIECE
+        start = page_of(request, key, x.page, SEEN).to(tl.int64) * x.page_stride
+        if x.page > PIECE:
+            start += (key.to(tl.uint32) % x.page).to(tl.int64) * x.token_stride
+        starts = tl.where(rows >= piece * PIECE, start, starts)
+    within = (rows % PIECE).to(tl.int64) * x.token_stride + tl.arange(0, DIM)[None, :]
+    return x.data + head.to(tl.int64) * x.head_stride + (within + starts)
+
+
+@triton.jit
+def load_tile(
+    x: Operand | Cache,
+    request: Request,
+    head: tl.tensor,
+    first: tl.tensor,
+    real: tl.tensor,
+    TOKENS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+    START: tl.constexpr = 0,
+) -> tl.tensor:
+    """As `load_tokens`, for DIM channels from START on. What is fp8 has yet to be widened."""
+    if len(x) == 4:
+        pointers = tile_pointers(x, request.batch, head, first, TOKENS, DIM)
+    elif x.page == 0:
+        packed = Operand(x.data, 0, x.head_stride, x.token_stride)
+        pointers = tile_pointers(packed, request.batch, head, request.k_start + first, TOKENS, DIM)
+    else:
+        pointers = _paged_pointers(x, request, head, first, TOKENS, DIM, real is None)
+    return load_cells(pointers + START if START else pointers, real, CHANNELS - START)
+
+
+@triton.jit
+def load_parts(
+    x: Operand | Cache,
+    request: Request,
+    head: tl.tensor,
+    first: tl.tensor,
+    real: tl.tensor,
+    TOKENS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tuple:
+    SPLIT: tl.constexpr = CHANNELS > _MAIN and CHANNELS <= _MAIN + _REST
+    parts: tl.tuple = (
+        load_tile(x, request, head, first, real, TOKENS, CHANNELS, _MAIN if SPLIT else DIM),
+    )
+    if SPLIT:
+        parts += (load_tile(x, request, head, first, real, TOKENS, CHANNELS, _REST, _MAIN),)
+    return parts
+
+
+@triton.jit
+def load_queries(
+    q: Operand,
+    request: Request,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+    FINITE: tl.constexpr,
+) -> tl.tuple:
+    """The parts of scattered queries. If FINITE, what is not finite is read as 0."""
+    tokens = request.q_start + queries
+    SPLIT: tl.constexpr = CHANNELS > _MAIN and CHANNELS <= _MAIN + _REST
+    parts: tl.tuple = (
+        load_rows(q, request.batch, heads, tokens, CHANNELS, _MAIN if SPLIT else DIM),
+    )
+    if SPLIT:
+        rest = Operand(q.data + _MAIN, q.batch_stride, q.head_stride, q.token_stride)
+        parts += (load_rows(rest, request.batch, heads, tokens, CHANNELS - _MAIN, _REST),)
+    if FINITE:
+        parts = [finite_or_zero(part) for part in parts]
+    return parts
+
+
+@triton.jit
+def products(rows: tl.tuple, columns: tl.tuple) -> tl.tensor:
+    """`rows @ columns.T`, from their parts. Columns from an fp8 cache are widened."""
+    scores = None
+    for i in tl.static_range(len(rows)):
+        part = columns[i]
+        if part.dtype != rows[i].dtype:
+            part = fp8.widen(part, rows[i].dtype)
+        scores = tl.dot(rows[i], part.T, scores)
+    return scores
