@@ -71,6 +71,9 @@ cpu_flash_attention: Callable[..., tuple[torch.Tensor, torch.Tensor]] | None = _
 )
 """The kernel behind SDPA on a CPU, which also gives lse. Without it, scores are written out."""
 
+cudnn_attention = _private("ops.aten._scaled_dot_product_cudnn_attention", None)
+"""SDPA's cuDNN kernel, which also gives lse. Without it, `bench` has only slower peers."""
+
 backward_pass: Callable[[], int] = _private(
     "_C._current_graph_task_id", lambda: 0 if ModuleTracker().is_bw else -1
 )

@@ -49,7 +49,11 @@ KERNELS: dict[str, tuple[Row, ...]] = {
         Row("triton.block.bwd"),
         Row("torch.block_bwd"),
     ),
-    "varlen_fwd": (Row("torch.varlen_fwd"),),
+    "varlen_fwd": (
+        Row("triton.sm90.varlen_fwd", has_gluon_hopper),
+        Row("triton.varlen"),
+        Row("torch.varlen_fwd"),
+    ),
     "regroup": (Row("triton.regroup"), Row("torch.regroup")),
     "reorder": (Row("triton.regroup.reorder"), Row("torch.reorder")),
     "restore": (Row("triton.regroup.restore"), Row("torch.restore")),
