@@ -11,8 +11,10 @@ from ._spec import KernelSpec
 def instances() -> list[KernelSpec]:
     return [
         *_prediction.instances(),
+        *_prediction.ragged_instances(),
         *_attention.instances(),
         *_attention.lut_instances(),
+        *_attention.varlen_instances(),
         *_backward.instances(),
         *_gather.instances(),
     ]

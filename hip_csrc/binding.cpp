@@ -8,6 +8,7 @@
 #include "host/backward_binding.hpp"
 #include "host/gather_binding.hpp"
 #include "host/plan.hpp"
+#include "host/varlen_binding.hpp"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -27,13 +28,10 @@ void bind_runtime(py::module_& module) {
              "name"_a);
 }
 
-std::map<std::string, std::pair<int64_t, int64_t>> workspace_layout(Problem problem,
-                                                                    int32_t seq_k) {
+Layout workspace_layout(Problem problem, int32_t seq_k) {
     problem.seq_k = seq_k;
-    std::map<std::string, std::pair<int64_t, int64_t>> layout;
-    Workspace(problem, 0, [&](const char* name, int64_t offset, int64_t bytes) {
-        layout[name] = {offset, offset + bytes};
-    });
+    Layout layout;
+    Workspace(problem, 0, &layout);
     return layout;
 }
 
@@ -48,11 +46,13 @@ void bind_problem(py::module_& module) {
         .def_readwrite("head_dim", &Problem::head_dim)
         .def_readwrite("block_m", &Problem::block_m)
         .def_readwrite("block_n", &Problem::block_n)
+        .def_readwrite("ragged_blocks_q", &Problem::ragged_blocks_q)
         .def_readwrite("has_key_mask", &Problem::has_key_mask)
         .def_readwrite("selects", &Problem::selects)
         .def_readwrite("tests_similarity", &Problem::tests_similarity)
         .def_readwrite("probes", &Problem::probes)
         .def_readwrite("fills", &Problem::fills)
+        .def_readwrite("tilts", &Problem::tilts)
         .def_readwrite("surveys", &Problem::surveys)
         .def_readwrite("spreads", &Problem::spreads)
         .def_readwrite("centres_k", &Problem::centres_k)
@@ -110,10 +110,9 @@ void bind_arguments(py::module_& module) {
 }
 
 void bind_plan(py::module_& module) {
-    using Stages = std::vector<std::pair<std::string, Plan::Loaded>>;
     py::class_<Plan>(module, "Plan")
-        .def(py::init<const Problem&, const Arguments&, const Stages&, std::vector<Plan::HeadGroup>,
-                      Plan::Loaded>())
+        .def(py::init<const Problem&, const Arguments&, const NamedStages&,
+                      std::vector<Plan::HeadGroup>, Plan::Loaded>())
         .def("launch", &Plan::launch, WithoutGil());
 }
 
@@ -127,6 +126,7 @@ PYBIND11_MODULE(_C, module) {
     bind_problem(module);
     bind_arguments(module);
     bind_plan(module);
+    bind_varlen(module);
     bind_gather(module);
     bind_backward(module);
 }

@@ -106,20 +106,20 @@ constexpr float kSpreadShare = 0.25f, kMostSpread = 1.0f; // as in sparge_rocm/_
 struct GroupsArgs {
     AttentionOperand k, v;
     const KeyBits* key_bits;
-    const float* mean_query;
+    const float* mean_query;      // null weights a group's keys equally
     const float* query_deviation; // null unless spreads are added or stored
     const float* centre; // [B, Hk, D], the key of an empty or non-finite group; null means zero
     void* pooled_k;      // [B, Hk, Ng, D], in the dtype of k
-    void* pooled_v;
-    float* biases;  // [B, Hk, Ng], in log2 units
-    float* spreads; // [B, Hk, Ng], or null
+    void* pooled_v;      // [B, Hk, Ng, Dv]
+    float* biases;       // [B, Hk, Ng], in log2 units
+    float* spreads;      // [B, Hk, Ng], or null
     int32_t heads_k;
     KeyBlocks keys;
     int32_t adds_spread; // to the bias
 };
 
 constexpr int32_t kProbeRows = 4;     // evenly spaced queries of each Q block
-constexpr int32_t kProbedBlocks = 32; // Q blocks to a workgroup
+constexpr int32_t kProbedBlocks = 32; // Q blocks to a workgroup, those of each head counted
 constexpr int32_t kProbeThreads = attention_threads(kProbeRows * kProbedBlocks);
 
 constexpr int32_t probing_query(int32_t block, int32_t probe, int32_t block_m, int32_t seq_q) {
@@ -133,7 +133,7 @@ struct alignas(16) ProbeLse {
     float of_row[kProbeRows];
 };
 
-// One workgroup per batch item, query head, run of Q blocks and split of their K blocks.
+// One workgroup per batch item, set of heads, run of their Q blocks and split of the K blocks.
 struct ProbeArgs {
     AttentionArgs call; // q, k, the sizes, the window and the scale
     PerHead threshold;  // a head that keeps everything is not probed
@@ -141,6 +141,13 @@ struct ProbeArgs {
     ProbeLse* lse; // [B, Hq, Nq, Nk]; written wherever the window touches a tile
     int32_t block_m;
     uint32_t num_splits;
+    // So many query heads of a KV head make a set, and share the tiles of K. A few queries then
+    // still fill the workgroups, and a causal mask cuts less of each.
+    uint32_t shared_heads;
+
+    constexpr uint32_t runs() const { // of a set
+        return cdiv(cdiv(call.seq_q, block_m) * shared_heads, kProbedBlocks);
+    }
 };
 
 // A bool [B, Hq, Nq, Nk] view.
@@ -233,6 +240,14 @@ struct RowOrderArgs {
     uint32_t longest;  // a longer row counts as this long
     uint32_t xcds;
     BlockLut lut;
+
+    constexpr int32_t classes() const {
+        int32_t count = 0;
+        for (uint32_t length = longest; length >= overhead; length = next_length_class(length)) {
+            ++count;
+        }
+        return count;
+    }
 };
 
 static_assert(sizeof(KeyBits) == 16 && sizeof(PerHead) == 16);
@@ -246,7 +261,7 @@ static_assert(offsetof(BlockMapArgs, rule) == 72 && offsetof(BlockMapArgs, score
 static_assert(offsetof(BlockMapArgs, heads_q) == 248 && sizeof(BlockMapArgs) == 320);
 static_assert(offsetof(MeanQueryArgs, group_heads) == 48 && sizeof(MeanQueryArgs) == 64);
 static_assert(offsetof(GroupsArgs, heads_k) == 128 && sizeof(GroupsArgs) == 144);
-static_assert(sizeof(ProbeArgs) == sizeof(AttentionArgs) + 40);
+static_assert(sizeof(ProbeArgs) == sizeof(AttentionArgs) + 48);
 static_assert(offsetof(RowOrderArgs, rows) == 24 && sizeof(RowOrderArgs) == 120);
 
 } // namespace sparge

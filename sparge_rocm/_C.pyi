@@ -24,11 +24,13 @@ class Problem:
     head_dim: int
     block_m: int
     block_n: int
+    ragged_blocks_q: int
     has_key_mask: bool
     selects: bool
     tests_similarity: bool
     probes: bool
     fills: bool
+    tilts: bool
     surveys: bool
     spreads: bool
     centres_k: bool
@@ -89,6 +91,44 @@ class Plan:
     ) -> None: ...
     def launch(self, *call: int | Sequence[int]) -> None:
         """Queue every stage. hip_csrc/host/plan.hpp lists the arguments."""
+
+class BreakEven:
+    def __init__(self, queries: int, keys: int, work: int, /) -> None: ...
+
+class VarlenProblem:
+    longest: Problem
+    break_even: BreakEven
+    batch: int
+    tokens: int
+    blocks_q: int
+    left: int
+    right: int
+    pages: int
+    page_size: int
+    packed_keys: int
+    cache_format: int
+    table_stride: int
+    scale_strides: Sequence[int]
+    orders_rows: bool
+    def most_splits(self) -> int: ...
+    def workgroups(self) -> int: ...
+    def workspace_bytes(self) -> int: ...
+    def workspace_layout(self) -> dict[str, tuple[int, int]]: ...
+
+class VarlenPlan:
+    def __init__(
+        self,
+        problem: VarlenProblem,
+        arguments: Arguments,
+        stages: Sequence[tuple[str, Kernel]],
+        schedule: Kernel,
+        attend: Kernel,
+        row_order: Kernel | None,
+        combine: Kernel | None,
+        /,
+    ) -> None: ...
+    def launch(self, *call: int | Sequence[int]) -> None:
+        """Queue its kernels. hip_csrc/host/varlen.hpp lists the arguments."""
 
 class KeyIndex:
     batch_stride: int

@@ -10,13 +10,17 @@
 #include "host/runtime.hpp"
 #include "host/workspace.hpp"
 #include "prediction_args.hpp"
+#include "schedule_args.hpp"
 
 namespace sparge::host {
 
 class Launcher {
 public:
-    Launcher(const Problem& problem, const Arguments& arguments)
-        : problem_(problem), call_(arguments), buffers_(problem, arguments.workspace) {}
+    // With `ragged`, the items are a ragged batch's long requests, and `problem` has their bounds.
+    Launcher(const Problem& problem, const Arguments& arguments,
+             const LongRequests* ragged = nullptr)
+        : problem_(problem), call_(arguments), buffers_(problem, arguments.workspace),
+          ragged_(ragged) {}
 
     void key_bits(const Kernel& kernel) const {
         const KeyBitsArgs args{pointer<const uint8_t>(call_.key_mask.address),
@@ -116,7 +120,6 @@ public:
         // Few workgroups hold all the probing queries, so the keys are split too: until an
         // MI300X's 304 compute units have several workgroups each, or the splits get short.
         constexpr int64_t kWanted = 2048, kShortestSplit = 1024; // keys
-        const int64_t runs = problem_.q_sequences() * cdiv(problem_.blocks_q(), kProbedBlocks);
         ProbeArgs args{};
         describe_map(args.call);
         args.call.seq_k = problem_.seq_k;
@@ -126,9 +129,15 @@ public:
         args.key_bits = buffers_.key_bits;
         args.lse = buffers_.probe_lse;
         args.block_m = problem_.block_m;
+        // A head with a threshold of its own may need no probing, unless it shares its workgroups.
+        const bool apart = args.threshold.table && problem_.blocks_q() >= kProbedBlocks;
+        args.shared_heads = apart ? 1 : problem_.heads_q / problem_.heads_k;
+        const int64_t runs = problem_.q_sequences() / args.shared_heads * args.runs();
+        const int64_t busy =
+            ragged_ ? problem_.map_rows() / kProbedBlocks + problem_.heads_k : runs;
         args.num_splits =
-            std::max<int64_t>(std::min(kWanted / runs, problem_.seq_k / kShortestSplit), 1);
-        kernel.launch(args, runs * args.num_splits, kProbeThreads, call_.stream);
+            std::max<int64_t>(std::min(kWanted / busy, problem_.seq_k / kShortestSplit), 1);
+        launch(kernel, args, runs * args.num_splits, kProbeThreads);
     }
 
     void block_map(const Kernel& kernel) const {
@@ -156,7 +165,7 @@ public:
         args.group_k = buffers_.group_k;
         args.group_biases = buffers_.group_biases;
         args.group_spreads = buffers_.group_spreads;
-        launch_waves(kernel, args, problem_.map_rows());
+        launch_waves(kernel, args, problem_.q_sequences() * problem_.blocks_q());
     }
 
     // For the `attention` that follows, with the same heads.
@@ -170,15 +179,10 @@ public:
         args.heads_q = problem_.heads_q;
         args.launch_heads = heads;
         args.blocks_q = problem_.blocks_q();
-        // A prologue and an epilogue take about as long as a tile.
-        args.overhead = 1 + (problem_.fills ? problem_.over_groups().blocks_k() : 0);
+        args.overhead = problem_.row_overhead();
         args.longest = args.overhead + problem_.blocks_k();
         args.xcds = call_.xcds;
-        int32_t classes = 0;
-        for (uint32_t length = args.longest; length > 0; length = next_length_class(length)) {
-            classes += length >= args.overhead;
-        }
-        kernel.launch(args, classes, kRowOrderThreads, call_.stream);
+        kernel.launch(args, args.classes(), kRowOrderThreads, call_.stream);
     }
 
     // Runs `heads` query heads: those listed at `head_remap`, or all of them if that is 0.
@@ -217,7 +221,22 @@ public:
 private:
     template <typename Args>
     void launch_waves(const Kernel& kernel, const Args& args, int64_t waves) const {
-        kernel.launch(args, waves, kWaveSize, call_.stream);
+        // On a ragged batch, a few chips full of waves take turns with a request's work.
+        constexpr int64_t kMostWaves = 8192;
+        const int64_t most =
+            problem_.k_sequences() * std::max<int64_t>(kMostWaves / problem_.heads_k, 1);
+        launch(kernel, args, ragged_ ? std::min(waves, most) : waves, kWaveSize);
+    }
+
+    template <typename Args>
+    void launch(const Kernel& kernel, const Args& args, int64_t workgroups, int32_t threads) const {
+        if (ragged_) {
+            const uint32_t parts = workgroups / problem_.k_sequences();
+            kernel.launch(RaggedArgs<Args>{args, *ragged_, parts}, workgroups, threads,
+                          call_.stream);
+        } else {
+            kernel.launch(args, workgroups, threads, call_.stream);
+        }
     }
 
     // The fields on which the block-map kernel and the attention kernel must agree.
@@ -282,18 +301,23 @@ private:
         return {pooled.int8_qk ? operand(buffers_.group_k8, pooled.seq_k)
                                : operand(buffers_.group_k, pooled.seq_k),
                 pooled.fp8_v ? operand(buffers_.group_v8, pooled.blocks_k() * pooled.block_n)
-                             : operand(buffers_.group_v, pooled.seq_k),
+                             : packed(buffers_.group_v, pooled.heads_k, pooled.seq_k,
+                                      value_dim(pooled.head_dim)),
                 buffers_.group_k_scale, buffers_.group_biases};
     }
 
     AttentionOperand packed(void* data, int64_t heads, int64_t tokens) const {
-        const int64_t head_stride = tokens * problem_.head_dim;
-        return {data, heads * head_stride, head_stride, problem_.head_dim};
+        return packed(data, heads, tokens, problem_.head_dim);
+    }
+
+    static AttentionOperand packed(void* data, int64_t heads, int64_t tokens, int64_t channels) {
+        return {data, heads * tokens * channels, tokens * channels, channels};
     }
 
     Problem problem_;
     Arguments call_;
     Workspace buffers_;
+    const LongRequests* ragged_;
 };
 
 } // namespace sparge::host

@@ -15,6 +15,52 @@
 
 namespace sparge::host {
 
+using NamedStages = std::vector<std::pair<std::string, std::shared_ptr<Kernel>>>;
+
+// The kernels ahead of attention, in order.
+class Stages {
+public:
+    explicit Stages(const NamedStages& stages) {
+        for (const auto& [name, kernel] : stages) {
+            stages_.emplace_back(stage_named(name), kernel);
+        }
+    }
+
+    void launch(const Launcher& launcher) const {
+        for (const auto& [stage, kernel] : stages_) {
+            (launcher.*stage)(*kernel);
+        }
+    }
+
+private:
+    using Stage = void (Launcher::*)(const Kernel&) const;
+
+    static Stage stage_named(const std::string& name) {
+        static const std::map<std::string, Stage> stages{
+            {"key_bits", &Launcher::key_bits},
+            {"k_pool", &Launcher::k_pool},
+            {"k_mean", &Launcher::k_mean},
+            {"k_stats", &Launcher::k_stats},
+            {"v_amax", &Launcher::v_amax},
+            {"v_scale", &Launcher::v_scale},
+            {"v_quantise", &Launcher::v_quantise},
+            {"mean_query", &Launcher::mean_query},
+            {"groups", &Launcher::groups},
+            {"group_k_quantise", &Launcher::group_k_quantise},
+            {"group_v_quantise", &Launcher::group_v_quantise},
+            {"probe", &Launcher::probe},
+            {"block_map", &Launcher::block_map},
+        };
+        const auto found = stages.find(name);
+        if (found == stages.end()) {
+            throw std::invalid_argument("there is no stage called " + name);
+        }
+        return found->second;
+    }
+
+    std::vector<std::pair<Stage, std::shared_ptr<Kernel>>> stages_;
+};
+
 class Plan {
 public:
     using Loaded = std::shared_ptr<Kernel>;
@@ -24,15 +70,10 @@ public:
 
     // `problem` has the most keys that a call may bring, and so sizes the workspace.
     // `row_order` is null unless the problem orders its rows.
-    Plan(const Problem& problem, const Arguments& arguments,
-         const std::vector<std::pair<std::string, Loaded>>& stages, std::vector<HeadGroup> groups,
-         Loaded row_order)
-        : problem_(problem), arguments_(arguments), groups_(std::move(groups)),
-          row_order_(std::move(row_order)) {
-        for (const auto& [name, kernel] : stages) {
-            stages_.emplace_back(stage_named(name), kernel);
-        }
-    }
+    Plan(const Problem& problem, const Arguments& arguments, const NamedStages& stages,
+         std::vector<HeadGroup> groups, Loaded row_order)
+        : problem_(problem), arguments_(arguments), stages_(stages), groups_(std::move(groups)),
+          row_order_(std::move(row_order)) {}
 
     // `window` is (min_offset, max_offset, diagonal).
     void launch(Address q, Address k, Address v, Address key_mask, Address block_mask, Address out,
@@ -71,9 +112,7 @@ public:
         }
 
         const Launcher launcher(problem, call);
-        for (const auto& [stage, kernel] : stages_) {
-            (launcher.*stage)(*kernel);
-        }
+        stages_.launch(launcher);
         for (const auto& [kernel, head_remap, heads] : groups_) {
             if (row_order_) {
                 launcher.row_order(*row_order_, head_remap, heads);
@@ -83,34 +122,9 @@ public:
     }
 
 private:
-    using Stage = void (Launcher::*)(const Kernel&) const;
-
-    static Stage stage_named(const std::string& name) {
-        static const std::map<std::string, Stage> stages{
-            {"key_bits", &Launcher::key_bits},
-            {"k_pool", &Launcher::k_pool},
-            {"k_mean", &Launcher::k_mean},
-            {"k_stats", &Launcher::k_stats},
-            {"v_amax", &Launcher::v_amax},
-            {"v_scale", &Launcher::v_scale},
-            {"v_quantise", &Launcher::v_quantise},
-            {"mean_query", &Launcher::mean_query},
-            {"groups", &Launcher::groups},
-            {"group_k_quantise", &Launcher::group_k_quantise},
-            {"group_v_quantise", &Launcher::group_v_quantise},
-            {"probe", &Launcher::probe},
-            {"block_map", &Launcher::block_map},
-        };
-        const auto found = stages.find(name);
-        if (found == stages.end()) {
-            throw std::invalid_argument("there is no stage called " + name);
-        }
-        return found->second;
-    }
-
     Problem problem_;
     Arguments arguments_;
-    std::vector<std::pair<Stage, Loaded>> stages_;
+    Stages stages_;
     std::vector<HeadGroup> groups_;
     Loaded row_order_;
 };

@@ -20,12 +20,15 @@ struct Problem {
     int32_t head_dim = 0;
     int32_t block_m = 0;
     int32_t block_n = 0;
+    int32_t ragged_blocks_q =
+        0; // of all items together, if they are the requests of a ragged batch
 
     bool has_key_mask = false;
     bool selects = false;          // some head scores its blocks
     bool tests_similarity = false; // some head also has a sim_threshold that is not negative
     bool probes = false;           // blocks are scored by the probe rather than by their means
     bool fills = false;
+    bool tilts = false; // a mean query weights the keys of a pooled group
     bool surveys = false;
     bool spreads = false;
     bool centres_k = false;
@@ -40,7 +43,9 @@ struct Problem {
     int64_t blocks_k() const { return keys().blocks(); }
     int64_t q_sequences() const { return int64_t{batch} * heads_q; }
     int64_t k_sequences() const { return int64_t{batch} * heads_k; }
-    int64_t map_rows() const { return q_sequences() * blocks_q(); }
+    int64_t map_rows() const {
+        return heads_q * (ragged_blocks_q ? ragged_blocks_q : batch * blocks_q());
+    }
     int64_t key_blocks() const { return k_sequences() * blocks_k(); }
 
     // The same call with fill's pooled groups for keys.
@@ -49,6 +54,9 @@ struct Problem {
         result.seq_k = count_groups(seq_k);
         return result;
     }
+
+    // In tiles, beside a row's kept ones. A prologue and an epilogue take about as long as one.
+    int64_t row_overhead() const { return 1 + (fills ? over_groups().blocks_k() : 0); }
 };
 
 // A tensor of up to four dimensions. An absent one has address 0.

@@ -2,16 +2,40 @@
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
+#include <map>
+#include <string>
+#include <utility>
 
 #include "host/problem.hpp"
 
 namespace sparge::host {
 
-// Buffers that the problem does not need are null. prediction_args.hpp gives their shapes.
-struct Workspace {
+// The first byte of each buffer, and the byte after its last.
+using Layout = std::map<std::string, std::pair<int64_t, int64_t>>;
+
+// Puts buffers one after the other, and notes them in `layout` if there is one.
+struct Placer {
     static constexpr int64_t kAlignment = 256;
 
+    Address base;
+    int64_t bytes;
+    Layout* layout;
+
+    template <typename Element>
+    void operator()(Element*& buffer, const char* name, bool needed, int64_t elements) {
+        if (needed && elements > 0) {
+            const int64_t size = elements * int64_t{sizeof(Element)};
+            buffer = pointer<Element>(base + bytes);
+            if (layout) {
+                (*layout)[name] = {bytes, bytes + size};
+            }
+            bytes += (size + kAlignment - 1) / kAlignment * kAlignment;
+        }
+    }
+};
+
+// Buffers that the problem does not need are null. prediction_args.hpp gives their shapes.
+struct Workspace {
     KeyBits* key_bits = nullptr;
     float* pooled_k = nullptr;
     float* k_centre = nullptr;
@@ -42,21 +66,8 @@ struct Workspace {
 
     int64_t bytes = 0;
 
-    Workspace(const Problem& problem, Address base)
-        : Workspace(problem, base, [](const char*, int64_t, int64_t) {}) {}
-
-    // Calls placed(name, offset, bytes) for each buffer.
-    template <typename Placed>
-    Workspace(const Problem& problem, Address base, Placed placed) {
-        const auto place = [&](auto*& buffer, const char* name, bool needed, int64_t elements) {
-            using Element = std::remove_reference_t<decltype(*buffer)>;
-            if (needed) {
-                const int64_t size = elements * int64_t{sizeof(Element)};
-                buffer = pointer<Element>(base + bytes);
-                placed(name, bytes, size);
-                bytes += (size + kAlignment - 1) / kAlignment * kAlignment;
-            }
-        };
+    Workspace(const Problem& problem, Address base, Layout* layout = nullptr) {
+        Placer place{base, 0, layout};
         const int64_t cells = problem.map_rows() * problem.blocks_k();
         const int64_t queries = problem.q_sequences() * problem.seq_q;
         const int64_t keys = problem.k_sequences() * problem.seq_k;
@@ -86,17 +97,18 @@ struct Workspace {
         const Problem pooled = problem.over_groups();
         const int64_t groups = pooled.k_sequences() * pooled.seq_k;
         const bool fills = problem.fills;
-        place(mean_query, "mean_query", fills, head_channels);
+        place(mean_query, "mean_query", problem.tilts, head_channels);
         place(query_deviation, "query_deviation", problem.spreads || problem.surveys,
               head_channels);
         place(group_k, "group_k", fills, groups * problem.head_dim);
-        place(group_v, "group_v", fills, groups * problem.head_dim);
+        place(group_v, "group_v", fills, groups * value_dim(problem.head_dim));
         place(group_biases, "group_biases", fills, groups);
         place(group_spreads, "group_spreads", problem.surveys, groups);
         place(group_k8, "group_k8", fills && problem.int8_qk, groups * problem.head_dim);
         place(group_k_scale, "group_k_scale", fills && problem.int8_qk, pooled.key_blocks());
         place(group_v8, "group_v8", fills && problem.fp8_v,
               pooled.key_blocks() * problem.head_dim * problem.block_n);
+        bytes = place.bytes;
     }
 };
 

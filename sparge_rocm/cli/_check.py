@@ -25,6 +25,7 @@ FAMILIES = [
     "block_bwd",
     "lut_fwd",
     "gather_fwd",
+    "varlen_fwd",
 ]
 
 _SIZES: tuple[Size, ...] = ("small", "large")
@@ -73,7 +74,7 @@ def check_kernels(
 
 
 def _main_kernels(trial: Trial) -> str:
-    pre_passes = set(_prediction.instances())
+    pre_passes = {*_prediction.instances(), *_prediction.ragged_instances()}
     return ", ".join(dict.fromkeys(spec.name for spec in trial.specs() if spec not in pre_passes))
 
 

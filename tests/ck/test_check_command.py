@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from sparge_rocm.backends.ck import launch
+from sparge_rocm.backends.ck import prediction
 from sparge_rocm.backends.ck.trials.block_fwd import BlockTrial
 from sparge_rocm.cli import _check
 from sparge_rocm.codegen import _build, _catalog
@@ -69,8 +69,10 @@ def test_reports_a_damaged_instance(mnemonic, replacement, fault, tmp_path, monk
 
 @pytest.mark.parametrize("stage", ["mean_query", "groups", "probe"])
 def test_a_trial_notices_each_stage_of_probe_and_fill(stage, monkeypatch):
-    passes = launch._pre_passes
-    monkeypatch.setattr(launch, "_pre_passes", lambda *x: (p for p in passes(*x) if p[0] != stage))
+    passes = prediction.pre_passes
+    monkeypatch.setattr(
+        prediction, "pre_passes", lambda *x: (p for p in passes(*x) if p[0] != stage)
+    )
     trial = BlockTrial(torch.float16, 64, rule="cdf", predictor="probe", round_up=True, fill=True)
     with emulate_with(Controls()):
         assert trial.run(torch.device("cpu")).fault

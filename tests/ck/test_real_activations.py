@@ -33,7 +33,7 @@ def test_probe_and_fill_under_the_default_rule_stay_on_ck():
         gpu.launches.clear()
         result = sparge_rocm.attn(q, k, v, return_lse=True, **rule)
     families = [launch.kernel.split("_")[1] for launch in gpu.launches]
-    assert families == ["tilt", "groups", "probe", "blockmap", "attention"]
+    assert families == ["groups", "probe", "blockmap", "attention"]
     assert gpu.findings == []
     assert pattern.density < 0.9
     assert_selects(pattern, q, k, **rule)

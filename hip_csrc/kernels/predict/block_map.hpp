@@ -14,14 +14,17 @@ namespace sparge::prediction {
 template <typename T, index_t kHeadDim, bool kQuantises>
 class BlockMapKernel : public WaveKernel<BlockMapArgs> {
 public:
-    static constexpr index_t kMinWavesPerSimd = kQuantises ? 2 : 3; // room enough not to spill
+    static constexpr index_t kMinWavesPerSimd =
+        kQuantises || kHeadDim > 128 ? 2 : 3; // room enough not to spill
 
-    CK_TILE_DEVICE static void run(const Args& args) {
-        const Place place(args);
+    template <typename Source = StridedSource>
+    CK_TILE_DEVICE static void run(const Args& args, uint32_t item = blockIdx.x,
+                                   const Source& source = {}) {
+        const Place place(args, item);
         const index_t first_query = place.block * args.block_m;
         const MapRow row{first_query, min(first_query + args.block_m, args.seq_q) - 1,
                          args.min_offset, args.max_offset,
-                         RealKeys(args.key_bits, place.batch, args.keys)};
+                         RealKeys(args.key_bits, place.batch, args.keys, source.first_real)};
 
         const float sim_threshold = args.rule.sim_threshold.of(place.head);
         bool selects =
@@ -56,18 +59,18 @@ public:
             counts = take_given(args, place, row);
         }
         if (args.kept && lane() == 0) {
-            args.kept[blockIdx.x] = counts.kept;
+            args.kept[item] = counts.kept;
         }
         if (args.counts) {
             publish_to_wave(); // the list overwrites the scores of other lanes
             write_lut(args.map + place.map_offset, row.visible_range(), counts.full,
-                      args.indices + place.map_offset, args.counts + 3 * int64_t{blockIdx.x});
+                      args.indices + place.map_offset, args.counts + 3 * int64_t{item});
         }
     }
 
 private:
     using Slice = WaveTile<kHeadDim>;
-    using Block = TokenBlock<T, Slice>;
+    using Block = TokenBlock<Slice, StridedTokens<T>>;
     using PerChannel = typename Slice::PerChannel;
     using PerRow = typename Slice::PerRow;
 
@@ -79,16 +82,16 @@ private:
         int64_t map_offset; // in a [B, Hq, Nq, Nk] table
         int64_t key_offset; // of the KV head, in a [B, Hk, Nk] table
 
-        CK_TILE_DEVICE explicit Place(const Args& args) {
+        CK_TILE_DEVICE Place(const Args& args, uint32_t item) {
             const uint32_t blocks_q = uint32_t(args.seq_q + args.block_m - 1) / args.block_m;
             const int64_t blocks_k = args.keys.blocks();
-            const uint32_t sequence = blockIdx.x / blocks_q;
+            const uint32_t sequence = item / blocks_q;
             batch = sequence / args.heads_q;
             head = sequence % args.heads_q;
-            block = blockIdx.x % blocks_q;
+            block = item % blocks_q;
             q_sequence = sequence;
             k_sequence = sequence / (uint32_t(args.heads_q) / args.heads_k);
-            map_offset = blockIdx.x * blocks_k;
+            map_offset = item * blocks_k;
             key_offset = k_sequence * blocks_k;
         }
     };
@@ -96,7 +99,7 @@ private:
     CK_TILE_DEVICE static auto pool_queries(const Args& args, const Place& place, const MapRow& row,
                                             bool with_similarity) {
         const index_t rows = row.last_query - row.first_query + 1;
-        const Block queries(args.q, place.batch, place.head, row.first_query, rows);
+        const Block queries({args.q, place.batch, place.head, row.first_query}, rows);
         const auto k_centre =
             kQuantises && args.k_centre
                 ? Slice::load_channels(args.k_centre + place.k_sequence * kHeadDim)

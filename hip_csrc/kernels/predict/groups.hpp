@@ -8,58 +8,71 @@ namespace sparge::prediction {
 
 template <typename T, index_t kHeadDim>
 class GroupsKernel : public WaveKernel<GroupsArgs> {
-    using Slice = WaveTile<kHeadDim, kGroupKeys * kHeadDim / (8 * kWaveSize)>;
-    using Block = TokenBlock<T, Slice>;
+    static constexpr index_t kValueDim = value_dim(kHeadDim);
+    template <index_t kChannels>
+    using Group = WaveTile<kChannels, kGroupKeys * channel_lanes(kChannels) / kWaveSize>;
+    using Slice = Group<kHeadDim>;
+    using ValueSlice = Group<kValueDim>;
+    using Keys = typename Slice::template Tile<float>;
     using PerRow = typename Slice::PerRow;
     using PerChannel = typename Slice::PerChannel;
-    static_assert(Slice::kRows == kGroupKeys);
 
 public:
-    CK_TILE_DEVICE static void run(const Args& args) {
+    static constexpr index_t kMinWavesPerSimd = kHeadDim > 128 ? 2 : 3; // room enough not to spill
+
+    template <typename Source = StridedSource>
+    CK_TILE_DEVICE static void run(const Args& args, uint32_t item = blockIdx.x,
+                                   const Source& source = {}) {
         const uint32_t groups = count_groups(args.keys.seq_k);
-        const uint32_t sequence = blockIdx.x / groups;
+        const uint32_t sequence = item / groups;
         const uint32_t batch = sequence / args.heads_k;
-        const uint32_t first_key = blockIdx.x % groups * kGroupKeys;
-        const uint32_t real = RealKeys(args.key_bits, batch, args.keys)
+        const uint32_t first_key = item % groups * kGroupKeys;
+        const uint32_t real = RealKeys(args.key_bits, batch, args.keys, source.first_real)
                                   .of_block(args.keys.block_of(first_key))
                                   .from(first_key & (args.keys.block_n - 1));
-        const auto load = [&](const AttentionOperand& tensor) {
-            return Block(tensor, batch, sequence % args.heads_k, first_key,
-                         args.keys.seq_k - first_key, {~real, 0})
+        const auto load = [&]<typename Tile>(const AttentionOperand& tensor, Tile) {
+            const auto tokens =
+                source.template tokens<T>(tensor, batch, sequence % args.heads_k, first_key);
+            return TokenBlock<Tile, decltype(tokens)>(tokens, args.keys.seq_k - first_key,
+                                                      {~real, 0})
                 .load(0);
         };
         const int64_t head_offset = int64_t{sequence} * kHeadDim;
-        const int64_t offset = int64_t{blockIdx.x} * kHeadDim;
+        // Only the rows that fill a group in may notice that it is not finite, so its bias alone
+        // says so. Far from the centre, such a group or an empty one would coarsen int8's scale.
+        const auto store_nothing = [&](float bias) {
+            const auto key = args.centre ? Slice::load_channels(args.centre + head_offset)
+                                         : filled<PerChannel>(0.0f);
+            store(args, item, key, filled<typename ValueSlice::PerChannel>(0.0f), bias);
+        };
+        if (real == 0) [[unlikely]] {
+            store_spread(args, item, 0.0f);
+            return store_nothing(-kInfinity);
+        }
 
-        const auto keys = load(args.k);
-        PerRow weights = Slice::dot_rows(keys, Slice::load_channels(args.mean_query + head_offset));
+        const auto keys = load(args.k, Slice{});
+        PerRow weights =
+            args.mean_query
+                ? Slice::dot_rows(keys, Slice::load_channels(args.mean_query + head_offset))
+                : filled<PerRow>(0.0f);
         float bias = softmax(weights, real);
-        PerChannel key = weighted_sum(keys, weights);
+        PerChannel key = weighted_sum<Slice>(keys, weights);
         if (args.query_deviation) {
             const auto deviation = Slice::load_channels(args.query_deviation + head_offset);
             const float spread = spread_of(keys, weights, key, deviation);
             bias += args.adds_spread ? spread * log2e_v<float> : 0.0f;
-            if (args.spreads && lane() == 0) {
-                args.spreads[blockIdx.x] = spread;
-            }
+            store_spread(args, item, spread);
         }
-        PerChannel value = weighted_sum(load(args.v), weights);
-        // Only the rows that fill a group in may notice that it is not finite, so its bias alone
-        // says so. Far from the centre, such a group or an empty one would coarsen int8's scale.
-        const bool usable = real != 0 && is_finite(bias) && all_finite(key) && all_finite(value);
-        if (!usable) {
-            value = filled<PerChannel>(0.0f);
-            key = args.centre ? Slice::load_channels(args.centre + head_offset) : value;
+        const auto value = weighted_sum<ValueSlice>(load(args.v, ValueSlice{}), weights);
+        if (is_finite(bias) && all_finite(key) && all_finite(value)) [[likely]] {
+            store(args, item, key, value, bias);
+        } else {
+            store_nothing(kNan);
         }
-        if (lane() == 0) {
-            args.biases[blockIdx.x] = usable || real == 0 ? bias : kNan;
-        }
-        store(static_cast<T*>(args.pooled_k) + offset, key);
-        store(static_cast<T*>(args.pooled_v) + offset, value);
     }
 
 private:
-    // Turns the real keys' scores into weights, and returns their entropy: -inf if there is none.
+    // Turns the real keys' scores into weights, and returns their entropy.
     CK_TILE_DEVICE static float softmax(PerRow& scores, uint32_t real) {
         const auto is_real = [&](auto row) { return real >> Slice::row_number(row) & 1; };
         float row_max = -kInfinity, sum = 0.0f, moment = 0.0f;
@@ -76,15 +89,15 @@ private:
         // Each key was counted by kChannelLanes lanes.
         sum = wave_reduce(sum, Sum{}) / Slice::kChannelLanes;
         moment = wave_reduce(moment, Sum{}) / Slice::kChannelLanes;
-        const float inverse = real == 0 ? 0.0f : __builtin_amdgcn_rcpf(sum);
+        const float inverse = __builtin_amdgcn_rcpf(sum);
         tile_elementwise_inout([&](float& weight) { weight *= inverse; }, scores);
         return __builtin_amdgcn_logf(sum) - moment * inverse;
     }
 
-    CK_TILE_DEVICE static PerChannel weighted_sum(const typename Block::Values& values,
-                                                  const PerRow& weights) {
-        auto sum = filled<PerChannel>(0.0f);
-        Slice::sweep([&](auto element, auto row, auto channel) {
+    template <typename Tile, typename Values>
+    CK_TILE_DEVICE static auto weighted_sum(const Values& values, const PerRow& weights) {
+        auto sum = filled<typename Tile::PerChannel>(0.0f);
+        Tile::sweep([&](auto element, auto row, auto channel) {
             sum(channel) += weights[row] * values[element];
         });
         block_tile_reduce_xor_sync(sum, Sum{});
@@ -92,7 +105,7 @@ private:
     }
 
     // From the keys' variance in score, for queries other than the mean one.
-    CK_TILE_DEVICE static float spread_of(const typename Block::Values& keys, const PerRow& weights,
+    CK_TILE_DEVICE static float spread_of(const Keys& keys, const PerRow& weights,
                                           const PerChannel& mean,
                                           const PerChannel& query_deviation) {
         float variance = 0.0f;
@@ -103,9 +116,27 @@ private:
         return fminf(kSpreadShare * wave_reduce(variance, Sum{}), kMostSpread);
     }
 
-    CK_TILE_DEVICE static void store(T* target, const PerChannel& values) {
-        Slice::store_channels(
-            target, tile_elementwise_in([](float x) { return type_convert<T>(x); }, values));
+    CK_TILE_DEVICE static void store_spread(const Args& args, uint32_t group, float spread) {
+        if (args.spreads && lane() == 0) {
+            args.spreads[group] = spread;
+        }
+    }
+
+    CK_TILE_DEVICE static void store(const Args& args, uint32_t group, const PerChannel& key,
+                                     const typename ValueSlice::PerChannel& value, float bias) {
+        if (lane() == 0) {
+            args.biases[group] = bias;
+        }
+        store_token<Slice>(args.pooled_k, group, key);
+        store_token<ValueSlice>(args.pooled_v, group, value);
+    }
+
+    template <typename Tile>
+    CK_TILE_DEVICE static void store_token(void* table, int64_t group,
+                                           const typename Tile::PerChannel& values) {
+        Tile::store_channels(
+            static_cast<T*>(table) + group * Tile::kHeadDim,
+            tile_elementwise_in([](float x) { return type_convert<T>(x); }, values));
     }
 };
 

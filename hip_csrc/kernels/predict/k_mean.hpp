@@ -1,6 +1,7 @@
 // The mean of a head's real keys, from the means of its blocks. One that is not finite counts as 0.
 #pragma once
 
+#include "kernels/predict/strided_source.hpp"
 #include "kernels/predict/token_set.hpp"
 
 namespace sparge::prediction {
@@ -10,10 +11,12 @@ struct KMeanKernel : WaveKernel<KMeanArgs> {
     using Slice = WaveTile<kHeadDim>;
     using PerChannel = typename Slice::PerChannel;
 
-    CK_TILE_DEVICE static void run(const Args& args) {
+    template <typename Source = StridedSource>
+    CK_TILE_DEVICE static void run(const Args& args, uint32_t item = blockIdx.x,
+                                   const Source& source = {}) {
         const index_t blocks = args.keys.blocks();
-        const RealKeys keys(args.key_bits, blockIdx.x / args.heads_k, args.keys);
-        const float* pooled = args.pooled + int64_t{blockIdx.x} * blocks * kHeadDim;
+        const RealKeys keys(args.key_bits, item / args.heads_k, args.keys, source.first_real);
+        const float* pooled = args.pooled + int64_t{item} * blocks * kHeadDim;
 
         // The second round adds the mean of what the first left over. That makes the mean of
         // constant keys exact: the least error would turn their zeros into equal directions.
@@ -22,7 +25,7 @@ struct KMeanKernel : WaveKernel<KMeanArgs> {
         for (index_t round = 0; round < 2; ++round) {
             refine(mean, pooled, blocks, keys);
         }
-        Slice::store_channels(args.centre + int64_t{blockIdx.x} * kHeadDim, mean);
+        Slice::store_channels(args.centre + int64_t{item} * kHeadDim, mean);
     }
 
     CK_TILE_DEVICE static void refine(PerChannel& mean, const float* pooled, index_t blocks,

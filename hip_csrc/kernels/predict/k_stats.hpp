@@ -9,11 +9,12 @@ namespace sparge::prediction {
 template <typename T, index_t kHeadDim, bool kQuantises>
 struct KStatsKernel : WaveKernel<KStatsArgs> {
     using Slice = WaveTile<kHeadDim>;
-    using Block = TokenBlock<T, Slice>;
 
-    CK_TILE_DEVICE static void run(const Args& args) {
-        const KeyBlockPlace place(args.keys);
-        auto keys = place.block_of<Block>(args.k, args);
+    template <typename Source = StridedSource>
+    CK_TILE_DEVICE static void run(const Args& args, uint32_t item = blockIdx.x,
+                                   const Source& source = {}) {
+        const KeyBlockPlace place(args.keys, item);
+        auto keys = place.block_of<T, Slice>(args.k, args, source);
         if (args.centre) {
             keys.centre = Slice::load_channels(args.centre + int64_t{place.sequence} * kHeadDim);
         }
@@ -28,20 +29,23 @@ struct KStatsKernel : WaveKernel<KStatsArgs> {
             }
         });
         if (args.pooled) {
-            Slice::store_channels(args.pooled + int64_t{blockIdx.x} * kHeadDim, stats.mean);
+            Slice::store_channels(args.pooled + int64_t{item} * kHeadDim, stats.mean);
         }
         if (args.similarity && lane() == 0) {
-            args.similarity[blockIdx.x] = stats.similarity;
+            args.similarity[item] = stats.similarity;
         }
-        if (quantises) {
-            // int8 has no NaN, so the scale carries it to the block's scores.
-            const float scale = wave_reduce(amax, Max{}) * (1.0f / kInt8Max);
-            quantise(args, place, keys, all_finite(stats.mean) ? scale : kNan);
+        if constexpr (kQuantises) {
+            if (quantises) {
+                // int8 has no NaN, so the scale carries it to the block's scores.
+                const float scale = wave_reduce(amax, Max{}) * (1.0f / kInt8Max);
+                quantise(args, item, place, keys, all_finite(stats.mean) ? scale : kNan);
+            }
         }
     }
 
     // The scale needs the whole block, which is too large for a wave's registers: read it again.
-    CK_TILE_DEVICE static void quantise(const Args& args, const KeyBlockPlace& place,
+    template <typename Block>
+    CK_TILE_DEVICE static void quantise(const Args& args, uint32_t item, const KeyBlockPlace& place,
                                         const Block& keys, float scale) {
         int8_t* k8 =
             args.k8 + (int64_t{place.sequence} * args.keys.seq_k + place.first_key) * kHeadDim;
@@ -50,7 +54,7 @@ struct KStatsKernel : WaveKernel<KStatsArgs> {
                               filled<typename Slice::PerRow>(scale));
         });
         if (lane() == 0) {
-            args.k_scale[blockIdx.x] = scale;
+            args.k_scale[item] = scale;
         }
     }
 };

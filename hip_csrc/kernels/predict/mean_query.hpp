@@ -2,15 +2,17 @@
 // the queries lie from it.
 #pragma once
 
-#include "kernels/predict/wave.hpp"
+#include "kernels/predict/strided_source.hpp"
 
 namespace sparge::prediction {
 
 template <typename T, index_t kHeadDim>
 struct MeanQueryKernel : WaveKernel<MeanQueryArgs> {
-    CK_TILE_DEVICE static void run(const Args& args) {
-        const uint32_t batch = blockIdx.x / args.heads_k;
-        const index_t first_head = blockIdx.x % args.heads_k * args.group_heads;
+    template <typename Source = StridedSource>
+    CK_TILE_DEVICE static void run(const Args& args, uint32_t item = blockIdx.x,
+                                   const Source& = {}) {
+        const uint32_t batch = item / args.heads_k;
+        const index_t first_head = item % args.heads_k * args.group_heads;
 #pragma nounroll
         for (index_t channel = lane(); channel < kHeadDim; channel += kWaveSize) {
             float sum = 0.0f, squares = 0.0f;
@@ -26,7 +28,7 @@ struct MeanQueryKernel : WaveKernel<MeanQueryArgs> {
                 }
             }
             const float rows = kMeanQueryRows * args.group_heads, mean = sum / rows;
-            const int64_t place = int64_t{blockIdx.x} * kHeadDim + channel;
+            const int64_t place = int64_t{item} * kHeadDim + channel;
             args.mean_query[place] = finite_or_zero(mean * (args.scale * log2e_v<float>));
             if (args.deviation) {
                 const float variance = fmaxf(squares / rows - mean * mean, 0.0f);

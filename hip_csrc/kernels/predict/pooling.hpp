@@ -1,33 +1,31 @@
 // Statistics of one block of Q, K or V, gathered in a single pass over its tokens.
 #pragma once
 
+#include "kernels/predict/strided_source.hpp"
 #include "kernels/predict/token_set.hpp"
 
 namespace sparge::prediction {
 
-// A block of tokens, read a slice of rows at a time.
-template <typename T, typename Slice_>
+// A block of tokens, which `Tokens` reads a slice of rows at a time.
+template <typename Slice_, typename Tokens>
 struct TokenBlock {
     using Slice = Slice_;
     using Values = typename Slice::template Tile<float>;
     using PerChannel = typename Slice::PerChannel;
 
-    const T* data;
-    index_t stride;
+    Tokens source;
     index_t rows;     // those inside the tensor
     TokenSet padding; // empty in a block of more than 128 rows
     PerChannel centre = filled<PerChannel>(0.0f);
 
-    CK_TILE_DEVICE TokenBlock(const AttentionOperand& tensor, int64_t batch, int64_t head,
-                              int64_t first_token, index_t rows_, TokenSet padding_ = {})
-        : data(token_of<T>(tensor, batch, head, first_token)), stride(tensor.token_stride),
-          rows(rows_), padding(padding_ & TokenSet::first(rows_)) {}
+    CK_TILE_DEVICE TokenBlock(const Tokens& source_, index_t rows_, TokenSet padding_ = {})
+        : source(source_), rows(rows_), padding(padding_ & TokenSet::first(rows_)) {}
 
     CK_TILE_DEVICE index_t tokens() const { return rows - padding.size(); }
 
     // The slice from row `start` on, less the centre, with zeros for tokens that are not real.
     CK_TILE_DEVICE Values load(index_t start) const {
-        const auto tokens = load_tile(Slice::window(data + start * stride, rows - start, stride));
+        const auto tokens = source.template read<Slice>(start, rows - start);
         Values values;
         Slice::sweep([&](auto element, auto, auto channel) {
             values(element) = type_convert<float>(tokens[element]) - centre[channel];
@@ -64,28 +62,28 @@ struct FinitePart : Block {
     }
 };
 
-// The block of K or V that this workgroup has, in a grid over [B, Hk, Nk].
+// A block of K or V, by its number in [B, Hk, Nk].
 struct KeyBlockPlace {
     uint32_t sequence; // batch item and head
     index_t first_key;
     index_t rows;
 
-    CK_TILE_DEVICE explicit KeyBlockPlace(KeyBlocks keys) {
+    CK_TILE_DEVICE KeyBlockPlace(KeyBlocks keys, uint32_t item) {
         const uint32_t blocks = keys.blocks();
-        sequence = blockIdx.x / blocks;
-        first_key = blockIdx.x % blocks * keys.block_n;
+        sequence = item / blocks;
+        first_key = item % blocks * keys.block_n;
         rows = min(keys.seq_k - first_key, keys.block_n);
     }
 
-    template <typename Block, typename Args>
-    CK_TILE_DEVICE Block block_of(const AttentionOperand& tensor, const Args& args) const {
+    template <typename T, typename Slice, typename Args, typename Source>
+    CK_TILE_DEVICE auto block_of(const AttentionOperand& tensor, const Args& args,
+                                 const Source& source) const {
         const uint32_t batch = sequence / args.heads_k;
-        return {tensor,
-                batch,
-                sequence % args.heads_k,
-                first_key,
-                rows,
-                ~RealKeys(args.key_bits, batch, args.keys).of_block(args.keys.block_of(first_key))};
+        const RealKeys real(args.key_bits, batch, args.keys, source.first_real);
+        const auto tokens =
+            source.template tokens<T>(tensor, batch, sequence % args.heads_k, first_key);
+        return TokenBlock<Slice, decltype(tokens)>(tokens, rows,
+                                                   ~real.of_block(args.keys.block_of(first_key)));
     }
 };
 

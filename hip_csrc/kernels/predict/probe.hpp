@@ -3,52 +3,65 @@
 #pragma once
 
 #include "kernels/predict/map_row.hpp"
+#include "kernels/predict/strided_source.hpp"
 #include "kernels/predict/tile_mass.hpp"
 #include "pipelines/kv_pipeline.hpp"
 #include "pipelines/mask.hpp"
+#include "pipelines/paged_loader.hpp"
+#include "pipelines/tile_cap.hpp"
 
 namespace sparge::prediction {
 
-template <typename T, index_t kHeadDim, index_t kBlockN>
+// The last two choices are for a request of a ragged batch.
+template <typename T, index_t kHeadDim, index_t kBlockN,
+          attention::Fp8 kCache = attention::Fp8::none, bool kCapped = false>
 class ProbeKernel {
     using C = attention::Config<T, kHeadDim, kProbeRows * kProbedBlocks, kBlockN, /*MfmaSize=*/32,
                                 attention::Traversal::vsa, /*Masked=*/true, attention::PvSkip::none,
-                                attention::Quant::none, /*Fill=*/false>;
+                                attention::Quant::none, /*Fill=*/false,
+                                attention::ElementMasks::none, kCapped>;
     using Shape = typename C::Shape;
     using Scores = attention::TileScores<C>;
     using Mask = attention::RowMask<C>;
-    using Pipeline = attention::KvPipeline<C, attention::NoLoader>;
-    using Mass = TileMass<C, Pipeline::kKeySteps>;
+    static constexpr index_t kSteps = attention::KvPipeline<C, attention::NoLoader>::kKeySteps;
+    using Mass = TileMass<C, kSteps>;
     using Queries = attention::PackedPanel<T>[C::kChannelPanels];
 
 public:
     using Args = ProbeArgs;
     static constexpr index_t kThreads = kProbeThreads;
-    static constexpr index_t kMinWavesPerSimd = 3;
+    static constexpr index_t kMinWavesPerSimd = kHeadDim > 128 || kCapped ? 2 : 3;
 
-    CK_TILE_DEVICE static void run(const Args& args) {
+    template <typename Source = StridedSource>
+    CK_TILE_DEVICE static void run(const Args& args, uint32_t item = blockIdx.x,
+                                   const Source& source = {}) {
         const AttentionArgs& call = args.call;
-        const Place place(args);
-        const MapRow rows{place.first_block * args.block_m,
-                          min((place.first_block + kProbedBlocks) * args.block_m, call.seq_q) - 1,
-                          call.min_offset, call.max_offset,
-                          RealKeys(args.key_bits, place.batch, {call.seq_k, kBlockN})};
+        const Place place(args, item);
+        const uint32_t shared = args.shared_heads;
+        const index_t first_block = place.first_row / shared;
+        const index_t last_block = (place.first_row + kProbedBlocks - 1) / shared;
+        const MapRow rows{
+            first_block * args.block_m, min((last_block + 1) * args.block_m, call.seq_q) - 1,
+            call.min_offset, call.max_offset,
+            RealKeys(args.key_bits, place.batch, {call.seq_k, kBlockN}, source.first_real)};
         const BlockRange range = rows.visible_range().split(place.split, args.num_splits);
-        if (range.begin >= range.end || args.threshold.of(place.head) >= 1.0f) {
+        if (range.begin >= range.end || !any_head_selects(args, place)) {
             return;
         }
 
         const index_t row = get_warp_id() * attention::kPanel + Shape::row(0);
-        const index_t q_block = place.first_block + row / kProbeRows, probe = row % kProbeRows;
+        const uint32_t own = place.first_row + row / kProbeRows, probe = row % kProbeRows;
+        const index_t q_block = own / shared, head = place.first_head + own % shared;
         const index_t query = probing_query(q_block, probe, args.block_m, call.seq_q);
-        const int64_t map_row = place.q_sequence * place.blocks_q + q_block;
+        const index_t blocks_q = cdiv(call.seq_q, args.block_m);
+        const int64_t map_row = (int64_t{place.batch} * call.heads_q + head) * blocks_q + q_block;
         ProbeLse* const lse = args.lse + map_row * cdiv(call.seq_k, kBlockN);
-        const bool stores = q_block < place.blocks_q && Shape::first_column() == 0;
+        const bool stores = q_block < blocks_q && Shape::first_column() == 0;
         const Mask mask(call, place.batch);
 
-        Pipeline pipeline(call.k, call.v, call.seq_k, place.batch, place.kv_head, range.begin);
+        auto pipeline = pipeline_of(source, call, place, range.begin);
         Queries queries;
-        gather(queries, call.q, place, query);
+        gather(queries, token_of<T>(call.q, place.batch, head, query));
         s_waitcnt<0>();
         pipeline.start();
         for (index_t block = range.begin; block < range.end; ++block) {
@@ -56,9 +69,18 @@ public:
             scores.factor[0] = call.scale * log2e_v<float>;
             Mass mass;
             const index_t next_block = block + 1 < range.end ? block + 1 : -1;
-            pipeline.multiply_keys(
-                scores.panels, queries, {block, next_block},
-                [&](auto step, auto half) { mass.template behind<step, half>(scores); });
+            pipeline.multiply_keys(scores.panels, queries, {block, next_block},
+                                   [&](auto step, auto half) {
+                                       if constexpr (!kCapped) {
+                                           mass.template behind<step, half>(scores);
+                                       }
+                                   });
+            if constexpr (kCapped) {
+                attention::TileCap<C>(call.softcap)
+                    .template apply<0, Scores::kElements>(scores.panels);
+                static_for<0, 2 * kSteps, 1>{}(
+                    [&](auto i) { mass.template behind<i / 2, i % 2>(scores); });
+            }
             attention::giving_way([&] {
                 float tile_lse = mass.finish(scores);
                 const TokenSet real = rows.keys.of_block(block);
@@ -81,24 +103,43 @@ public:
     }
 
 private:
+    // A set's rows of the map are counted Q block by Q block.
     struct Place {
-        index_t blocks_q, split, first_block;
-        int64_t q_sequence; // the index in a [B, Hq] table
-        index_t batch, head, kv_head;
+        index_t split, first_row;
+        index_t batch, first_head, kv_head;
 
-        CK_TILE_DEVICE explicit Place(const Args& args) {
-            const uint32_t heads = args.call.heads_q;
-            blocks_q = cdiv(args.call.seq_q, args.block_m);
-            const uint32_t runs = cdiv(blocks_q, kProbedBlocks);
-            const uint32_t sequence = blockIdx.x / args.num_splits / runs;
-            split = blockIdx.x % args.num_splits;
-            first_block = blockIdx.x / args.num_splits % runs * kProbedBlocks;
-            q_sequence = sequence;
+        CK_TILE_DEVICE Place(const Args& args, uint32_t item) {
+            const uint32_t heads = args.call.heads_q, runs = args.runs();
+            const uint32_t sequence = item / args.num_splits / runs * args.shared_heads;
+            split = item % args.num_splits;
+            first_row = item / args.num_splits % runs * kProbedBlocks;
             batch = sequence / heads;
-            head = sequence % heads;
-            kv_head = head / (heads / args.call.heads_k);
+            first_head = sequence % heads;
+            kv_head = first_head / (heads / args.call.heads_k);
         }
     };
+
+    CK_TILE_DEVICE static bool any_head_selects(const Args& args, const Place& place) {
+#pragma nounroll
+        for (uint32_t i = 0; i < args.shared_heads; ++i) {
+            if (args.threshold.of(place.first_head + i) < 1.0f) {
+                return true;
+            }
+        }
+        return false;
+    }
+
+    template <typename Source>
+    CK_TILE_DEVICE static auto pipeline_of(const Source& source, const AttentionArgs& call,
+                                           const Place& place, index_t block) {
+        if constexpr (std::is_same_v<Source, StridedSource>) {
+            return attention::KvPipeline<C, attention::NoLoader>(call.k, call.v, call.seq_k,
+                                                                 place.batch, place.kv_head, block);
+        } else {
+            return attention::paged_pipeline<C, kCache, /*WithValues=*/false>(
+                source.cache, source.request, source.number, place.kv_head, block);
+        }
+    }
 
     // NaN if a real key's score is not finite.
     CK_TILE_DEVICE static float masked_lse(Scores& scores, const Mask& mask, index_t query,
@@ -116,9 +157,8 @@ private:
 
     // The rows are not evenly strided where the last block is ragged, so no tile window fits them.
     // Prediction reads NaN and infinity as 0. Only a wave that has one pays for that.
-    CK_TILE_DEVICE static void gather(Queries& queries, const AttentionOperand& q,
-                                      const Place& place, index_t query) {
-        const T* own = token_of<T>(q, place.batch, place.head, query) + Shape::first_column();
+    CK_TILE_DEVICE static void gather(Queries& queries, const T* query) {
+        const T* own = query + Shape::first_column();
 #pragma unroll
         for (index_t i = 0; i < C::kChannelPanels; ++i) {
             __builtin_memcpy(queries[i].words,

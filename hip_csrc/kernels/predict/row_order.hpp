@@ -9,10 +9,37 @@
 
 namespace sparge::prediction {
 
+// The rows of a launch over [B, Hq, Nq].
+struct MapRows {
+    using Args = RowOrderArgs;
+
+    CK_TILE_DEVICE static uint32_t row(const Args& args, uint32_t item) {
+        if (!args.head_remap) {
+            return item;
+        }
+        const uint32_t sequence = item / args.blocks_q, batch = sequence / args.launch_heads;
+        const uint32_t head = args.head_remap[sequence % args.launch_heads];
+        return (batch * args.heads_q + head) * args.blocks_q + item % args.blocks_q;
+    }
+
+    CK_TILE_DEVICE static uint32_t kept(const Args& args, uint32_t row) {
+        return args.kept ? args.kept[row] : listed(args, row);
+    }
+
+    // A list may name a block many times.
+    CK_TILE_DEVICE static uint32_t listed(const Args& args, uint32_t row) {
+        const uint32_t sequence = row / args.blocks_q;
+        const int64_t list =
+            args.lut.list(sequence / args.heads_q, sequence % args.heads_q, row % args.blocks_q);
+        return ck_tile::min<uint32_t>(args.lut.counts[list].masked, args.longest - args.overhead);
+    }
+};
+
 // Every workgroup reads all the lengths and places one class, so none waits for another.
+template <typename Rows = MapRows>
 class RowOrderKernel {
 public:
-    using Args = RowOrderArgs;
+    using Args = typename Rows::Args;
 
     static constexpr index_t kThreads = kRowOrderThreads;
     static constexpr index_t kMinWavesPerSimd = 4;
@@ -110,31 +137,14 @@ private:
 #pragma unroll
             for (uint32_t i = 0; i < kLoadsInFlight; ++i) {
                 items[i] = first + i * kWaveSize + threadIdx.x % kWaveSize;
-                rows[i] = map_row(args, ck_tile::min(items[i], end - 1));
-                kept[i] = args.kept ? args.kept[rows[i]] : listed(args, rows[i]);
+                rows[i] = Rows::row(args, ck_tile::min(items[i], end - 1));
+                kept[i] = Rows::kept(args, rows[i]);
             }
 #pragma unroll
             for (uint32_t i = 0; i < kLoadsInFlight; ++i) {
                 visit(rows[i], items[i] < end ? kept[i] + args.overhead : 0);
             }
         }
-    }
-
-    // A list may name a block many times.
-    CK_TILE_DEVICE static uint32_t listed(const Args& args, uint32_t row) {
-        const uint32_t sequence = row / args.blocks_q;
-        const int64_t list =
-            args.lut.list(sequence / args.heads_q, sequence % args.heads_q, row % args.blocks_q);
-        return ck_tile::min<uint32_t>(args.lut.counts[list].masked, args.longest - args.overhead);
-    }
-
-    CK_TILE_DEVICE static uint32_t map_row(const Args& args, uint32_t item) {
-        if (!args.head_remap) {
-            return item;
-        }
-        const uint32_t sequence = item / args.blocks_q, batch = sequence / args.launch_heads;
-        const uint32_t head = args.head_remap[sequence % args.launch_heads];
-        return (batch * args.heads_q + head) * args.blocks_q + item % args.blocks_q;
     }
 };
 

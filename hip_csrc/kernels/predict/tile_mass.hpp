@@ -20,7 +20,12 @@ class TileMass {
     static constexpr int kLatency = 2; // steps until an MFMA's or a shuffle's result is there
     static constexpr int kOriginStep = Steps / C::kKeyPanels + kLatency;
     static constexpr int kFirstStep = kOriginStep + kLatency;
-    static_assert(Steps - kFirstStep <= Scores::kElements - attention::kPerLane);
+
+    // Before a step. Wide heads have more steps than elements, and some then go without a beat.
+    static constexpr int beats_before(int step) {
+        constexpr int kPanelSteps = ck_tile::max(Steps / C::kKeyPanels, attention::kPerLane);
+        return (step - kFirstStep) * attention::kPerLane / kPanelSteps;
+    }
 
 public:
     // What goes behind a step of Q K^T.
@@ -28,14 +33,14 @@ public:
     CK_TILE_DEVICE void behind(const Scores& scores) {
         if constexpr (Step == kOriginStep && Half == 1) {
             origin_ = warp_shuffle(scores[0] * scores.factor[0], Shape::row(0));
-        } else if constexpr (Step >= kFirstStep) {
-            beat<Step - kFirstStep, Half>(scores);
+        } else if constexpr (Step >= kFirstStep && beats_before(Step + 1) > beats_before(Step)) {
+            beat<beats_before(Step), Half>(scores);
         }
     }
 
     // After the last step. NaN where the quick way fails, as it does if a score is not finite.
     CK_TILE_DEVICE float finish(const Scores& scores) {
-        static_for<2 * (Steps - kFirstStep), 2 * (Scores::kElements + 2), 1>{}(
+        static_for<2 * beats_before(Steps), 2 * (Scores::kElements + 2), 1>{}(
             [&](auto i) { beat<i / 2, i % 2>(scores); });
         const float sum = Shape::across_row(fmaf(least_, 0.0f, sum_), Sum{}, threadIdx.x);
         // The origin's own weight is far from 1 only if it is so huge that its rounding matters.

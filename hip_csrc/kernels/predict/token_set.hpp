@@ -34,16 +34,22 @@ struct TokenSet {
 struct RealKeys : KeyBlocks {
     const KeyBits* table; // null: no padding
     int64_t first_block;
+    index_t first_real; // without a table, the keys before this one are padding
 
-    CK_TILE_DEVICE RealKeys(const KeyBits* table_, int64_t batch, KeyBlocks keys)
-        : KeyBlocks(keys), table(table_), first_block(batch * keys.blocks()) {}
+    CK_TILE_DEVICE RealKeys(const KeyBits* table_, int64_t batch, KeyBlocks keys,
+                            index_t first_real_)
+        : KeyBlocks(keys), table(table_), first_block(batch * keys.blocks()),
+          first_real(first_real_) {}
 
     CK_TILE_DEVICE TokenSet of_block(index_t block) const {
         if (table) {
-            const KeyBits& bits = table[first_block + block];
+            // As constant memory, so that the bits of a wave's one block are in scalar registers.
+            const auto& bits =
+                ((const __attribute__((address_space(4))) KeyBits*)table)[first_block + block];
             return {bits.words[0], bits.words[1]};
         }
-        return TokenSet::first(min(seq_k - block * block_n, block_n));
+        const TokenSet inside = TokenSet::first(min(seq_k - block * block_n, block_n));
+        return first_real > 0 ? inside & ~TokenSet::first(first_real - block * block_n) : inside;
     }
 };
 

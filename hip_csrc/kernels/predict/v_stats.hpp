@@ -9,11 +9,11 @@ namespace sparge::prediction {
 template <typename T, index_t kHeadDim>
 struct VStatsKernel : WaveKernel<VStatsArgs> {
     using Slice = WaveTile<kHeadDim, 8>;
-    using Block = TokenBlock<T, Slice>;
+    using Block = TokenBlock<Slice, StridedTokens<T>>;
 
     CK_TILE_DEVICE static void run(const Args& args) {
-        const KeyBlockPlace place(args.keys);
-        const auto block = place.block_of<Block>(args.v, args);
+        const KeyBlockPlace place(args.keys, blockIdx.x);
+        const auto block = place.block_of<T, Slice>(args.v, args, StridedSource{});
         if (args.amax) {
             find_amax({block}, args.amax + int64_t{blockIdx.x} * kHeadDim);
         } else {

@@ -123,14 +123,17 @@ CK_TILE_DEVICE Tensor filled(float value) {
     return tensor;
 }
 
-// A tile of tokens. A lane holds 8 adjacent channels of kLaneRows adjacent rows, so that the wave
-// reads whole rows, 16 bytes to a lane.
+// The lanes that share a token.
+constexpr index_t channel_lanes(index_t head_dim) { return head_dim < 128 ? 8 : 16; }
+
+// A tile of tokens. A lane holds 8 or 12 adjacent channels of kLaneRows adjacent rows, so that the
+// wave reads whole rows.
 template <index_t kHeadDim_, index_t kLaneRows_ = 4>
 struct WaveTile {
     static constexpr index_t kHeadDim = kHeadDim_;
     static constexpr index_t kLaneRows = kLaneRows_;
-    static constexpr index_t kVector = 8;
-    static constexpr index_t kChannelLanes = kHeadDim / kVector;
+    static constexpr index_t kChannelLanes = channel_lanes(kHeadDim);
+    static constexpr index_t kVector = kHeadDim / kChannelLanes;
     static constexpr index_t kRowLanes = kWaveSize / kChannelLanes;
     static constexpr index_t kRows = kRowLanes * kLaneRows;
 
@@ -216,7 +219,7 @@ struct WaveTile {
 private:
     // Elements per memory instruction, which moves at most 16 bytes.
     template <typename T>
-    static constexpr index_t kAccess = sizeof(T) == 4 ? 4 : kVector;
+    static constexpr index_t kAccess = sizeof(T) == 4 || kVector % 8 ? 4 : 8;
 
     // A buffer descriptor must be in scalar registers. If the compiler works out a part of one in a
     // vector register, it wraps every access in a loop over the lanes.

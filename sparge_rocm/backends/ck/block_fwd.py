@@ -9,7 +9,7 @@ from sparge_rocm.backends.ck.trials.block_fwd import BlockTrial
 from sparge_rocm.backends.ck.trials.lut_fwd import LutTrial
 from sparge_rocm.backends.kernel import OutOfScope, Plan
 from sparge_rocm.codegen._attention import lut_instances
-from sparge_rocm.codegen._prediction import TILES
+from sparge_rocm.codegen._prediction import TILES, WIDE_HEAD_DIM
 
 
 def unsupported(problem: BlockProblem) -> str | None:
@@ -29,10 +29,12 @@ def plan(problem: BlockProblem) -> Plan:
 def _limits_exceeded(problem: BlockProblem) -> Iterator[str]:
     options = problem.options
     yield from limits.of_query(problem.q)
-    yield from limits.of_head_sizes(problem.q, problem.v)
+    yield from limits.of_head_sizes(problem.q, problem.v, wide=problem.q_to_kv is None)
     tile = options.block_m, options.block_n
     if problem.q_to_kv is not None:
         yield from _lut_limits_exceeded(problem)
+    elif problem.head_dim == WIDE_HEAD_DIM:
+        yield from _wide_limits_exceeded(problem)
     elif tile not in TILES.items():
         yield f"(block_m, block_n) is {tile}; use {' or '.join(map(str, TILES.items()))}"
     yield from limits.of_scale(options.scale)
@@ -41,6 +43,18 @@ def _limits_exceeded(problem: BlockProblem) -> Iterator[str]:
             # No kernel has more than two threads for each token of a block.
             batch, heads, tokens, _ = tensor.shape
             yield from limits.of_layout(name, tensor, 2 * batch * heads * (tokens + max(tile)))
+
+
+def _wide_limits_exceeded(problem: BlockProblem) -> Iterator[str]:
+    options, attends = problem.options, problem.v is not None
+    for name, value, served, matters in (
+        ("(block_m, block_n)", (options.block_m, options.block_n), (128, 128), True),
+        ("pv_skip", options.pv_skip, "none", attends and options.skips),
+        ("quant", options.quant, "none", attends),
+        ("pipeline", options.pipeline, "vsa", attends),
+    ):
+        if matters and value != served:
+            yield f"q has head size {WIDE_HEAD_DIM}, and {name} is {value!r}; use {served!r}"
 
 
 def _lut_limits_exceeded(problem: BlockProblem) -> Iterator[str]:

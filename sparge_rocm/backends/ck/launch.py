@@ -1,15 +1,15 @@
 """Which instances a problem runs, and the one call into the extension that queues them all."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from sparge_rocm import _C
 from sparge_rocm._core.block_lut import BlockLut
-from sparge_rocm._core.device import constant_table, per_head
 from sparge_rocm._core.options import PV_SKIP_OFF
 from sparge_rocm._core.problem import BlockProblem, Stages, strides_of
+from sparge_rocm.backends.ck import prediction
 from sparge_rocm.backends.ck.device import Device, device_of
 from sparge_rocm.backends.ck.limits import DTYPE_NAMES
 from sparge_rocm.backends.ck.placement import orders_rows
@@ -17,7 +17,6 @@ from sparge_rocm.codegen import _prediction
 from sparge_rocm.codegen._attention import AttentionSpec, LutSpec
 from sparge_rocm.codegen._spec import KernelSpec
 
-_DROPPED, _FILLED = 0, 3  # of TileKind in hip_csrc/attention_args.hpp
 _ABSENT = (0, 0, 0, 0)
 _NO_LUT = (0,) * len(BlockLut._fields)
 
@@ -45,9 +44,9 @@ class Launches:
         """
         self._prefers_mfma16 = prefers_mfma16
         stages = Stages.of(problem)
-        self._sizes = _sizes(problem, stages)
+        self._sizes = prediction.sizes_of(problem, stages)
         self._sizes.orders_rows = orders_rows(problem) if ordered is None else ordered
-        self._stages = list(_pre_passes(problem, stages))
+        self._stages = list(prediction.pre_passes(problem, stages))
         self._groups = [] if problem.v is None else _head_groups(problem, stages.fills, mfma16)
         self._loaded: tuple[Device, _C.Plan, list[torch.Tensor]] | None = None
         self.workspace_bytes = self._sizes.workspace_bytes()
@@ -105,14 +104,13 @@ class Launches:
     def kept_blocks(self, problem: BlockProblem, workspace: torch.Tensor) -> torch.Tensor:
         """After `run`: a new bool [B, Hq, Nq, Nk] tensor."""
         start, stop = self._sizes.workspace_layout(problem.seq_k)["map"]
-        kinds = workspace[start:stop].view(problem.map_shape)
-        return (kinds != _DROPPED) & (kinds != _FILLED)
+        return prediction.is_kept(workspace[start:stop].view(problem.map_shape))
 
     def _load(
         self, problem: BlockProblem, results: Sequence[torch.Tensor]
     ) -> tuple[Device, _C.Plan, list[torch.Tensor]]:
         """The device, the extension's plan, and the constant tables that it points to."""
-        device, tables = device_of(problem.q.device), _Tables(problem.q.device)
+        device, tables = device_of(problem.q.device), prediction.Tables(problem.q.device)
         assert device is not None
         if self._prefers_mfma16 is not None and self._prefers_mfma16(problem):
             self._groups = _head_groups(problem, Stages.of(problem).fills, mfma16=True)
@@ -129,93 +127,17 @@ class Launches:
         return device, plan, tables.tensors
 
 
-class _Tables:
-    """Turns constants into addresses on the device, and remembers the tensors."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.tensors: list[torch.Tensor] = []
-        self._device = device
-
-    def integers(self, values: tuple[int, ...] | None) -> int:
-        return self._address(constant_table(values, torch.int32, self._device)) if values else 0
-
-    def threshold(self, values: Sequence[float]) -> _C.Threshold:
-        value = per_head(values, self._device)
-        if isinstance(value, torch.Tensor):
-            return _C.Threshold(table=self._address(value))
-        return _C.Threshold(value=value)
-
-    def _address(self, table: torch.Tensor) -> int:
-        self.tensors.append(table)
-        return table.data_ptr()
-
-
-def _sizes(problem: BlockProblem, stages: Stages) -> _C.Problem:
-    """With the most keys that a problem of this plan can have."""
-    sizes, options = _C.Problem(), problem.options
-    sizes.batch, sizes.heads_q, sizes.seq_q, sizes.head_dim = problem.q.shape
-    sizes.heads_k, sizes.seq_k = problem.heads_k, problem.blocks_k * options.block_n
-    sizes.block_m, sizes.block_n = options.block_m, options.block_n
-    sizes.given_lut = given = problem.q_to_kv is not None
-    sizes.has_key_mask = problem.key_mask is not None and not given
-    sizes.builds_lut = problem.v is not None and options.pipeline == "vsa" and not given
-    for name, needed in stages._asdict().items():
-        setattr(sizes, name, needed)
-    return sizes
-
-
-def _arguments(problem: BlockProblem, out: torch.Tensor | None, tables: _Tables) -> _C.Arguments:
-    options, arguments = problem.options, _C.Arguments()
+def _arguments(
+    problem: BlockProblem, out: torch.Tensor | None, tables: prediction.Tables
+) -> _C.Arguments:
+    arguments = prediction.arguments_of(problem.options, problem.mean_query_scale, tables)
     for name, x in zip(
         ("q", "k", "v", "key_mask", "block_mask", "out"), (*problem[:5], out), strict=True
     ):
         setattr(arguments, name, _C.View(() if x is None else strides_of(x)))
-    arguments.scale, arguments.mean_query_scale = options.scale, problem.mean_query_scale
     if problem.q_to_kv is not None:
-        arguments.lut_strides, arguments.softcap = problem.q_to_kv.strides, options.softcap
-    arguments.causal = problem.causal
-    arguments.rule = getattr(_C.Rule, options.rule)
-    arguments.attention_sink = options.attention_sink
-    arguments.keep_diagonal = options.keep_diagonal
-    arguments.round_up = options.round_up
-    arguments.exact_rows = options.exact_rows
-    arguments.least_kept = options.least_kept
-    arguments.threshold = tables.threshold(options.threshold)
-    arguments.sim_threshold = tables.threshold(options.sim_threshold)
-    arguments.pv_threshold = tables.threshold(options.pv_threshold)
-    arguments.dense_tokens = tables.integers(options.dense_tokens)
-    arguments.dense_spans = len(options.dense_tokens) // 2
+        arguments.lut_strides = problem.q_to_kv.strides
     return arguments
-
-
-def _pre_passes(problem: BlockProblem, stages: Stages) -> Iterator[tuple[str, KernelSpec]]:
-    """The kernels ahead of attention, in order, by their names in hip_csrc/host/plan.hpp."""
-    if problem.q_to_kv is not None:
-        return
-    dtype, head_dim = DTYPE_NAMES[problem.q.dtype], problem.head_dim
-    k_stats = _prediction.KStatsSpec(dtype, head_dim, stages.int8_qk)
-    v_stats = _prediction.VStatsSpec(dtype, head_dim)
-    if problem.key_mask is not None:
-        yield "key_bits", _prediction.KeyBitsSpec()
-    if stages.centres_k:
-        yield "k_pool", k_stats
-        yield "k_mean", _prediction.KMeanSpec(head_dim)
-    if (stages.selects and not stages.probes) or stages.tests_similarity or stages.int8_qk:
-        yield "k_stats", k_stats
-    if stages.fp8_v:
-        yield "v_amax", v_stats
-        yield "v_scale", _prediction.VScaleSpec(head_dim)
-        yield "v_quantise", v_stats
-    if stages.fills:
-        yield "mean_query", _prediction.TiltSpec(dtype, head_dim)
-        yield "groups", _prediction.GroupsSpec(dtype, head_dim)
-        if stages.int8_qk:
-            yield "group_k_quantise", k_stats
-        if stages.fp8_v:
-            yield "group_v_quantise", v_stats
-    if stages.probes:
-        yield "probe", _prediction.ProbeSpec(dtype, head_dim, problem.options.block_n)
-    yield "block_map", _prediction.BlockMapSpec(dtype, head_dim, stages.int8_qk)
 
 
 def lut_spec(problem: BlockProblem) -> LutSpec:

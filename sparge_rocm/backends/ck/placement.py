@@ -1,5 +1,7 @@
 """Whether a call's rows are sorted by length before they are dealt to the XCDs."""
 
+import torch
+
 from sparge_rocm._core.problem import BlockProblem, Stages
 from sparge_rocm.backends.ck.device import device_of
 
@@ -7,13 +9,15 @@ _MIN_KEYS = 2048  # shorter rows would not repay a launch
 
 
 def orders_rows(problem: BlockProblem) -> bool:
-    device = device_of(problem.q.device)
-    if device is None or problem.v is None:
-        return False
-    # With a compute unit for each row, the longest decides the time in any order.
-    crowded = problem.batch * problem.heads_q * problem.blocks_q > device.chip.compute_units
-    long = problem.blocks_k * problem.options.block_n >= _MIN_KEYS
-    return crowded and long and _lengths_may_differ(problem)
+    rows = problem.batch * problem.heads_q * problem.blocks_q
+    crowded = is_crowded(problem.q.device, rows, problem.blocks_k * problem.options.block_n)
+    return problem.v is not None and crowded and _lengths_may_differ(problem)
+
+
+def is_crowded(memory: torch.device, rows: int, keys: int) -> bool:
+    """With a compute unit for each row, the longest decides the time in any order."""
+    device = device_of(memory)
+    return device is not None and rows > device.chip.compute_units and keys >= _MIN_KEYS
 
 
 def _lengths_may_differ(problem: BlockProblem) -> bool:

@@ -22,11 +22,11 @@ from sparge_rocm.backends.ck.placement import orders_rows
 from sparge_rocm.backends.ck.trials import Outcome, Size, judge, poisoned_workspace
 from sparge_rocm.codegen import _attention, _prediction
 from sparge_rocm.codegen._attention import AttentionSpec
-from sparge_rocm.codegen._prediction import TILES
+from sparge_rocm.codegen._prediction import TILES, value_dim
 from sparge_rocm.codegen._spec import KernelSpec
 
-_NEAR_TIE = 1e-3
-_MAX_LSE_ERROR = {"none": 1e-3, "int8": 0.05, "int8_fp8": 0.05}
+NEAR_TIE = 1e-3
+MAX_LSE_ERROR = {"none": 1e-3, "int8": 0.05, "int8_fp8": 0.05}
 _MAX_RELATIVE_L1 = {"int8": 0.035, "int8_fp8": 0.05}
 
 # In 16 bits, a skipped tile weighs enough to be missed. In 8 bits it must not, since quantising can
@@ -104,7 +104,7 @@ class BlockTrial:
         problem = self._problem(arguments, device)
         launches = Launches(problem, self.ordered, self.mfma16)
         workspace = poisoned_workspace(launches.workspace_bytes, device)
-        out = problem.q.new_full(problem.q.shape, math.nan)
+        out = problem.q.new_full((*problem.q.shape[:3], value_dim(self.head_dim)), math.nan)
         lse = problem.q.new_full(problem.q.shape[:3], math.nan, dtype=torch.float32)
         block_mask = problem.q.new_empty(problem.map_shape, dtype=torch.bool)
         launches.run(problem, (out, lse) if self.attends else (block_mask,), workspace)
@@ -136,7 +136,7 @@ class BlockTrial:
                 **without_v | changes, orders=self._orders(arguments)
             ).to_mask()
 
-        surely, possibly = expected(margin=-_NEAR_TIE), expected(margin=_NEAR_TIE)
+        surely, possibly = expected(margin=-NEAR_TIE), expected(margin=NEAR_TIE)
         if self.round_up:
             visible = expected(topk=1.0)
             for mask in (surely, possibly):
@@ -154,7 +154,7 @@ class BlockTrial:
         lse_error = float((lse - expected_lse).abs().max())
         return judge(
             (f"the output's {measure}", error, limit),
-            ("the error of lse", lse_error, _MAX_LSE_ERROR[self.quant]),
+            ("the error of lse", lse_error, MAX_LSE_ERROR[self.quant]),
         )
 
     def _problem(self, arguments: dict[str, Any], device: torch.device) -> BlockProblem:
@@ -214,7 +214,8 @@ class BlockTrial:
         q[:, :, 32:64, 0] = 0.0
         logit = -(_PV_THRESHOLD[self.quant] + _FAINT_MARGIN) * math.log(2)
         k[:, :, _FAINT_KEYS, 0] = logit * math.sqrt(self.head_dim) / 6.0
-        return tuple(x.to(self.dtype) for x in (q, k, noise(1, seq_k) + block_offsets(1, seq_k)))
+        v = (noise(1, seq_k) + block_offsets(1, seq_k))[..., : value_dim(self.head_dim)]
+        return tuple(x.to(self.dtype) for x in (q, k, v))
 
     def _config(self, q: torch.Tensor, k: torch.Tensor) -> SpargeConfig:
         threshold = _PV_THRESHOLD[self.quant]
