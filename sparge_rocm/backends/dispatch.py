@@ -50,6 +50,7 @@ KERNELS: dict[str, tuple[Row, ...]] = {
         Row("torch.block_bwd"),
     ),
     "varlen_fwd": (
+        Row("ck.varlen_fwd"),
         Row("triton.sm90.varlen_fwd", has_gluon_hopper),
         Row("triton.varlen"),
         Row("torch.varlen_fwd"),

@@ -71,7 +71,7 @@ def test_masks_and_rules(runner, options):
 )
 def test_other_configs_are_honoured_or_declined(runner, config):
     batch = Batch(SMALL, device=runner.device)
-    if runner.backend == "ck":
+    if runner.backend == "ck" and config.block_m != 128:
         with pytest.raises(NotImplementedError, match="backend='ck' cannot serve"):
             run(runner, batch.paged(), config=config)
     else:
@@ -208,7 +208,8 @@ def test_decodes_add_next_to_nothing_to_the_workspace(runner):
                 **paging | lengths | {"config": config, "backend": runner.backend},
             )
 
-    assert size(1000) <= 1.1 * size(0) + 2**18
+    partial_results = 4 * 1000 * 8 * (64 * 2 + 4)  # of split-KV
+    assert size(1000) <= 1.1 * size(0) + partial_results + 2**18
 
 
 def test_one_graph_serves_changing_batches(gpu_runner):
