@@ -26,6 +26,7 @@ struct Config {
     static constexpr bool kFill = Fill;
     static constexpr ElementMasks kElementMasks = Elements;
     static constexpr bool kCapped = Capped;
+    static constexpr bool kSavesRegisters = Capped && HeadDim > 128; // or it would spill
 
     static constexpr int kWaves = attention_threads(BlockM) / kWaveSize;
     static constexpr int kKeyPanels = BlockN / kPanel;

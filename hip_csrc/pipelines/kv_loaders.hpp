@@ -18,6 +18,7 @@ struct StagePlace {
 // Where a stage has less, some waves repeat the work of others. At 192 channels it has 32 keys.
 template <class C, class T, bool RowsAreKeys, int MinStages = 1>
 struct TileStages {
+    using Config = C;
     using Element = T;
     using Tiles = std::conditional_t<RowsAreKeys, Blocks<T, C::kBlockN, C::kHeadDim>,
                                      Blocks<T, C::kHeadDim, C::kBlockN>>;
@@ -210,18 +211,42 @@ private:
     int destination_;
 };
 
+// The byte offsets of a thread's loads, from the first row of its stage or, `InSlab`, of its slab.
+template <class Landing, int ElementBytes = sizeof(typename Landing::Element), bool InSlab = false>
+class PartOffsets {
+public:
+    CK_TILE_DEVICE PartOffsets(uint32_t thread, int pitch) {
+#pragma unroll
+        for (int part = 0; part < Landing::kParts; ++part) {
+            offsets_[part] = of(thread, part, pitch);
+        }
+    }
+
+    CK_TILE_DEVICE int get(int part, int pitch) {
+        if constexpr (Landing::Config::kSavesRegisters) {
+            asm volatile("" : "+v"(offsets_[0])); // so that the sums are not kept
+            return offsets_[0] + (of(0, part, pitch) - of(0, 0, pitch));
+        }
+        return offsets_[part];
+    }
+
+private:
+    static constexpr uint32_t kWidening = sizeof(typename Landing::Element) / ElementBytes;
+
+    static CK_TILE_DEVICE int of(uint32_t thread, int part, int pitch) {
+        const StagePlace place = Landing::source(thread, part);
+        return int(InSlab ? place.row % kSlabKeys : place.row) * pitch + place.byte / kWidening;
+    }
+
+    int offsets_[Landing::kParts];
+};
+
 // Loads the tiles of one head, whose rows follow each other. `Landing` is one of the above.
 template <class Landing>
 class TileLoader : public Landing {
 public:
     CK_TILE_DEVICE TileLoader(const typename Landing::Tiles& tiles, uint32_t thread)
-        : Landing(thread), tiles_(tiles) {
-#pragma unroll
-        for (int part = 0; part < Landing::kParts; ++part) {
-            const StagePlace place = Landing::source(thread, part);
-            offsets_[part] = int(place.row) * tiles.pitch() + place.byte;
-        }
-    }
+        : Landing(thread), tiles_(tiles), offsets_(thread, tiles.pitch()) {}
 
     // Before the stage's first request. Stage 0 must come first.
     CK_TILE_DEVICE void seek(int block, int stage) {
@@ -233,15 +258,16 @@ public:
         source_ = tile_.from(start.row, start.byte);
     }
 
-    CK_TILE_DEVICE void request(typename Landing::Held& held, int part) const {
-        held.parts[part] = source_.template load<Landing::kWords>(offsets_[part]);
+    CK_TILE_DEVICE void request(typename Landing::Held& held, int part) {
+        held.parts[part] =
+            source_.template load<Landing::kWords>(offsets_.get(part, tiles_.pitch()));
     }
 
 private:
     typename Landing::Tiles tiles_;
     Rows tile_;
     Rows source_;
-    int offsets_[Landing::kParts];
+    PartOffsets<Landing> offsets_;
 };
 
 template <class C, class T, bool RowsAreKeys, int MinStages = 1>

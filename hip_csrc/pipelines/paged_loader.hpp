@@ -15,11 +15,12 @@ constexpr float kCacheFactor = Fp8Widener<T, Format>::kFactor;
 template <class T>
 constexpr float kCacheFactor<T, Fp8::none> = 1;
 
-// One that has no keys lies at the start of page 0.
+// Where a slab lies. Unless it is `read`, the other fields may hold anything.
 struct Slab {
     uint32_t page;
     uint32_t token; // within the page
-    int keys;
+    int last;       // of its keys
+    bool read;
 };
 
 // Finds a wave's slabs, for K and V alike. The table is read by a vector load: a scalar one would
@@ -28,9 +29,11 @@ template <int StageSlabs>
 class PageWalk {
 public:
     CK_TILE_DEVICE PageWalk(const KvCache& cache, const VarlenRequest& request, int number)
-        : page_size_(cache.page_size), pages_(cache.pages), first_(request.first_seen_key()),
-          end_(request.seq_k), own_key_(uint32_t(ck::get_warp_id()) % StageSlabs * kSlabKeys) {
-        const int entries = cache.table && end_ > 0 ? page_size_.quotient(end_ - 1) + 1 : 0;
+        : page_size_(cache.page_size), pages_(cache.pages),
+          first_(request.first_seen_key() & -kSlabKeys), span_(ck::max(request.seq_k - first_, 0)),
+          own_key_(uint32_t(ck::get_warp_id()) % StageSlabs * kSlabKeys) {
+        const int entries =
+            cache.table && span_ > 0 ? page_size_.quotient(request.seq_k - 1) + 1 : 0;
         table_ = {(char*)(cache.table + number * cache.table_stride), 0, scalar(4 * entries)};
     }
 
@@ -43,13 +46,13 @@ public:
     // Turns to the tile that was last looked up.
     CK_TILE_DEVICE void advance() { current_ = next_; }
 
-    // It has no keys if the request sees none of them, or if the cache lacks their page.
+    // It is not read if the request sees none of them, or if the cache lacks their page.
     CK_TILE_DEVICE Slab slab(int block, int stage) const {
         const uint32_t page = __builtin_amdgcn_readlane(current_, stage);
         const int key = first_key(block, stage);
-        const bool read = key + kSlabKeys > first_ && key < end_ && page < pages_;
-        return {read ? page : 0, read ? page_size_.remainder(key) : 0,
-                read ? ck::min(end_ - key, kSlabKeys) : 0};
+        const uint32_t seen = page < pages_ ? key - first_ : span_; // the keys before it
+        return {page, page_size_.remainder(key),
+                int(ck::min<uint32_t>(span_ - 1 - seen, kSlabKeys - 1u)), seen < span_};
     }
 
 private:
@@ -61,8 +64,9 @@ private:
 
     Divisor page_size_;
     uint32_t pages_;
-    int first_, end_; // of the keys that the request sees
-    int own_key_;     // within a stage
+    int first_;     // key of the first slab that the request sees
+    uint32_t span_; // keys from there on
+    int own_key_;   // within a stage
     Rows table_;
     int32_t current_, next_;
 };
@@ -83,25 +87,21 @@ public:
 
     CK_TILE_DEVICE PagedLoader(const AttentionOperand& operand, int head, int first_key)
         : Landing(threadIdx.x),
-          data_(static_cast<char*>(operand.data) +
+          data_(reinterpret_cast<uint64_t>(operand.data) +
                 (head * operand.head_stride + first_key * operand.token_stride) * kElementBytes),
           page_pitch_(operand.batch_stride * kElementBytes),
-          pitch_(operand.token_stride * kElementBytes) {
-#pragma unroll
-        for (int part = 0; part < Landing::kParts; ++part) {
-            const StagePlace place = Landing::source(threadIdx.x, part);
-            offsets_[part] = place.row % kSlabKeys * pitch_ + place.byte * kElementBytes / 2;
-        }
-    }
+          pitch_(operand.token_stride * kElementBytes), offsets_(threadIdx.x, pitch_) {}
 
     CK_TILE_DEVICE void seek(Slab slab) {
-        const int extent = slab.keys > 0 ? (slab.keys - 1) * pitch_ + kRowBytes : 0;
-        source_ = {data_ + slab.page * page_pitch_ + uint64_t{slab.token} * pitch_, int(pitch_),
-                   scalar(extent)};
+        // The top bits of a wild address would land in the other fields of the descriptor.
+        constexpr uint64_t kAddressBits = (uint64_t{1} << 48) - 1;
+        const uint64_t address = data_ + slab.page * page_pitch_ + uint64_t{slab.token} * pitch_;
+        const int extent = slab.last * pitch_ + kRowBytes;
+        source_ = {(char*)(address & kAddressBits), int(pitch_), scalar(slab.read ? extent : 0)};
     }
 
-    CK_TILE_DEVICE void request(Held& held, int part) const {
-        held.parts[part] = source_.template load<kLoadWords>(offsets_[part]);
+    CK_TILE_DEVICE void request(Held& held, int part) {
+        held.parts[part] = source_.template load<kLoadWords>(offsets_.get(part, pitch_));
     }
 
     CK_TILE_DEVICE void land(Held& held, int part, int stage, RealKeys real, LdsByte* slot) {
@@ -123,11 +123,11 @@ private:
         }
     }
 
-    char* data_;
+    uint64_t data_;
     uint64_t page_pitch_;
     uint32_t pitch_;
     Rows source_;
-    int offsets_[Landing::kParts];
+    PartOffsets<Landing, kElementBytes, /*InSlab=*/true> offsets_;
     typename Landing::Held landing_;
 };
 

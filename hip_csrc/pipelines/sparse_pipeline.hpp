@@ -23,7 +23,8 @@ class SparsePipeline {
 
     // The early weights are computed behind Q K^T, in the hope that the softmax's origin holds, and
     // again if it does not. With fp8 it never does. The late ones are computed behind P V.
-    static constexpr int kEarly = (C::kInt8 ? 1 : C::kKeyPanels / 2) * kPerLane;
+    static constexpr int kEarly =
+        (C::kInt8 || C::kSavesRegisters ? 1 : C::kKeyPanels / 2) * kPerLane;
     using Early = WeightRun<C, 0, kEarly>;
     using Late = WeightRun<C, kEarly, Scores::kElements>;
 
@@ -212,12 +213,18 @@ private:
     CK_TILE_DEVICE void load_queries() {
         using T = typename C::QkElement;
 #pragma unroll
-        for (int panel = 0; panel < C::kChannelPanels; ++panel) {
+        for (int row = 0; row < Shape::kRows; ++row) {
+            const auto read = job_.query_reader(row);
 #pragma unroll
-            for (int i = 0; i < kPerLane; i += 16 / sizeof(T)) {
-                const int column = panel * kPanel + Shape::first_column() + i % Shape::kRun;
-                const Words<4> words = job_.load_query(i / Shape::kRun, column * sizeof(T));
-                __builtin_memcpy(&queries_[panel].words[i * sizeof(T) / 4], &words, sizeof(words));
+            for (int panel = 0; panel < C::kChannelPanels; ++panel) {
+#pragma unroll
+                for (int column = 0; column < Shape::kRun; column += 16 / sizeof(T)) {
+                    const Words<4> words =
+                        read((panel * kPanel + Shape::first_column() + column) * sizeof(T));
+                    const int i = row * Shape::kRun + column;
+                    __builtin_memcpy(&queries_[panel].words[i * sizeof(T) / 4], &words,
+                                     sizeof(words));
+                }
             }
         }
         scale_ = job_.scale();
@@ -239,6 +246,7 @@ private:
 
     CK_TILE_DEVICE void store_row(int row, uint32_t thread) const {
         using T = typename C::Element;
+        const auto write = job_.output_writer(row, thread);
 #pragma unroll
         for (int panel = 0; panel < ValueSide<C>::kChannelPanels; ++panel) {
 #pragma unroll
@@ -249,7 +257,7 @@ private:
                     const int i = row * Shape::kRun + column + 2 * word;
                     words[word] = round_pair<T>(output_[panel][i], output_[panel][i + 1]);
                 }
-                job_.store_output(row, thread, (panel * kPanel + column) * sizeof(T), words);
+                write((panel * kPanel + column) * sizeof(T), words);
             }
         }
     }

@@ -40,11 +40,15 @@ private:
         }
         remaining_ = softcap_;
         if (__builtin_expect(any_lane(!is_small(largest, softcap_)), 0)) {
+            Softcap softcap = softcap_;
+            if constexpr (C::kSavesRegisters) { // what follows from these is then not kept
+                asm volatile("" : "+s"(softcap.ceiling), "+s"(softcap.inverse));
+            }
             panel.update([&](float x, int i) {
                 if (i % 2 == 0) {
                     keep_order(); // or all are under way at once, and run out of registers
                 }
-                return cap(x, softcap_);
+                return cap(x, softcap);
             });
             remaining_.inverse = 0;
         }

@@ -85,16 +85,17 @@ public:
         return query(row, thread) < args_.seq_q;
     }
 
-    CK_TILE_DEVICE Words<4> load_query(int row, int byte) const {
+    // Gives a function that loads 16 bytes of the row.
+    CK_TILE_DEVICE auto query_reader(int row) const {
         const Rows rows = own_rows<typename C::QkElement, C::kHeadDim>(args_.q);
-        return rows.load<4>(Shape::row(row) * rows.pitch + byte);
+        return [=](int byte) { return rows.load<4>(Shape::row(row) * rows.pitch + byte); };
     }
 
-    // `byte` counts from the lane's first column.
-    CK_TILE_DEVICE void store_output(int row, uint32_t thread, int byte, Words<4> words) const {
+    // Gives a function that stores as many. Its bytes count from the lane's first column.
+    CK_TILE_DEVICE auto output_writer(int row, uint32_t thread) const {
         const Rows rows = own_rows<typename C::Element, kValueDim>(args_.out);
         const int start = Shape::row(row, thread) * rows.pitch + Shape::first_column(thread) * 2;
-        rows.store(start + byte, words);
+        return [=](int byte, Words<4> words) { rows.store(start + byte, words); };
     }
 
     CK_TILE_DEVICE void store_lse(int row, uint32_t thread, float lse) const {

@@ -96,16 +96,18 @@ public:
     }
 
     // Spare rows repeat the last one.
-    CK_TILE_DEVICE Words<4> load_query(int /*row*/, int byte) const {
+    CK_TILE_DEVICE auto query_reader(int /*row*/) const {
         const uint32_t own = ck::min(pair(threadIdx.x), pairs_ - 1);
-        const TokenRows<T> rows(args_.q, 0, head_of(own));
-        return load_words<4>(rows[request_.first_query + query_of(own)] + byte / sizeof(T));
+        const T* start =
+            TokenRows<T>(args_.q, 0, head_of(own))[request_.first_query + query_of(own)];
+        return [=](int byte) { return load_words<4>(start + byte / sizeof(T)); };
     }
 
-    CK_TILE_DEVICE void store_output(int /*row*/, uint32_t thread, int byte, Words<4> words) const {
+    CK_TILE_DEVICE auto output_writer(int /*row*/, uint32_t thread) const {
         const TokenRows<T> rows(results().out, 0, head_of(pair(thread)),
                                 Shape::first_column(thread));
-        store_words<4>(rows[result_token(thread)] + byte / sizeof(T), words);
+        T* start = rows[result_token(thread)];
+        return [=](int byte, Words<4> words) { store_words<4>(start + byte / sizeof(T), words); };
     }
 
     CK_TILE_DEVICE void store_lse(int /*row*/, uint32_t thread, float lse) const {
@@ -129,8 +131,17 @@ private:
     CK_TILE_DEVICE uint32_t pair(uint32_t thread) const {
         return first_pair_ + thread / kWaveSize * kPanel + Shape::row(0, thread);
     }
-    CK_TILE_DEVICE int query_of(uint32_t pair) const { return work_.first_query() + pair / heads_; }
-    CK_TILE_DEVICE int head_of(uint32_t pair) const { return first_head_ + pair % heads_; }
+    CK_TILE_DEVICE int query_of(uint32_t pair) const {
+        return work_.first_query() + pair / fresh_heads();
+    }
+    CK_TILE_DEVICE int head_of(uint32_t pair) const { return first_head_ + pair % fresh_heads(); }
+
+    // As with `fresh_thread`, no register is then set aside for its reciprocal.
+    CK_TILE_DEVICE uint32_t fresh_heads() const {
+        uint32_t heads = scalar(heads_);
+        asm volatile("" : "+s"(heads));
+        return heads;
+    }
 
     CK_TILE_DEVICE VarlenResults results() const {
         const VarlenResults whole = args_.results, partial = args_.partials;
@@ -140,7 +151,7 @@ private:
     CK_TILE_DEVICE int result_token(uint32_t thread) const {
         const int first = work_.block.splits > 1 ? work_.first_partial(request_, work_.block.split)
                                                  : request_.first_query + work_.first_query();
-        return first + pair(thread) / heads_;
+        return first + pair(thread) / fresh_heads();
     }
 
     // The places of a long request's row in its tables.
