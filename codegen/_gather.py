@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from ._attention import PIPELINE_FLAGS
+from ._prediction import DTYPES
 from ._spec import KernelSpec, labelled
 
 TALL = 128
 """With so many rows the waves divide those, as in the block kernel, and not the channels."""
 
-DTYPES = ("fp16", "bf16")
+FP8_FORMATS = ("fn", "fnuz")
+_FORMS = ("none", "pe16", "rows")
+_UNUSED = ("rows", "fp16")  # the positions in such rows are bf16
 _WAVE_ROWS = 32
 
 
@@ -24,6 +27,14 @@ class Channels(NamedTuple):
     rows: tuple[int, ...]
     slices: int = 1  # waves that divide them
     latent: bool = False  # v is k's first channels, and has exactly `value_dim`
+
+    def choices(self, cache: str = "none", form: str = "none") -> tuple[int, ...]:
+        """The rows that it exists with for a cache, as `GatherSpec` describes one."""
+        if cache not in FP8_FORMATS:
+            return self.rows if cache == form == "none" else ()
+        if not {"none": True, "pe16": self.pe_dim > 0, "rows": self.latent}.get(form):
+            return ()
+        return self.rows if self.latent else (_WAVE_ROWS,)
 
 
 CHANNELS = {
@@ -52,10 +63,13 @@ class GatherSpec(KernelSpec):
     head_dim: int = labelled("d", 128)  # of a score
     rows: int = labelled("r", 32)  # (query, head) pairs of a workgroup
     latent: bool = False
+    cache: str = "none"  # the format of an fp8 k and v
+    form: str = "none"  # beside those, "pe16": a 16-bit k_pe; "rows": that, and scales by token
 
     def __post_init__(self) -> None:
         channels = CHANNELS.get((self.head_dim, self.latent))
-        if self.dtype not in DTYPES or channels is None or self.rows not in channels.rows:
+        rows = () if channels is None else channels.choices(self.cache, self.form)
+        if self.dtype not in DTYPES or self.rows not in rows or (self.form, self.dtype) == _UNUSED:
             raise ValueError(f"There is no {self}: `sparge-rocm codegen list` shows the instances")
 
     @property
@@ -85,6 +99,8 @@ class GatherSpec(KernelSpec):
             f"/*PeDim=*/{pe_dim // waves}",
             f"/*ValueDim=*/{value_dim // waves}",
             f"/*Latent=*/{str(latent).lower()}",
+            f"{space}::Fp8::{self.cache}",
+            f"{space}::CacheForm::{self.form}",
         )
         return (
             f"{space}::GatherKernel<{space}::SlicedConfig<\n    " + ",\n    ".join(choices) + ">>"
@@ -104,6 +120,9 @@ class CombineSpec(KernelSpec):
 
 
 def instances() -> Iterator[KernelSpec]:
-    for dtype, ((head_dim, latent), channels) in itertools.product(DTYPES, CHANNELS.items()):
-        yield from (GatherSpec(dtype, head_dim, rows, latent) for rows in channels.rows)
+    for dtype, cache, form, ((head_dim, latent), channels) in itertools.product(
+        DTYPES, ("none", *FP8_FORMATS), _FORMS, CHANNELS.items()
+    ):
+        for rows in channels.choices(cache, form) if (form, dtype) != _UNUSED else ():
+            yield GatherSpec(dtype, head_dim, rows, latent, cache, form)
     yield from map(CombineSpec, DTYPES)

@@ -39,6 +39,9 @@ constexpr int64_t kMaxListKeys = int64_t{1} << 27;
 // The kernel that combines the splits gives each to a lane.
 constexpr int32_t kMaxSplits = 64;
 
+// The channels of a token that share a scale, where tokens have their own.
+constexpr int32_t kScaleGroup = 128;
+
 // The rows of a group are its (query, head) pairs for one KV head, query by query. A workgroup
 // takes a tile of them through one split of the group's list.
 struct GatherArgs {
@@ -46,6 +49,8 @@ struct GatherArgs {
     AttentionOperand q, k, v, q_pe, k_pe;
     // With several splits these are fp32 [B * splits, Hq, Sq, Dv] and [B * splits, Hq, Sq].
     AttentionOperand out, lse;
+    // Of an fp8 cache: fp32, for each head or for each token and group of channels. Null is 1.
+    AttentionOperand k_scale, v_scale;
     KeyIndex index;
 
     int32_t batch;

@@ -154,7 +154,7 @@ class GatherArgs:
     splits: int
     xcds: int
     def __init__(self, strides: Sequence[Sequence[int]], scale: float, softcap: float, /) -> None:
-        """`strides` are the first three of q, k, v, q_pe, k_pe, out and lse."""
+        """`strides` are the first three of q, k, v, q_pe, k_pe, their two scales, out and lse."""
 
 class GatherPlan:
     def __init__(

@@ -22,19 +22,23 @@ public:
         : args_(args), attend_(std::move(attend)), threads_(threads), combine_(std::move(combine)) {
     }
 
-    // `operands` are q, k, v, q_pe and k_pe, and `tables` those of the KeyIndex. `results` are out
-    // and lse, and then the same of the splits.
-    void launch(const std::array<Address, 5>& operands, const std::array<Address, 5>& tables,
+    // `operands` are q, k, v, q_pe, k_pe, k_scale and v_scale, and `tables` those of the KeyIndex.
+    // `results` are out and lse, and then the same of the splits.
+    void launch(const std::array<Address, 7>& operands, const std::array<Address, 5>& tables,
                 const std::array<Address, 4>& results, Address stream, int32_t seq_k,
                 int64_t diagonal, const Strides& k_strides, const Strides& v_strides,
-                const Strides& k_pe_strides, bool shares_k_pe) const {
+                const Strides& k_pe_strides, const Strides& k_scale_strides,
+                bool shares_k_pe) const {
         GatherArgs args = args_;
-        AttentionOperand* const views[] = {&args.q, &args.k, &args.v, &args.q_pe, &args.k_pe};
+        AttentionOperand* const views[] = {&args.q,    &args.k,       &args.v,      &args.q_pe,
+                                           &args.k_pe, &args.k_scale, &args.v_scale};
         for (size_t i = 0; i < operands.size(); ++i) {
             views[i]->data = pointer<void>(operands[i]);
         }
-        for (const auto& [view, strides] :
-             {std::pair{&args.k, k_strides}, {&args.v, v_strides}, {&args.k_pe, k_pe_strides}}) {
+        for (const auto& [view, strides] : {std::pair{&args.k, k_strides},
+                                            {&args.v, v_strides},
+                                            {&args.k_pe, k_pe_strides},
+                                            {&args.k_scale, k_scale_strides}}) {
             view->batch_stride = strides[0];
             view->head_stride = strides[1];
         }

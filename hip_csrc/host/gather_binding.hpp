@@ -24,11 +24,11 @@ inline void bind_gather(pybind11::module_& module) {
         .def_readwrite("group_size", &KeyIndex::group_size)
         .def_readwrite("run_length", &KeyIndex::run_length);
     py::class_<GatherArgs>(module, "GatherArgs")
-        .def(py::init([](const std::array<Strides, 7>& strides, double scale, double softcap) {
+        .def(py::init([](const std::array<Strides, 9>& strides, double scale, double softcap) {
             GatherArgs args{};
             auto own = strides.begin();
-            for (auto* x :
-                 {&args.q, &args.k, &args.v, &args.q_pe, &args.k_pe, &args.out, &args.lse}) {
+            for (auto* x : {&args.q, &args.k, &args.v, &args.q_pe, &args.k_pe, &args.k_scale,
+                            &args.v_scale, &args.out, &args.lse}) {
                 const auto [batch, head, token] = *own++;
                 *x = {nullptr, batch, head, token};
             }

@@ -22,11 +22,25 @@ template <class T, Fp8 Format, Fp8 Hardware = kHardwareFp8>
 class Fp8Widener {
     static_assert(Format != Fp8::none && sizeof(T) == 2);
 
+    // With three bits of mantissa, truncation loses nothing.
+    struct Truncate {
+        CK_TILE_DEVICE int32_t operator()(ck::fp32x2_t pair) const {
+            if constexpr (std::is_same_v<T, ck::fp16_t>) {
+                return ck::bit_cast<int32_t>(__builtin_amdgcn_cvt_pkrtz(pair[0], pair[1]));
+            } else {
+                const auto bits = ck::bit_cast<Words<2>>(pair);
+                return zip_halves(bits[0], bits[1], /*high=*/true);
+            }
+        }
+    };
+
 public:
     static constexpr float kFactor = Format == Hardware ? 1 : Format == Fp8::fn ? 2 : 128;
 
     // Four instructions in the hardware's own format, and 11 for `fn` on gfx942.
-    static CK_TILE_DEVICE Words<2> widen(int32_t four) {
+    // Another `pack` makes a word from two floats in its own way, as to scale them.
+    template <class Pack = Truncate>
+    static CK_TILE_DEVICE Words<2> widen(int32_t four, Pack pack = {}) {
         if constexpr (Format == Fp8::fnuz && Hardware == Fp8::fn) {
             return {pack(through_fp16(four)), pack(through_fp16(four >> 16))};
         } else {
@@ -50,16 +64,6 @@ public:
 
 private:
     static constexpr uint32_t kEachByte = 0x01010101;
-
-    // With three bits of mantissa, truncation loses nothing.
-    static CK_TILE_DEVICE int32_t pack(ck::fp32x2_t pair) {
-        if constexpr (std::is_same_v<T, ck::fp16_t>) {
-            return ck::bit_cast<int32_t>(__builtin_amdgcn_cvt_pkrtz(pair[0], pair[1]));
-        } else {
-            const auto bits = ck::bit_cast<Words<2>>(pair);
-            return zip_halves(bits[0], bits[1], /*high=*/true);
-        }
-    }
 
     // A byte of zeros where `bytes` has `value`, and of ones elsewhere. To v_perm_b32, the selector
     // 12 means zeros, a larger one ones, and a smaller one a part of its operands.

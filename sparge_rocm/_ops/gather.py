@@ -1,6 +1,7 @@
 """The ops over a `KeyIndex`: attention and its backward pass."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -36,10 +37,12 @@ def attend_packed(
     index: KeyIndex,
     options: GatherOptions,
     repeat: Repeat | None = None,
+    complete: Callable[[GatherProblem], GatherProblem] | None = None,
 ) -> Tensors:
-    """out [T, H, Dv] and lse [T, H], from [T, H, D] operands."""
+    """out [T, H, Dv] and lse [T, H], from [T, H, D] operands. `complete` amends their problem."""
     q, k, v = unpacked(q, k, v) if repeat is None else map(_unpacked_unobserved, (q, k, v))
-    out, lse = attend(GatherProblem(q, k, v, None, None, index, options, True), repeat)
+    problem = GatherProblem(q, k, v, None, None, index, options, True)
+    out, lse = attend(problem if complete is None else complete(problem), repeat)
     return out.squeeze(0), lse.squeeze(0)  # indexing would copy the gradient
 
 

@@ -28,6 +28,15 @@ CK = Runner("ck", "emulator")
 CPU = torch.device("cpu")
 # The dtype changes only the MFMA and the rounding, which the shared tests cover in fp16.
 BF16 = [spec for spec in _gather.instances() if spec.dtype == "bf16"]
+BF16 = [spec for spec in BF16 if getattr(spec, "cache", "none") == "none"]
+# A cache changes only how keys are read. These have each form, format and pipeline.
+FP8 = [
+    GatherSpec("bf16", 576, 32, True, "fnuz"),
+    GatherSpec("bf16", 576, 16, True, "fn"),
+    GatherSpec("bf16", 576, 16, True, "fnuz", "pe16"),
+    GatherSpec("bf16", 576, 16, True, "fnuz", "rows"),
+    GatherSpec("fp16", 128, 32, False, "fn"),
+]
 LATENT, TALL = GatherSpec("bf16", 576, 32, latent=True), GatherSpec("bf16", 128, 128)
 
 
@@ -56,7 +65,7 @@ def check(q, k, v, indices, controls=Controls()):  # noqa: B008
     return gpu.launches
 
 
-@pytest.mark.parametrize("trial", trials_for(BF16), ids=lambda trial: trial.specs()[-1].name)
+@pytest.mark.parametrize("trial", trials_for(BF16 + FP8), ids=lambda trial: trial.specs()[-1].name)
 def test_each_instance_passes_its_trial_without_scratch(trial):
     with CK.active():
         assert trial.run(CPU).fault is None
@@ -64,7 +73,9 @@ def test_each_instance_passes_its_trial_without_scratch(trial):
         assert CodeObject.parse(_build.build(spec)).kernel().scratch_bytes == 0
 
 
-@pytest.mark.parametrize("spec", [LATENT, TALL, CombineSpec("bf16")], ids=lambda spec: spec.name)
+@pytest.mark.parametrize(
+    "spec", [LATENT, TALL, FP8[0], CombineSpec("bf16")], ids=lambda spec: spec.name
+)
 def test_gfx950_builds_without_scratch(spec):
     assert CodeObject.parse(_build.build(spec, "gfx950")).kernel().scratch_bytes == 0
 
@@ -261,8 +272,9 @@ def test_auto_falls_back_from_a_bad_instance(notices):
         (GatherTrial(LATENT, "bits"), "v_bfe_i32"),
         (GatherTrial(TALL, "boxes", capped=True), "v_rcp_f32"),
         (GatherTrial(GatherSpec("bf16", 64, 16), split=True), "global_store_dwordx2"),
+        (GatherTrial(FP8[1]), "v_xor_b32"),  # which finds the zeros that have a sign
     ],
-    ids=["exchange", "masks", "softcap", "combine"],
+    ids=["exchange", "masks", "softcap", "combine", "fp8"],
 )
 def test_a_trial_notices_damage(trial, mnemonic):
     with emulate_with(without(mnemonic)):

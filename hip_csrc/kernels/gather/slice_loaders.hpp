@@ -10,22 +10,34 @@
 
 namespace sparge::attention {
 
-// A lane's part of a slice of `Dim` channels of one query or key. The quarters take turns, a piece
-// of up to 16 bytes at a time.
-template <class C, int Dim>
+// A lane's part of a slice of `Dim` channels of one query or key, in pieces of up to 8 channels.
+// The quarters take turns, `Adjacent` pieces at a time.
+template <class C, class T, int Dim, int Adjacent = 1>
 struct Slice {
-    static constexpr int kWords = Dim == 16 ? 2 : 4; // of a piece
-    static constexpr int kPieces = Dim / (8 * kWords);
+    using Element = T;
+
+    static constexpr int kChannels = Dim == 16 ? 4 : 8; // of a piece
+    static constexpr int kWords = kChannels * sizeof(T) / 4;
+    static constexpr int kPieces = Dim / (4 * kChannels);
 
     Words<kWords> pieces[ck::max(kPieces, 1)];
 
+    // Among the slice's pieces.
+    static constexpr int place(uint32_t piece, uint32_t quarter) {
+        return (piece / Adjacent * 4 + quarter) * Adjacent + piece % Adjacent;
+    }
     static CK_TILE_DEVICE int channel(int piece) {
-        return C::wave() * Dim + (4 * piece + quarter()) * 2 * kWords;
+        return C::wave() * Dim + place(piece, quarter()) * kChannels;
     }
 
-    CK_TILE_DEVICE Words<2> operand(int i) const {
-        const auto& piece = pieces[2 * i / kWords];
-        return {piece[2 * i % kWords], piece[2 * i % kWords + 1]};
+    // Four channels.
+    CK_TILE_DEVICE Words<sizeof(T)> operand(int i) const {
+        Words<sizeof(T)> four;
+#pragma unroll
+        for (int word = 0; word < sizeof(T); ++word) {
+            four[word] = pieces[4 * i / kChannels][i * sizeof(T) % kWords + word];
+        }
+        return four;
     }
 
     CK_TILE_DEVICE void clear_from(int dim) {
@@ -37,25 +49,23 @@ struct Slice {
 };
 
 // With `Whole`, the head is known to have all the channels.
-template <class C, int Dim, bool Whole = false>
+template <class Own, bool Whole = false>
 class SliceLoader {
-    using Own = Slice<C, Dim>;
-
 public:
     CK_TILE_DEVICE SliceLoader(const AttentionOperand& operand, int batch, int head, int dim) {
-        const int last = Whole ? INT32_MAX : ck::max(dim - 2 * Own::kWords, 0);
+        const int last = Whole ? INT32_MAX : ck::max(dim - Own::kChannels, 0);
         const int first = ck::min(Own::channel(0), last);
         source_ = {operand, batch, head, first};
 #pragma unroll
         for (int piece = 0; piece < Own::kPieces; ++piece) {
-            distances_[piece] =
-                Whole ? piece * 8 * Own::kWords : ck::min(Own::channel(piece), last) - first;
+            distances_[piece] = Whole ? Own::place(piece, 0) * Own::kChannels
+                                      : ck::min(Own::channel(piece), last) - first;
         }
     }
 
     CK_TILE_DEVICE void request(Own& slice, uint32_t token) const {
         const char* start = reinterpret_cast<const char*>(source_[token]);
-        uint32_t bytes = sizeof(typename C::Element);
+        uint32_t bytes = sizeof(typename Own::Element);
         if constexpr (!Whole) { // multiplied ahead of the loop, a distance would take two registers
             asm volatile("" : "+s"(bytes));
         }
@@ -67,52 +77,56 @@ public:
     }
 
 private:
-    TokenRows<typename C::Element> source_;
+    TokenRows<typename Own::Element> source_;
     uint32_t distances_[ck::max(Own::kPieces, 1)]; // of the pieces, in channels
 };
 
 // All of a lane's channels that enter a score.
-template <class C>
+template <class C, class T = typename C::Element, class Pe = T>
 struct ScoreChannels {
     static constexpr int kOperands = (C::kDim + C::kPeDim) / 16;
 
-    Slice<C, C::kDim> main;
-    Slice<C, C::kPeDim> pe;
+    Slice<C, T, C::kDim, C::kAdjacent> main;
+    Slice<C, Pe, C::kPeDim> pe;
 
     CK_TILE_DEVICE Words<2> operand(int i) const {
         return i < C::kDim / 16 ? main.operand(i) : pe.operand(i - C::kDim / 16);
     }
 };
 
-// Loads those, of q and q_pe or of k and k_pe.
 template <class C>
+using StoredChannels = ScoreChannels<C, typename C::Stored, typename C::StoredPe>;
+
+// Loads those, of q and q_pe or of k and k_pe.
+template <class C, class Channels>
 class ScoreLoader {
 public:
     CK_TILE_DEVICE ScoreLoader(const GatherArgs& args, const AttentionOperand& x,
                                const AttentionOperand& x_pe, int batch, int head)
         : main_(x, batch, head, args.dim), pe_(x_pe, batch, head, args.pe_dim) {}
 
-    CK_TILE_DEVICE void request(ScoreChannels<C>& channels, uint32_t token) const {
+    CK_TILE_DEVICE void request(Channels& channels, uint32_t token) const {
         main_.request(channels.main, token);
         pe_.request(channels.pe, token);
     }
 
 private:
-    SliceLoader<C, C::kDim, /*Whole=*/C::kLatent> main_;
-    SliceLoader<C, C::kPeDim> pe_;
+    SliceLoader<decltype(Channels::main), /*Whole=*/C::kLatent> main_;
+    SliceLoader<decltype(Channels::pe)> pe_;
 };
 
 // A lane's part of a strip of V: the four keys of its quarter, in one of the slice's 16 chunks of
 // adjacent channels.
-template <class C>
+template <class C, class T = typename C::Element>
 struct ValueStrip {
     static constexpr int kChunk = C::kValueDim / 16;
+    static constexpr int kWords = kChunk * sizeof(T) / 4;
 
-    Words<kChunk / 2> keys[4];
+    Words<kWords> keys[4];
 
     // The latent form is free to choose, and takes the order that makes a row's stores adjacent.
     static constexpr int chunk_in_lane(uint32_t lane) {
-        return C::kLatent ? lane % 4 * 4 + lane / 4 : lane;
+        return C::kLatent ? decltype(ScoreChannels<C>::main)::place(lane % 4, lane / 4) : lane;
     }
     static CK_TILE_DEVICE int channel(uint32_t lane) {
         return C::wave() * C::kValueDim + chunk_in_lane(lane) * kChunk;
@@ -129,7 +143,7 @@ struct ValueStrip {
 
 template <class C>
 class ValueGatherer {
-    using Strip = ValueStrip<C>;
+    using Strip = ValueStrip<C, typename C::Stored>;
 
 public:
     CK_TILE_DEVICE ValueGatherer(const GatherArgs& args, int batch, int head)
@@ -139,12 +153,12 @@ public:
     CK_TILE_DEVICE void request(Strip& strip, Words<4> tokens) const {
 #pragma unroll
         for (int key = 0; key < 4; ++key) {
-            strip.keys[key] = load_words<Strip::kChunk / 2>(source_[tokens[key]]);
+            strip.keys[key] = load_words<Strip::kWords>(source_[tokens[key]]);
         }
     }
 
 private:
-    TokenRows<typename C::Element> source_;
+    TokenRows<typename C::Stored> source_;
 };
 
 // In the latent form, a strip of K becomes one of V on a way through the wave's own part of LDS.
@@ -153,12 +167,12 @@ struct LatentStage {
     static constexpr int kPitch = 17 * 16; // the padding puts a chunk's keys on different banks
     static constexpr int kBytes = C::kLatent ? 16 * kPitch : 0;
 
-    static CK_TILE_DEVICE void pass(const ScoreChannels<C>& keys, ValueStrip<C>& values,
-                                    LdsByte* stage) {
+    static CK_TILE_DEVICE void pass(const Words<2>* keys, ValueStrip<C>& values, LdsByte* stage) {
 #pragma unroll
         for (int piece = 0; piece < 4; ++piece) { // it holds the chunk of lane 4 * quarter + piece
             lds_words<4>(stage + lane_in_quarter() * kPitch + column(4 * quarter()) +
-                         column(piece)) = keys.main.pieces[piece];
+                         column(piece)) =
+                __builtin_shufflevector(keys[2 * piece], keys[2 * piece + 1], 0, 1, 2, 3);
         }
         lanes_exchange();
 #pragma unroll

@@ -5,6 +5,7 @@
 // each multiplies all the weights by its own slice of V.
 #pragma once
 
+#include "kernels/gather/cache_reader.hpp"
 #include "kernels/gather/score_exchange.hpp"
 #include "kernels/gather/wave_rows.hpp"
 #include "pipelines/softmax_order.hpp"
@@ -25,8 +26,8 @@ class SlicedPipeline {
 
 public:
     CK_TILE_DEVICE SlicedPipeline(const GatherArgs& args, const GatherJob& job, KeyQueue<C>& queue)
-        : args_(args), job_(job), queue_(queue), rows_(args, job, queue),
-          key_loader_(args, args.k, args.k_pe, job.batch, job.kv_head),
+        : args_(args), job_(job), queue_(queue), cache_(args, job),
+          rows_(args, job, queue, cache_.score_factor()),
           value_loader_(args, job.batch, job.kv_head) {}
 
     CK_TILE_DEVICE void run() {
@@ -108,12 +109,12 @@ private:
     CK_TILE_DEVICE void request_first_tile() {
 #pragma unroll
         for (int strip = 0; strip < C::kStrips; ++strip) {
-            key_loader_.request(keys_[strip], queue_.token(0, 16 * strip + lane_in_quarter()));
+            cache_.request(keys_[strip], queue_.token(0, 16 * strip + lane_in_quarter()));
             keep_order();
         }
 #pragma unroll
         for (int strip = 0; !C::kLatent && strip < C::kStrips; ++strip) {
-            value_loader_.request(values_[strip], queue_.tokens(0, C::first_key(strip)));
+            value_loader_.request(stored_values_[strip], queue_.tokens(0, C::first_key(strip)));
             keep_order();
         }
     }
@@ -123,26 +124,50 @@ private:
                ck::bit_cast<typename Mfma::BVecType>(right));
     }
 
+    CK_TILE_DEVICE void pass_as_values(const Words<2>* keys, int strip) {
+        if constexpr (C::kLatent) {
+            LatentStage<C>::pass(keys, values_[strip], exchange_.latent_stage());
+            keep_order();
+        }
+    }
+
+    // The operands of an fp8 cache are widened behind the MFMAs, two ahead.
     CK_TILE_DEVICE void multiply_keys(Sums& products, int next) {
+        constexpr int kReady = C::kCache == Fp8::none ? Channels::kOperands : 2;
         products = {};
 #pragma unroll
         for (int strip = 0; strip < C::kStrips; ++strip) {
             const uint32_t token = queue_.token(next, 16 * strip + lane_in_quarter());
             keep_order();
-            if constexpr (C::kLatent) {
-                LatentStage<C>::pass(keys_[strip], values_[strip], exchange_.latent_stage());
-                keep_order();
+            Words<2> keys[Channels::kOperands];
+#pragma unroll
+            for (int i = 0; i < kReady; ++i) {
+                keys[i] = cache_.operand(keys_[strip], i);
+            }
+            if constexpr (kReady == Channels::kOperands) {
+                pass_as_values(keys, strip);
             }
 #pragma unroll
             for (int i = 0; i < Channels::kOperands; ++i) {
 #pragma unroll
                 for (int row = 0; row < Shape::kRows; ++row) {
-                    multiply(products.pieces[row * C::kStrips + strip], keys_[strip].operand(i),
-                             queries_[row].operand(i));
+                    Piece& sums = products.pieces[row * C::kStrips + strip];
+                    if (C::kForm == CacheForm::pe16 && i == C::kDim / 16) {
+                        sums *= cache_.main_factor();
+                    }
+                    multiply(sums, keys[i], queries_[row].operand(i));
+                    if (row == 0 && i + kReady < Channels::kOperands) {
+                        keep_order();
+                        keys[i + kReady] = cache_.operand(keys_[strip], i + kReady);
+                        keep_order();
+                    }
+                }
+                if (i + kReady == Channels::kOperands - 1) {
+                    pass_as_values(keys, strip);
                 }
             }
             keep_order();
-            key_loader_.request(keys_[strip], token);
+            cache_.request(keys_[strip], token);
         }
         keep_order();
     }
@@ -150,7 +175,14 @@ private:
     // Operands are transposed two steps ahead, since an MFMA must wait for a register just written.
     CK_TILE_DEVICE void multiply_values(const PackedPanel<T>& weights, int next) {
         constexpr int kSteps = C::kStrips * Strip::kChunk;
-        Words<2> operands[kSteps] = {values_[0].operand(0), values_[0].operand(1)};
+        const auto transposed = [&](int step) {
+            const int strip = step / Strip::kChunk, channel = step % Strip::kChunk;
+            if (!C::kLatent && channel == 0) {
+                values_[strip] = cache_.widen(stored_values_[strip]);
+            }
+            return values_[strip].operand(channel);
+        };
+        Words<2> operands[kSteps] = {transposed(0), transposed(1)};
         Words<4> tokens;
         ck::static_for<0, kSteps, 1>{}([&](auto step) {
             constexpr int kStrip = step / Strip::kChunk, kChannel = step % Strip::kChunk;
@@ -164,12 +196,11 @@ private:
                          weights.operand(row * C::kStrips + kStrip));
                 keep_order();
                 if constexpr (constexpr int kAhead = step + 2; kAhead < kSteps) {
-                    operands[kAhead] =
-                        values_[kAhead / Strip::kChunk].operand(kAhead % Strip::kChunk);
+                    operands[kAhead] = transposed(kAhead);
                 }
             }
             if constexpr (!C::kLatent && kChannel == Strip::kChunk - 1) {
-                value_loader_.request(values_[kStrip], tokens);
+                value_loader_.request(stored_values_[kStrip], tokens);
             }
         });
         keep_order();
@@ -185,7 +216,7 @@ private:
         for (int row = 0; row < Shape::kRows; ++row) {
             const GatherJob::Row own = rows_.own(row);
             Channels& query = queries_[row];
-            ScoreLoader<C>(args_, args_.q, args_.q_pe, job_.batch, own.head)
+            ScoreLoader<C, Channels>(args_, args_.q, args_.q_pe, job_.batch, own.head)
                 .request(query, own.query);
             if constexpr (!C::kLatent) {
                 query.main.clear_from(args_.dim);
@@ -195,13 +226,14 @@ private:
     }
 
     CK_TILE_DEVICE void store() {
+        const float factor = cache_.output_factor();
         rows_.store([&](int row, auto* out, uint32_t thread) {
 #pragma unroll
             for (int chunk = 0; chunk < 4; ++chunk) {
                 const int first = Strip::channel(thread % kWaveSize / 16 * 4 + chunk);
                 if (C::kLatent || first < args_.value_dim) {
                     store_channels<Strip::kChunk>(out + first, [&](int channel) {
-                        return float{output(row, channel)[chunk]};
+                        return output(row, channel)[chunk] * factor;
                     });
                 }
             }
@@ -211,12 +243,13 @@ private:
     const GatherArgs& args_;
     const GatherJob& job_;
     KeyQueue<C>& queue_;
+    const CacheReader<C> cache_;
     WaveRows<C> rows_;
-    const ScoreLoader<C> key_loader_;
     const ValueGatherer<C> value_loader_;
     const ScoreExchange<C> exchange_;
     Channels queries_[Shape::kRows];
-    Channels keys_[C::kStrips];
+    typename CacheReader<C>::Keys keys_[C::kStrips];
+    typename CacheReader<C>::Values stored_values_[C::kStrips]; // unless they are the keys
     Strip values_[C::kStrips];
 };
 

@@ -38,9 +38,12 @@ public:
     OnlineSoftmax<C> softmax;
     Panel<float, Shape> output[C::kChannelPanels] = {};
 
-    CK_TILE_DEVICE WaveRows(const GatherArgs& args, const GatherJob& job, const KeyQueue<C>& queue)
+    // `k_scale` is a factor that the products lack.
+    CK_TILE_DEVICE WaveRows(const GatherArgs& args, const GatherJob& job, const KeyQueue<C>& queue,
+                            float k_scale = 1)
         : args_(args), job_(job), queue_(queue),
-          factor_(ck::bit_cast<float>(scalar(ck::bit_cast<int>(args.scale * float(M_LOG2E))))) {
+          factor_(ck::bit_cast<float>(
+              scalar(ck::bit_cast<int>(args.scale * float(M_LOG2E) * k_scale)))) {
 #pragma unroll
         for (int row = 0; row < Shape::kRows; ++row) {
             bits_ |= queue.bit_of(own(row).query) << 8 * row;
@@ -119,7 +122,9 @@ private:
         static constexpr bool kCapped = true;
     };
 
-    CK_TILE_DEVICE bool capped() const { return args_.softcap.ceiling != 0; }
+    CK_TILE_DEVICE bool capped() const {
+        return C::kCache == Fp8::none && args_.softcap.ceiling != 0;
+    }
 
     CK_TILE_DEVICE void apply_mask(Scores& scores, int tile) {
         uint32_t bits = bits_;

@@ -42,6 +42,7 @@ def _is_behind_triton(problem: GatherProblem) -> bool:
         return loaded < 512
     return (
         problem.key_index.groups is None
+        and not problem.is_fp8
         and (problem.group in (4, 8) or (problem.group == 16 and loaded < spec.head_dim))
         and math.prod(problem.index_shape) >= _SCANNED_ENTRIES
         and problem.index_shape[3]
@@ -63,6 +64,8 @@ def _limits_exceeded(problem: GatherProblem) -> Iterator[str]:
         if x.shape[3] % _CHANNEL_STEP or not x.shape[3]:
             yield f"{name} has head size {x.shape[3]}; use a multiple of {_CHANNEL_STEP}"
         yield from limits.of_layout(name, x)
+    if problem.scales_by_token and not problem.v_is_k:
+        yield "v has other fp8_ds_mla rows than k; pass the same as both"
     if spec_of(problem) is None:
         sizes = ", ".join(f"{x.shape[3]} for {name}" for name, x in operands.items())
         yield f"the head sizes are {sizes}; use at most 512, with at most 64 more for positions"

@@ -14,6 +14,9 @@ from sparge_rocm.codegen._code_object import WAVE_SIZE
 from sparge_rocm.codegen._gather import CHANNELS, TALL, Channels, CombineSpec, GatherSpec
 from sparge_rocm.codegen._spec import KernelSpec
 
+FP8_NAMES = {torch.float8_e4m3fn: "fn", torch.float8_e4m3fnuz: "fnuz"}
+
+_NO_STRIDES = (0, 0, 0, 0)
 _TILE_COSTS = {16: 0.75, 32: 1.0, TALL: 3.5}  # modelled cycles for a tile of so many rows
 _WAVES_PER_UNIT = 8
 _LEAST_SPLIT = 256  # keys; in a shorter split, starting and storing take a third of the cycles
@@ -22,11 +25,18 @@ _LEAST_SPLIT = 256  # keys; in a shorter split, starting and storing take a thir
 def spec_of(problem: GatherProblem) -> GatherSpec | None:
     """The cheapest instance that has room for the problem's channels."""
     rows = problem.key_index.group_size * problem.group
+    cache, form = FP8_NAMES.get(problem.k.dtype, "none"), _cache_form(problem)
     for (head_dim, latent), channels in CHANNELS.items():
-        if _fits(problem, channels):
-            size = min(channels.rows, key=lambda size: cdiv(rows, size) * _TILE_COSTS[size])
-            return GatherSpec(DTYPE_NAMES[problem.q.dtype], head_dim, size, latent)
+        if _fits(problem, channels) and (sizes := channels.choices(cache, form)):
+            size = min(sizes, key=lambda size: cdiv(rows, size) * _TILE_COSTS[size])
+            return GatherSpec(DTYPE_NAMES[problem.q.dtype], head_dim, size, latent, cache, form)
     return None
+
+
+def _cache_form(problem: GatherProblem) -> str:
+    if problem.scales_by_token:
+        return "rows"
+    return "none" if problem.k_pe is None or problem.k_pe.dtype == problem.k.dtype else "pe16"
 
 
 def _score_dims(problem: GatherProblem, channels: Channels) -> tuple[int, int]:
@@ -67,7 +77,7 @@ class GatherLaunches:
         self.workspace_bytes, self._spans = total_bytes(buffers), list(spans_of(buffers).values())
         self._lses_offset = self._spans[1].start if buffers else 0
         dim, pe_dim = _score_dims(problem, spec.channels)
-        self._pe_offset = dim * problem.q.itemsize if pe_dim and problem.k_pe is None else 0
+        self._pe_offset = dim if pe_dim and problem.k_pe is None else 0
         self._loaded: tuple[Device, _C.GatherPlan] | None = None
 
     @property
@@ -84,24 +94,27 @@ class GatherLaunches:
         if q_pe is None or k_pe is None:
             q_pe, k_pe = q, k
         (out, lse), partials, offset = results, workspace.data_ptr(), self._pe_offset
-        seq_k = k.shape[2]
+        seq_k, k_scale, v_scale = k.shape[2], problem.k_scale, problem.v_scale
         arguments = (
             (
                 *(q.data_ptr(), k.data_ptr(), v.data_ptr()),
-                *(q_pe.data_ptr() + offset, k_pe.data_ptr() + offset),
+                *(q_pe.data_ptr() + offset * q.itemsize, k_pe.data_ptr() + offset * k.itemsize),
+                0 if k_scale is None else k_scale.data_ptr(),
+                0 if v_scale is None else v_scale.data_ptr(),
             ),
             [0 if table is None else table.data_ptr() for table in index[:5]],
             (out.data_ptr(), lse.data_ptr(), partials, partials + self._lses_offset),
             device.stream,
             seq_k,
             seq_k if index.diagonal is None else index.diagonal,
-            *(k.stride(), v.stride(), k_pe.stride(), k_pe.shape[1] == 1),
+            *(k.stride(), v.stride(), k_pe.stride()),
+            *(_NO_STRIDES if k_scale is None else k_scale.stride(), k_pe.shape[1] == 1),
         )
         device.launch(
             plan.launch,
             arguments,
             lambda: (
-                (*problem[:5], *index[:5]),
+                (*problem[:5], k_scale, v_scale, *index[:5]),
                 (*results, *map(workspace.__getitem__, self._spans)),
             ),
         )
@@ -112,7 +125,8 @@ class GatherLaunches:
         device, (q, k, v, q_pe, k_pe, index) = device_of(problem.q.device), problem[:6]
         assert device is not None
         operands = q, k, v, q if q_pe is None else q_pe, k if k_pe is None else k_pe
-        strides = [strides_of(x)[:3] for x in (*operands, *map(problem.heads_first, results))]
+        tensors = *operands, problem.k_scale, problem.v_scale, *map(problem.heads_first, results)
+        strides = [(_NO_STRIDES if x is None else strides_of(x))[:3] for x in tensors]
         args = _C.GatherArgs(strides, problem.options.scale, problem.options.softcap)
         table = args.index
         args.batch, table.num_groups, args.heads_k, table.width = problem.index_shape

@@ -139,14 +139,36 @@ def _load_keys(batch: Batch, x: torch.Tensor) -> torch.Tensor:
     return keys.unflatten(0, batch.keys.shape).to(precise(x))
 
 
+def _load_cached(
+    problem: GatherProblem, batch: Batch, x: torch.Tensor, scale: torch.Tensor | None
+) -> torch.Tensor:
+    """`_load_keys` for a part of an fp8 cache, which is read where it lies."""
+
+    def gather(x: torch.Tensor) -> torch.Tensor:
+        stored = x.view(torch.uint8) if x.itemsize == 1 else x  # not every device indexes fp8
+        keys = stored.expand(*problem.k.shape[:3], -1)[batch.items, batch.heads, batch.keys]
+        return keys.view(x.dtype).to(precise(problem.q))
+
+    keys = gather(x)
+    if scale is not None and x.dtype == problem.k.dtype:
+        keys.unflatten(2, (scale.shape[3], -1)).mul_(gather(scale)[..., None])
+        if problem.scales_by_token:
+            keys = keys.to(problem.q.dtype).to(keys.dtype)
+    return keys.flatten(0, 1).index_fill_(0, batch.dead, 0).view(keys.shape)
+
+
 def operands(
     problem: GatherProblem, batch: Batch
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    q, k = load_rows(problem, batch, problem.q), _load_keys(batch, problem.k)
-    v = k[..., : problem.v.shape[3]] if problem.v_is_k else _load_keys(batch, problem.v)
+    def load(x: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+        return _load_cached(problem, batch, x, scale) if problem.is_fp8 else _load_keys(batch, x)
+
+    q, k = load_rows(problem, batch, problem.q), load(problem.k, problem.k_scale)
+    shared = problem.v_is_k and (problem.k_scale is problem.v_scale or problem.scales_by_token)
+    v = k[..., : problem.v.shape[3]] if shared else load(problem.v, problem.v_scale)
     if problem.q_pe is not None and problem.k_pe is not None:
         q = torch.cat([q, load_rows(problem, batch, problem.q_pe)], -1)
-        k = torch.cat([k, _load_keys(batch, problem.k_pe)], -1)
+        k = torch.cat([k, load(problem.k_pe, problem.k_scale)], -1)
     return q, k, v
 
 

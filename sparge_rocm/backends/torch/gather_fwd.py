@@ -22,7 +22,8 @@ def plan(problem: GatherProblem) -> Plan:
 
 
 def _run(problem: GatherProblem, out: torch.Tensor, lse: torch.Tensor) -> None:
-    problem = with_dense_keys(problem)
+    if not problem.is_fp8:
+        problem = with_dense_keys(problem)
     out, lse = problem.heads_first(out), problem.heads_first(lse)
     for batch in batches(problem):
         q, k, v = operands(problem, batch)

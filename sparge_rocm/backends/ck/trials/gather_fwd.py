@@ -10,8 +10,8 @@ import torch
 from sparge_rocm._core.block_lut import within_boxes
 from sparge_rocm._core.key_index import KeyIndex
 from sparge_rocm._core.options import GatherOptions, TileConfig
-from sparge_rocm._core.problem import GatherProblem
-from sparge_rocm.backends.ck.gather_launch import GatherLaunches
+from sparge_rocm._core.problem import SCALE_GROUP, GatherProblem
+from sparge_rocm.backends.ck.gather_launch import FP8_NAMES, GatherLaunches
 from sparge_rocm.backends.ck.limits import DTYPES
 from sparge_rocm.backends.ck.trials import Outcome, Size, judge, poisoned_workspace
 from sparge_rocm.codegen._gather import CombineSpec, GatherSpec
@@ -24,6 +24,8 @@ _KEYS, _LISTED = 400, 200  # a list ends inside a tile
 _GROUP_SIZE, _RUN_LENGTH = 4, 8
 _SOFTCAP = 3.0
 _MAX_LSE_ERROR = 1e-3
+_FP8_DTYPES = {name: dtype for dtype, name in FP8_NAMES.items()}
+_CACHE_SCALE = 2**-6  # so the keys of an fp8 cache reach from subnormals to its largest number
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,10 @@ class GatherTrial:
         with torch.device("cpu"):
             index, counts = self._index(generator)
             q, k, v = self._tensors(generator, len(counts))
+            scales = self._scales(generator, k)
+        k, v = self._storable(k, v, scales)
         problem = self._problem(q, k, v, index, counts.any(0), device)
+        problem = problem if scales is None else self._in_fp8(problem, scales.to(device))
         launches = GatherLaunches(problem)
         out = problem.q.new_full((*q.shape[:3], v.shape[3]), math.nan)
         lse = problem.q.new_full(q.shape[:3], math.nan, dtype=torch.float32)
@@ -103,6 +108,38 @@ class GatherTrial:
         q[:, ::5] *= 8  # so that these heads rescale
         v = k[..., : channels.value_dim] if channels.latent else noise(1, _KEYS, channels.value_dim)
         return tuple(x.to(DTYPES[self.spec.dtype]) for x in (q, k, v))
+
+    def _scales(self, generator: torch.Generator, k: torch.Tensor) -> torch.Tensor | None:
+        """Of an fp8 cache. They are powers of two, so that scaling rounds nothing."""
+        if self.spec.cache == "none":
+            return None
+        by_token = (*k.shape[:3], self.spec.channels.dim // SCALE_GROUP)
+        shape = by_token if self.spec.form == "rows" else (1, k.shape[1], 1, 1)
+        return _CACHE_SCALE * 2.0 ** torch.randint(-1, 2, shape, generator=generator).float()
+
+    def _storable(
+        self, k: torch.Tensor, v: torch.Tensor, scales: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The nearest numbers that the instance's cache holds."""
+        if scales is None:
+            return k, v
+        k = k.clone()
+        for x in (k[..., : self.spec.channels.dim] if self.spec.form != "none" else k, v):
+            x.copy_(self._stored(x, scales).float() * _by_channel(scales, x))
+        return k, v
+
+    def _stored(self, x: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        dtype = _FP8_DTYPES[self.spec.cache]
+        largest = torch.finfo(dtype).max
+        return (x.cpu() / _by_channel(scales.cpu(), x)).clamp(-largest, largest).to(dtype)
+
+    def _in_fp8(self, problem: GatherProblem, scales: torch.Tensor) -> GatherProblem:
+        if self.spec.form != "none":
+            (q, q_pe), (k, k_pe) = (x.split(self.spec.channels.dim, 3) for x in problem[:2])
+            problem = problem._replace(q=q, k=k, q_pe=q_pe, k_pe=k_pe)
+        k, v = (self._stored(x, scales).to(x.device) for x in (problem.k, problem.v))
+        v = k[..., : v.shape[3]] if self.spec.latent else v
+        return problem._replace(k=k, v=v, k_scale=scales, v_scale=scales)
 
     def _problem(
         self,
@@ -158,12 +195,16 @@ class GatherTrial:
         return index, counts.scatter_add_(1, keys, seen.reshape(keys.shape).long())
 
 
+def _by_channel(scales: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return scales.repeat_interleave(x.shape[3] // scales.shape[3], 3)
+
+
 def trials_for(specs: Sequence[KernelSpec]) -> list[GatherTrial]:
     """Each instance takes one of the kinds of index, in turn."""
     kinds: tuple[Masks, ...] = ("none", "bits", "boxes")
     gathers = [spec for spec in specs if isinstance(spec, GatherSpec)]
     trials = [
-        GatherTrial(spec, kinds[number % 3], capped=number % 6 == 5)
+        GatherTrial(spec, kinds[number % 3], capped=number % 6 == 5 and spec.cache == "none")
         for number, spec in enumerate(gathers)
     ]
     combined = [spec.dtype for spec in specs if isinstance(spec, CombineSpec)]

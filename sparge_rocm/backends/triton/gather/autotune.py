@@ -31,6 +31,7 @@ def plan(problem: GatherProblem) -> Plan:
     key = (
         q.shape,
         q.dtype,
+        problem.k.dtype,
         q.device,
         problem.index_shape,
         problem.widest,

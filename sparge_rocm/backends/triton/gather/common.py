@@ -5,6 +5,7 @@ head size of 576 is not padded to 1024, and no operand of a product outgrows sha
 """
 
 import contextlib
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from triton.runtime.errors import OutOfResources
 from sparge_rocm._core.options import TileConfig
 from sparge_rocm._core.problem import GatherProblem, strides_of
 from sparge_rocm._core.util import cdiv
-from sparge_rocm.backends.triton import softmax
+from sparge_rocm.backends.triton import fp8, softmax
 from sparge_rocm.backends.triton.common import Operand, is_aligned, split_index, token_pointer
 from sparge_rocm.backends.triton.device import (
     MAX_POSITION,
@@ -81,6 +82,11 @@ def unsupported(problem: GatherProblem) -> str | None:
     return None
 
 
+def unsupported_or_fp8(problem: GatherProblem) -> str | None:
+    """`unsupported`, for the kernels that do not widen an fp8 cache."""
+    return "it takes no fp8 cache" if problem.is_fp8 else unsupported(problem)
+
+
 def padded_rows(rows: int) -> int:
     return max(16, 1 << (rows - 1).bit_length())
 
@@ -135,11 +141,11 @@ def arguments(recorder: GatherRecorder, tile: TileConfig, lse: torch.Tensor) -> 
     problem, index = recorder.problem, recorder.problem.key_index
     seq_q, seq_k = problem.q.shape[2], recorder.size(problem.k, 2)
     _, num_groups, kv_heads, width = problem.index_shape
-    diagonal = seq_k
+    diagonal, loadable = seq_k, functools.partial(fp8.loadable, device=recorder.device)
     if index.diagonal is not None:
         diagonal = Late(max, -seq_q, Late(min, recorder.late("key_index.diagonal"), seq_k))
     return (
-        *(None if x is None else Operand.of(x) for x in problem[:5]),
+        *(None if x is None else Operand.of(recorder.view(x, loadable)) for x in problem[:5]),
         *index[:5],
         problem.options.scale,
         problem.options.softcap or None,
@@ -392,7 +398,7 @@ def load_parts(
     sources = x.data + offsets_of(x, batch, heads, tokens, PARTS[0].step)
     for i in tl.static_range(len(PARTS)):
         pointers, inside = part_of(sources, real, PARTS[i])
-        parts += (tl.load(pointers, inside, 0),)
+        parts += (tl.load(pointers, inside, 0.0),)
     return parts
 
 

@@ -13,11 +13,15 @@ def forward_config(problem: GatherProblem, device: Device, given: TileConfig) ->
     widest = problem.widest
     roomy = device.is_hopper or device.is_amd  # in registers or in shared memory
     most = 128 if widest <= 128 else 64 if widest <= 256 or roomy else 16
+    if device.is_amd and problem.scales_by_token:  # more would spill
+        most = 32
     rows = given.tile_m or min(problem.key_index.group_size * problem.group, most)
     padded = padded_rows(rows)
     masked = problem.key_index.query_bits is not None or problem.key_index.boxes is not None
     if device.is_amd:  # 64 KiB of LDS; more than four waves would halve each one's registers
         keys, warps, stages = 64 if widest <= 128 else 32, 4, 1
+        if problem.is_fp8 and widest > 256 and padded > 16:  # widening takes registers
+            keys = 16
     elif not device.is_hopper:  # other cards may have under 100 KiB
         keys = 64 if widest <= 128 else 32 if widest <= 256 else 16
         warps, stages = 8 if padded > 64 else 4, 2

@@ -32,7 +32,7 @@ _CELLS = tl.constexpr(8192)  # of the tally, in one step
 
 def unsupported(problem: GatherProblem) -> str | None:
     """The lists must hold 40% of the keys, or 80% for 32 heads. That also bounds the tally."""
-    if reason := common.unsupported(problem):
+    if reason := common.unsupported_or_fp8(problem):
         return reason
     index, options, group, device = (
         problem.key_index,
@@ -153,7 +153,8 @@ def dense_scan(
         k_parts = common.load_scored(k, k_pe, batch, job.kv_head, keys, live, S)
         scores = common.products(q_parts, k_parts).reshape(QUERIES, S.tile_m // QUERIES, S.tile_n)
         scores = (scores + tl.load(biases + at)[:, None, :]).reshape(S.tile_m, S.tile_n)
-        state = fwd.add_tile(state, scores, scale, k_parts, v, batch, job.kv_head, keys, live, S)
+        listed = batch, job.kv_head, keys, live
+        state = fwd.add_tile(state, scores, scale, k_parts, v, None, listed, S)
     # A bias of -inf hides only a finite score, and is no different from a score of -inf.
     sees = sees[:, None].broadcast_to(QUERIES, S.tile_m // QUERIES).reshape(S.tile_m)
     state = State(state.acc, state.row_max, common.checked_sum(state.row_sum, sees))

@@ -11,7 +11,7 @@ from sparge_rocm.backends.kernel import Plan
 from sparge_rocm.backends.triton import softmax
 from sparge_rocm.backends.triton.common import Operand, token_pointer
 from sparge_rocm.backends.triton.device import Device, device_for
-from sparge_rocm.backends.triton.gather import common, split_kv
+from sparge_rocm.backends.triton.gather import cache, common, split_kv
 from sparge_rocm.backends.triton.gather.common import GEOMETRY, GatherRecorder, Params, Rows, Shape
 from sparge_rocm.backends.triton.gather.common import unsupported as unsupported
 from sparge_rocm.backends.triton.gather.config import forward_config
@@ -49,6 +49,7 @@ def _attend(
             common.count_programs(problem, tile) * tile.num_splits,
             *common.arguments(recorder, tile, lse),
             tile.num_splits,
+            *cache.scales(problem),
             Operand.of(out),
             lse,
             common.shape_of(problem, device, tile),
@@ -98,6 +99,10 @@ def gather_fwd(
     lse_head: tl.tensor,
     lse_token: tl.tensor,
     num_splits: tl.tensor,
+    k_scale: Operand,
+    v_scale: Operand,
+    k_token_scales: Operand,
+    v_token_scales: Operand,
     out: Operand,
     lse: tl.tensor,
     S: Shape,
@@ -118,15 +123,19 @@ def gather_fwd(
     span = tl.cdiv(job.slots, num_splits * S.tile_n) * S.tile_n
     for slot in range(split * span, tl.minimum((split + 1) * span, job.slots), S.tile_n):
         keys, live = common.keys_at(slot, tl.arange(0, S.tile_n), job, p, S.run_length)
-        k_parts = common.load_scored(k, k_pe, batch, job.kv_head, keys, live, S)
-        scores = common.nan_if_infinite(common.products(q_parts, k_parts))
+        listed = batch, job.kv_head, keys, live
+        k_parts = cache.load(k, k_token_scales, listed, q_parts[0].dtype, S.k_parts)
+        scores = common.nan_if_infinite(cache.scores(q_parts, k_parts, k, k_pe, k_scale, listed, S))
         if softcap is not None:
             scores, _ = softmax.cap(scores, scale, softcap)
         (scores,) = common.apply_mask(
             (scores,), _HIDDEN, slot, live, rows.queries, job, p, S.run_length
         )
-        state = add_tile(state, scores, scale, k_parts, v, batch, job.kv_head, keys, live, S)
+        state = add_tile(state, scores, scale, k_parts, v, v_token_scales, listed, S)
     lses = Operand(lse, lse_batch, lse_head, lse_token)
+    if v_scale is not None:
+        factor = cache.head_scale(v_scale, job.kv_head)
+        state = State([part * factor for part in state.acc], state.row_max, state.row_sum)
     store_state(state, out, lses, batch * num_splits + split, rows, S)
 
 
@@ -148,18 +157,18 @@ def add_tile(
     scale: tl.tensor,
     k_parts: tl.tuple,
     v: Operand,
-    batch: tl.tensor,
-    kv_head: tl.tensor,
-    keys: tl.tensor,
-    live: tl.tensor,
+    v_token_scales: Operand,
+    listed: tl.tuple,
     S: Shape,
 ) -> State:
     weights, rescale, row_max = softmax.online_softmax(
         scores, softmax.max_of(scores), scale, state.row_max, 0
     )
     row_sum = state.row_sum * rescale + tl.sum(weights, 1)
-    v_parts = k_parts if S.v_is_k else common.load_parts(v, batch, kv_head, keys, live, S.v_parts)
-    weights = weights.to(v_parts[0].dtype)
+    weights = weights.to(k_parts[0].dtype)
+    v_parts = (
+        k_parts if S.v_is_k else cache.load(v, v_token_scales, listed, weights.dtype, S.v_parts)
+    )
     acc: tl.tuple = ()
     for i in tl.static_range(len(state.acc)):
         acc += (tl.dot(weights, v_parts[i], state.acc[i] * rescale[:, None]),)

@@ -59,7 +59,7 @@ class Row(NamedTuple):
 
 
 def unsupported(problem: GatherProblem) -> str | None:
-    if reason := gather.unsupported(problem):
+    if reason := gather.unsupported_or_fp8(problem):
         return reason
     index = problem.key_index
     if problem.options.tile != TileConfig() or problem.q_pe is not None:

@@ -34,7 +34,7 @@ _MIN_STEPS = 2
 
 
 def unsupported(problem: GatherProblem) -> str | None:
-    if reason := gather.unsupported(problem):
+    if reason := gather.unsupported_or_fp8(problem):
         return reason
     index, options = problem.key_index, problem.options
     if (
