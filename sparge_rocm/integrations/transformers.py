@@ -18,7 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from sparge_rocm._core.util import warn_once
-from sparge_rocm.integrations import _lazy_mask, _recompute
+from sparge_rocm.integrations import _indexed_keys, _lazy_mask, _recompute
 from sparge_rocm.integrations._layers import Layer, Layers
 from sparge_rocm.integrations._lazy_mask import Description, LazyMask
 
@@ -29,10 +29,11 @@ _RESERVED = re.compile(r"flash|sdpa|flex_attention|^eager$")  # transformers act
 _WITHOUT_ATTENTION = ("conv", "linear_attention", "mamba", "mlp", "moe", "recurrent")
 _EAGER_ONLY = ("softcap", "sinks", "output_attentions")
 _REFUSED = {
-    "indices": "the model chooses its own keys",
+    "indices": f"the model chooses its own keys, and is none of {_indexed_keys.MODEL_TYPES}",
     "block_indices": "the model chooses its own keys",
     "write_index": "continuous batching keeps a paged cache",
 }
+_UNDESCRIBED = "a mask that is custom, packed or read by the model"
 _SHORTEST_SPLIT = 128  # queries; below this, a launch for each item costs more than it gains
 
 _attentions: dict[str, "_Attention"] = {}
@@ -62,7 +63,7 @@ def register(name: str = "sparge", **settings: Any) -> Layers:
     layers = Layers(**settings)
     layers._named = {_number(key): config for key, config in layers._named.items()}
     if not _attentions:
-        _watch_for_models_with_their_own_attention()
+        _watch_models()
         _recompute.preserve(lambda: [functools.partial(_as_registered, _in_force())])
     _attentions[name] = _Attention(name, layers)
     AttentionInterface.register(name, _attentions[name].forward)
@@ -90,8 +91,11 @@ def _number(key: str) -> str:
     return str(int(match[1]))
 
 
-def _watch_for_models_with_their_own_attention() -> None:
-    """transformers accepts any registered name for any model, even one that will never call it."""
+def _watch_models() -> None:
+    """Meet each model that takes one of our names.
+
+    transformers accepts any registered name for any model, even one that will never call it.
+    """
     resolve = PreTrainedModel.get_correct_attn_implementation
 
     @functools.wraps(resolve)
@@ -99,9 +103,15 @@ def _watch_for_models_with_their_own_attention() -> None:
         if requested_attention in _attentions and not _uses_interface(type(model)):
             warn_once(f"{type(model).__name__} has its own attention, which runs dense")
             requested_attention = None
+        if requested_attention in _attentions:
+            _indexed_keys.keep_latents(model, _is_registered)
         return resolve(model, requested_attention, *more, **options)
 
     PreTrainedModel.get_correct_attn_implementation = checked
+
+
+def _is_registered(name: str) -> bool:
+    return name in _attentions
 
 
 def _uses_interface(kind: Any) -> bool:
@@ -132,6 +142,7 @@ class _Attention:
         **extras: Any,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """From [B, H, S, D] to ([B, S, H, D], attention weights or None)."""
+        indices = extras.pop("indices", None) if _indexed_keys.is_known(module) else None
         for name, reason in _REFUSED.items():
             if extras.get(name) is not None:
                 raise NotImplementedError(
@@ -140,16 +151,16 @@ class _Attention:
                 )
         _recompute.watch_functions()
         q, k, v, mask = query, key, value, attention_mask
+        if indices is not None:
+            layer = self._settings()._layer(module)
+            return _attend_listed(layer, module, q, k, v, mask, indices, dropout, scaling, extras)
         causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
         if q.shape[2] == 1:
             warn_once("single queries run dense")
             return dense(module, q, k, v, mask, False, dropout, scaling, extras)
 
-        settings = (
-            _thread.attentions.get(self._name, self) if hasattr(_thread, "attentions") else self
-        )
-        layer, described = settings._layer(module), _description(q, k, mask, causal)
-        if cause := _obstacle(described, dropout, extras):
+        layer, described = self._settings()._layer(module), _description(q, k, mask, causal)
+        if cause := _obstacle(dropout, extras) or (described is None and _UNDESCRIBED):
             warn_once(f"attention with {cause} runs dense")
             layer.ran_dense()
             return dense(module, q, k, v, mask, causal, dropout, scaling, extras)
@@ -159,6 +170,9 @@ class _Attention:
             layer = self._unnamed.dense()._replace(log=None)
         out = _attend(layer, q, k, v, described, scale=scaling, sinks=extras.get("s_aux"))
         return out.transpose(1, 2).contiguous(), None
+
+    def _settings(self) -> "_Attention":
+        return _thread.attentions.get(self._name, self) if hasattr(_thread, "attentions") else self
 
     def _layer(self, module: Any) -> Layer:
         if not self._needs_names:
@@ -198,19 +212,40 @@ def _description(
     return mask.description if untouched and mask.shape == (batch, 1, queries, keys) else None  # type: ignore[attr-defined]
 
 
-def _obstacle(described: Description | None, dropout: float, extras: dict[str, Any]) -> str | None:
+def _obstacle(dropout: float, extras: dict[str, Any]) -> str | None:
     for name in (*_EAGER_ONLY, "position_bias"):
         if _given(extras.get(name)):
             return name
-    if dropout:
-        return "dropout"
-    if described is None:
-        return "a mask that is custom, packed or read by the model"
-    return None
+    return "dropout" if dropout else None
 
 
 def _given(value: object) -> bool:
     return value is not None and value is not False
+
+
+def _attend_listed(
+    layer: Layer,
+    module: Any,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    indices: torch.Tensor,
+    dropout: float,
+    scaling: float | None,
+    extras: dict[str, Any],
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The model's lists are exact, so of the layer's settings only the back end counts."""
+    if cause := _obstacle(dropout, extras):
+        warn_once(f"attention with {cause} runs dense")
+        k, v, mask = _indexed_keys.as_dense(module, k, v, mask, indices)
+        return dense(module, q, k, v, mask, False, dropout, scaling, extras)
+    options = {
+        "scaling": q.shape[3] ** -0.5 if scaling is None else scaling,
+        "backend": layer.backend,
+    }
+    out = _indexed_keys.attend(module, q, k, v, mask, indices, **options)
+    return out.transpose(1, 2).contiguous(), None
 
 
 def _attend(
