@@ -13,29 +13,47 @@ from sparge_rocm.codegen._code_object import CodeObject
 
 HEAD_DIM = 128
 BLOCK_M = 256
-BACKWARD_KEYS = 192  # of one workgroup
+BACKWARD_KEYS = {"gfx942": 192, "gfx950": 256}  # of one workgroup
 LATENT_DIM, LATENT_VALUE_DIM = 576, 512
 LATENT_HEADS = (128, 16)
 
-_KERNELS = "aiter_meta/hsa/gfx942"
-_PEERS = _pins.Component(
-    "peers",
-    "AMD's assembly for the backward pass and MLA",
-    tuple(
-        wheel._replace(
-            keep=(f"{_KERNELS}/fmha_v3_bwd/bwd_hd128_bf16_a*", f"{_KERNELS}/mla/mla_dec_stage1_*")
-        )
-        for wheel in _pins.CK.packages
+_ROOT = "aiter_meta/hsa"
+
+
+def _from_the_wheel(name: str, description: str, *patterns: str) -> _pins.Component:
+    """More of the wheel that has CK's headers, fetched only when one of these kernels runs."""
+    keep = tuple(f"{_ROOT}/{pattern}" for pattern in patterns)
+    wheels = tuple(wheel._replace(keep=keep) for wheel in _pins.CK.packages)
+    return _pins.Component(name, description, wheels)
+
+
+_PEERS = {
+    "gfx942": _from_the_wheel(
+        "peers",
+        "AMD's assembly for the backward pass and MLA",
+        "gfx942/fmha_v3_bwd/bwd_hd128_bf16_a*",
+        "gfx942/mla/mla_dec_stage1_*",
     ),
-)
+    "gfx950": _from_the_wheel(
+        "peers-gfx950",
+        "AMD's assembly for gfx950",
+        "gfx950/fmha_v3_fwd/fwd_hd128_bf16*",
+        "gfx950/fmha_v3_bwd/bwd_hd128_bf16_a*",
+        "gfx950/fmha_v3_bwd/bwd_hd128_dq_shuffle.co",
+        "gfx950/mla/mla_dec_stage1_*",
+    ),
+}
 _ROW_BYTES = 2 * HEAD_DIM
 
 Value = torch.Tensor | int | float
 
 
-def amd_code_object(name: str) -> bytes:
-    """One of AMD's prebuilt forward kernels for the MI300X, which come with CK's headers."""
-    return (_toolchain.ensure(_pins.CK) / _KERNELS / f"fmha_v3_fwd/MI300/{name}.co").read_bytes()
+def amd_code_object(name: str, arch: str = "gfx942") -> bytes:
+    """One of AMD's prebuilt forward kernels. The MI300X's come with CK's headers."""
+    if arch == "gfx950":  # It rounds to bf16 in hardware, so its kernels name no rounding.
+        return _peer(arch, f"fmha_v3_fwd/{name.removesuffix('_rtna').removesuffix('_rtne')}")
+    kernels = _toolchain.ensure(_pins.CK) / _ROOT / arch
+    return (kernels / f"fmha_v3_fwd/MI300/{name}.co").read_bytes()
 
 
 def amd_assembly(
@@ -68,7 +86,7 @@ def amd_assembly(
             values[prefix + suffix] = 2 * stride
     # A causal workgroup takes a block from each end, so that all have equal work.
     grid = (cdiv(length, BLOCK_M * (2 if causal else 1)), heads, 1)
-    _launch(gpu, amd_code_object(name), grid, 512, values, written=("R", "LSE"))
+    _launch(gpu, amd_code_object(name, gpu.arch), grid, 512, values, written=("R", "LSE"))
     return out, lse
 
 
@@ -83,9 +101,10 @@ def amd_backward(
     """dq, dk and dv of dense attention over contiguous bf16 [1, 1, 64 n, 128].
 
     `delta` is the fp32 sum of out * d_out over a row. dq is added up in bf16, or left in fp32.
+    In bf16 on gfx950 it is left in an order of its own, for `amd_ordered_dq`.
     """
     q, k, v = operands
-    length = q.shape[2]
+    length, keys = q.shape[2], BACKWARD_KEYS[gpu.arch]
     dq = torch.zeros_like(q, dtype=torch.float32 if atomic_bits == 32 else q.dtype)
     dk, dv = torch.full_like(k, math.nan), torch.full_like(v, math.nan)
     values: dict[str, Value] = {
@@ -100,17 +119,42 @@ def amd_backward(
         "D": delta,
         "scalar": HEAD_DIM**-0.5,
         "log2e": math.log2(math.e),
-        "seq_len": length,
-        "Ts": BACKWARD_KEYS * _ROW_BYTES,
+        "Ts": keys * _ROW_BYTES,
         "ratio": 1,
-        "head_dim": HEAD_DIM,
-        **dict.fromkeys(("Hs", "BAs", "Hs_kv", "BAs_kv"), length * _ROW_BYTES),
-        **dict.fromkeys(("Seqs", "Seqs_kv", "Seqs_dkv"), _ROW_BYTES),
+        "nhead_q": 1,
+        "Hs_lsed": 4 * length,
+        **dict.fromkeys(("seq_len", "seqlen_q", "seqlen_k", "max_seq_len_dq"), length),
+        **dict.fromkeys(("head_dim", "head_dim_q", "head_dim_k"), HEAD_DIM),
+        **_strides(length, "", "_kv", "_dkv"),  # gfx942's names
+        **_strides(length, "_q", "_k", "_v", "_do", "_dk", "_dv"),  # gfx950's
     }
-    code = _peer(f"fmha_v3_bwd/bwd_hd128_bf16_a{atomic_bits}_rtna")
-    grid = (cdiv(length, BACKWARD_KEYS), 1, 1)
+    variant = "psskddv" if gpu.arch == "gfx950" else "rtna"
+    code = _peer(gpu.arch, f"fmha_v3_bwd/bwd_hd128_bf16_a{atomic_bits}_{variant}")
+    grid = (cdiv(length, keys), 1, 1)
     _launch(gpu, code, grid, 256, values, written=("dQ", "dK", "dV"))
     return dq, dk, dv
+
+
+def amd_ordered_dq(gpu: SimulatedDevice, shuffled: torch.Tensor) -> torch.Tensor:
+    """The pass that ends gfx950's backward pass with 16-bit atomics."""
+    dq, length, rows = torch.full_like(shuffled, math.nan), shuffled.shape[2], 64
+    values: dict[str, Value] = {
+        "dQ_acc": shuffled,
+        "dQ": dq,
+        "Ts": rows * _ROW_BYTES,
+        "head_dim": HEAD_DIM,
+        **dict.fromkeys(("seqlen_q", "max_seqlen_dq"), length),
+        **_strides(length, "_dq_acc", "_dq"),
+    }
+    code = _peer(gpu.arch, "fmha_v3_bwd/bwd_hd128_dq_shuffle")
+    _launch(gpu, code, (cdiv(length, rows), 1, 1), 256, values, written=("dQ",))
+    return dq
+
+
+def _strides(length: int, *suffixes: str) -> dict[str, Value]:
+    """In bytes, of contiguous tensors with one head."""
+    strides = {"BAs": length * _ROW_BYTES, "Hs": length * _ROW_BYTES, "Seqs": _ROW_BYTES}
+    return {name + suffix: stride for name, stride in strides.items() for suffix in suffixes}
 
 
 def amd_mla(
@@ -144,13 +188,13 @@ def amd_mla(
         "Cs": 0,
         "QT": starts,
     }
-    code = _peer(f"mla/mla_dec_stage1_bf16_a16w16_subQ{heads}_mqa{heads}")
+    code = _peer(gpu.arch, f"mla/mla_dec_stage1_bf16_a16w16_subQ{heads}_mqa{heads}")
     _launch(gpu, code, (1, batch, 1), 256, values, written=("O", "Q"))
     return out
 
 
-def _peer(name: str) -> bytes:
-    return (_toolchain.ensure(_PEERS) / _KERNELS / f"{name}.co").read_bytes()
+def _peer(arch: str, name: str) -> bytes:
+    return (_toolchain.ensure(_PEERS[arch]) / _ROOT / arch / f"{name}.co").read_bytes()
 
 
 def _launch(

@@ -10,8 +10,10 @@ from ._program import Edit
 
 @dataclass(frozen=True, kw_only=True)
 class Controls:
-    # What the device says it is: an MI300X.
-    chip: Chip = Chip(xcds=8, compute_units=304)  # noqa: RUF009
+    # By default that of the emulator around this one, or else gfx942.
+    arch: str | None = None
+    # What the device says it is: by default a whole MI300X or MI355X.
+    chip: Chip | None = None
     # Given a kernel's name and grid, the workgroups to run, numbered with x fastest.
     workgroups: Callable[[str, Shape], Iterable[int]] | None = None
     # Keep each wave's instructions, in order.

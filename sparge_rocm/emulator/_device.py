@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from .._core import checks
-from .._core.device import simulated_device
+from .._core.device import Chip, simulated_device
 from . import _hip
 from ._assembly import Instruction
 from ._controls import Controls
@@ -23,6 +23,7 @@ from ._timing import LaunchTimer, Timing
 
 __all__ = ["Controls", "Emulator", "Launch", "emulate", "emulate_with"]
 
+_CHIPS = {"gfx942": Chip(xcds=8, compute_units=304), "gfx950": Chip(xcds=8, compute_units=256)}
 # More waves in step spread numpy's overhead further, until their registers outgrow the cache.
 _BATCH_REGISTERS = 32768
 
@@ -41,12 +42,12 @@ class Launch:
 class Emulator:
     """`launches` and `findings` are in the order in which they happened."""
 
-    arch = ARCH
-
     def __init__(self, controls: Controls) -> None:
+        outer = simulated_device.get()
+        self.arch: str = controls.arch or (outer.arch if outer else ARCH)
         self.launches: list[Launch] = []
         self.findings: list[Finding] = []
-        self.chip = controls.chip
+        self.chip = controls.chip or _CHIPS[self.arch]
         self._controls = controls
         self._reported: set[Finding] = set()
         self._tensors: list[Region] = []
@@ -89,6 +90,7 @@ class Emulator:
         self._run(function, geometry, pack_arguments(function.kernel, arguments))
 
     def _run(self, function: Function, geometry: Geometry, arguments: bytes) -> None:
+        function.module.require(self.arch)
         program = program_of(function)
         if self._controls.edit:
             program = program.edited(self._controls.edit)
@@ -107,7 +109,7 @@ class Emulator:
         timer = None
         if self._controls.timed and self._controls.timed(launch.kernel):
             resident = program.kernel.resident_workgroups(per_group, geometry.shared_bytes)
-            timer = LaunchTimer(dispatch.regions, per_group, resident)
+            timer = LaunchTimer(self.arch, dispatch.regions, per_group, resident)
         for batch in self._batches(launch, per_group * program.registers.count):
             recording = timer.start_batch() if timer else None
             scheduler = Scheduler(program, batch, per_group, report, self._controls, recording)
@@ -138,12 +140,13 @@ class Emulator:
 def emulate(arch: str = ARCH, *, timing: bool = False) -> AbstractContextManager[Emulator]:
     """Within this block, the `ck` and `triton` back ends run their GPU code on CPU tensors.
 
-    With `timing`, each launch also gets its cycles on a model of an MI300X's compute unit.
+    With `timing`, each launch also gets its cycles on a model of that chip's compute unit.
     """
-    if arch != ARCH:
-        raise ValueError(f"arch={arch!r} cannot be emulated; the emulator runs {ARCH!r}")
+    if arch not in tuple(_CHIPS):
+        known = " or ".join(map(repr, _CHIPS))
+        raise ValueError(f"arch={arch!r} cannot be emulated; the emulator runs {known}")
     checks.flag("timing", timing)
-    return emulate_with(Controls(timed=(lambda kernel: True) if timing else None))
+    return emulate_with(Controls(arch=arch, timed=(lambda kernel: True) if timing else None))
 
 
 @contextmanager

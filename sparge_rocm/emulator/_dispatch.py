@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..codegen._code_object import Kernel
+from ..codegen._lds import LDS_BYTES
 from ._assembly import EXEC, MODE, SCALAR_REGISTERS, SCC
 from ._counters import Counters
 from ._findings import EmulationError, Report
@@ -22,7 +23,6 @@ from ._waves import Waves, pack_lanes
 
 Shape = tuple[int, int, int]
 
-_LDS_BYTES = 64 << 10
 _CACHE_LINE = 64  # The compiler may widen a load of the last arguments.
 _PRELOAD_HEADER_BYTES = 256  # Skipped by firmware that preloads the arguments itself.
 _KEEPS_DENORMALS = 3 << 16  # In rsrc1
@@ -124,8 +124,10 @@ class Dispatch:
             problem = f"the grid {geometry.grid}, which has 2^32 threads or more in one dimension"
         elif geometry.threads > kernel.max_threads:
             problem = f"{geometry.threads} threads; it was compiled for {kernel.max_threads}"
-        elif self._lds_bytes > _LDS_BYTES:
-            problem = f"{self._lds_bytes} bytes of LDS; a workgroup can have {_LDS_BYTES}"
+        elif self._lds_bytes > LDS_BYTES[kernel.arch]:
+            problem = (
+                f"{self._lds_bytes} bytes of LDS; a workgroup can have {LDS_BYTES[kernel.arch]}"
+            )
         elif len(arguments) < explicit_bytes(kernel):
             problem = f"{len(arguments)} bytes of arguments; it takes {explicit_bytes(kernel)}"
         if problem:

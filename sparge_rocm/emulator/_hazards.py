@@ -1,13 +1,13 @@
-"""CDNA3's wait states: dependencies that the hardware does not check.
+"""Wait states: dependencies that the hardware does not check.
 
 Between certain pairs of instructions, software must put enough other instructions or `s_nop`s. The
 compiler sees to that, but not inside inline assembly. The counts are those of LLVM's
-GCNHazardRecognizer for gfx942, and are checked along the paths that waves really take.
+GCNHazardRecognizer, and are checked along the paths that waves really take.
 
-AMD's assembly kernels take three liberties that LLVM does not. They wait neither between a write of
-M0 and a buffer load to LDS, nor between a comparison and the use of its lane mask, and they count
-on a barrier or a taken branch to last long enough. Such hazards are marked, so that they can be
-left out.
+AMD's assembly kernels take liberties that LLVM does not. They wait neither between a write of M0
+and a buffer load to LDS, nor between a comparison and the use of its lane mask. They use what a
+swap of lanes gives one wait state early, and they count on a barrier or a taken branch to last long
+enough. Such hazards are marked, so that they can be left out.
 """
 
 import re
@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 from ._assembly import EXEC, M0, SCALAR_REGISTERS, VCC, Category, Instruction
 from ._findings import describe
-from ._isa import Step
+from ._isa import Step, passes
 
 History = tuple[Step, ...]
 
-_LONGEST_WAIT = 19
+_LONGEST_WAIT = 20
 _LONGEST_OTHER_WAIT = 5  # After anything but an MFMA
 _SGPRS = (1 << SCALAR_REGISTERS) - 1
 _VGPRS = ~_SGPRS
@@ -29,6 +29,7 @@ _TRANSCENDENTAL = re.compile(r"v_(exp|log|rcp|rcp_iflag|rsq|sqrt|sin|cos)_f\d+")
 _WIDE_STORE = re.compile(r"(buffer|global|flat|scratch)_(store_dwordx[34]|atomic_cmpswap_x2)")
 _WRITES_PART = re.compile(r"dst_sel:[BW]|^v_(?!pk_|fma_mix|dot).* op_sel:\[[01,]*1\]")
 _LANE_READS = ("v_readlane_b32", "v_readfirstlane_b32")
+_WIDE_SHIFTS = ("v_lshlrev_b64", "v_lshrrev_b64", "v_ashrrev_i64")
 _SELECTS_LANE = ("v_readlane_b32", "v_writelane_b32")
 
 
@@ -45,23 +46,34 @@ class _Rule(NamedTuple):
     is_amd_practice: bool = False
 
 
-def hazards_within(steps: Sequence[Step]) -> list[Hazard]:
+def hazards_within(steps: Sequence[Step], arch: str) -> list[Hazard]:
     hazards: list[Hazard] = []
     last_mfma = -_LONGEST_WAIT - 1
     for index, step in enumerate(steps):
         reach = _LONGEST_WAIT if index - last_mfma <= _LONGEST_WAIT else _LONGEST_OTHER_WAIT
-        hazards += _hazards(steps[max(0, index - reach) : index], (), step)
+        hazards += _hazards(steps[max(0, index - reach) : index], (), step, arch)
         if step.instruction.category is Category.MFMA:
             last_mfma = index
     return hazards
 
 
-def hazards_across(history: History, steps: History) -> list[Hazard]:
+def hazards_across(history: History, steps: History, arch: str) -> list[Hazard]:
     """The hazards from what a wave has just executed to what it executes next."""
     return [
         hazard
         for index, step in enumerate(steps[:_LONGEST_WAIT])
-        for hazard in _hazards(history, steps[:index], step)
+        for hazard in _hazards(history, steps[:index], step, arch)
+    ]
+
+
+def unsafe_shifts(steps: Sequence[Step], last_vgpr: int | None) -> list[Hazard]:
+    """No wait mends these: see codegen/_errata.py."""
+    detail = "a 64-bit shift fails if its amount is in the last allocated VGPR"
+    return [
+        Hazard(step.instruction, detail, False)
+        for step in steps
+        if step.instruction.mnemonic in _WIDE_SHIFTS
+        and step.instruction.arguments()[0][1].text == f"v{last_vgpr}"
     ]
 
 
@@ -75,7 +87,9 @@ def _wait_states(step: Step) -> int:
     return int(step.instruction.text.split()[1], 0) % 16 + 1
 
 
-def _hazards(history: Sequence[Step], between: Sequence[Step], later: Step) -> Iterator[Hazard]:
+def _hazards(
+    history: Sequence[Step], between: Sequence[Step], later: Step, arch: str
+) -> Iterator[Hazard]:
     if later.instruction.category in (Category.SCALAR, Category.BARRIER):
         return
     elapsed = sum(map(_wait_states, between))
@@ -85,7 +99,7 @@ def _hazards(history: Sequence[Step], between: Sequence[Step], later: Step) -> I
             return
         is_near = elapsed < _LONGEST_OTHER_WAIT or earlier.instruction.category is Category.MFMA
         if is_near and (earlier.writes & (later.touches | _EXEC) or earlier.reads & later.writes):
-            for applies, needed, cause, is_amd_practice in _rules(earlier, later):
+            for applies, needed, cause, is_amd_practice in _rules(earlier, later, arch):
                 if applies and elapsed < needed:
                     detail = (
                         f"{cause} needs {needed} wait states after "
@@ -99,10 +113,10 @@ def _hazards(history: Sequence[Step], between: Sequence[Step], later: Step) -> I
         elapsed += _wait_states(earlier) + jumped
 
 
-def _rules(earlier: Step, later: Step) -> Iterator[_Rule]:
+def _rules(earlier: Step, later: Step, arch: str) -> Iterator[_Rule]:
     category = earlier.instruction.category
     if category is Category.MFMA:
-        yield from _after_mfma(earlier, later)
+        yield from _after_mfma(earlier, later, arch)
     elif earlier.instruction.mnemonic.startswith("v_dot"):
         yield from _after_dot(earlier, later)
     elif category is Category.VECTOR:
@@ -119,25 +133,24 @@ def _is_vector(step: Step) -> bool:
     return step.instruction.category in (Category.VECTOR, Category.MFMA)
 
 
-def _passes(mfma: Step) -> tuple[int, bool]:
-    """Its passes through the matrix core, and whether it is an XDL operation: fp32 is not."""
-    is_xdl = not mfma.instruction.mnemonic.endswith("_f32")
-    return (8 if "32x32" in mfma.instruction.mnemonic else 4) * (1 if is_xdl else 2), is_xdl
+def _is_xdl(mfma: Step) -> bool:
+    return not mfma.instruction.mnemonic.endswith("_f32")
 
 
-def _after_mfma(earlier: Step, later: Step) -> Iterator[_Rule]:
-    passes, is_xdl = _passes(earlier)
-    result, latency = earlier.writes, passes + 2 + is_xdl
+def _after_mfma(earlier: Step, later: Step, arch: str) -> Iterator[_Rule]:
+    length, is_xdl = passes(earlier.instruction), _is_xdl(earlier)
+    result, drain = earlier.writes, is_xdl * (2 if arch == "gfx950" else 1)
     if later.instruction.category is not Category.MFMA:
-        yield _Rule(result & later.touches, latency, "using an MFMA's result")
+        yield _Rule(result & later.touches, length + drain + 2, "using an MFMA's result")
         addend = earlier.operands[3] if is_xdl else 0
-        yield _Rule(addend & later.writes, passes - 1, "overwriting an MFMA's addend")
+        yield _Rule(addend & later.writes, length - 1, "overwriting an MFMA's addend")
         return
-    _, a, b, c = later.operands
-    yield _Rule(result & (a | b), latency, "multiplying an MFMA's result")
+    _, a, b, c, *scales = later.operands
+    factors = a | b | (scales[0] | scales[1] if scales else 0)
+    yield _Rule(result & factors, length + drain + 2, "multiplying an MFMA's result")
     is_chained = c == result and later.instruction.mnemonic == earlier.instruction.mnemonic
-    if not is_chained and (is_xdl or not _passes(later)[1]):
-        yield _Rule(result & c, passes + is_xdl, "adding to another kind of MFMA's result")
+    if not is_chained and (is_xdl or not _is_xdl(later)):
+        yield _Rule(result & c, length + drain, "adding to another kind of MFMA's result")
 
 
 def _after_dot(earlier: Step, later: Step) -> Iterator[_Rule]:
@@ -152,8 +165,10 @@ def _after_vector_writes_vgpr(earlier: Step, later: Step) -> Iterator[_Rule]:
     if not earlier.writes & later.reads & _VGPRS or not _is_vector(later):
         return
     writer, reader = earlier.instruction, later.instruction
-    yield _Rule(reader.category is Category.MFMA, 2, "an MFMA's read of a VGPR")
+    swapped = writer.mnemonic.startswith("v_permlane")
+    yield _Rule(reader.category is Category.MFMA, 2, "an MFMA's read of a VGPR", swapped)
     yield _Rule(reader.encoding == "dpp", 2, "a DPP read of a VGPR")
+    yield _Rule(reader.mnemonic.startswith("v_permlane"), 2, "swapping lanes of a VGPR", swapped)
     yield _Rule(reader.mnemonic in _LANE_READS, 1, "reading a lane of a VGPR")
     yield _Rule(bool(_WRITES_PART.search(writer.text)), 1, "reading a partly written VGPR")
     if _TRANSCENDENTAL.fullmatch(writer.mnemonic):
@@ -177,6 +192,7 @@ def _after_vector_writes_sgpr(earlier: Step, later: Step) -> Iterator[_Rule]:
         yield _Rule(reader.encoding == "dpp", 5, "DPP under a new EXEC")
         yield _Rule(reader.category is Category.MFMA, 4, "an MFMA under a new EXEC")
         uses_lanes = reader.mnemonic in (*_LANE_READS, *_SELECTS_LANE)
+        uses_lanes |= reader.mnemonic.startswith("v_permlane")
         yield _Rule(uses_lanes, 4, "a lane access under a new EXEC")
 
 

@@ -2,10 +2,14 @@
 
 Their addresses, and the handles that they give out, last for the whole process, as a real runtime's
 do. Launches go to the emulator that is current in the caller's context.
+
+As from HIP 7 on, an error is sticky: it stays the thread's last one, whatever succeeds after it,
+until hipGetLastError fetches it. torch asks after each of its own launches.
 """
 
 import ctypes
 import struct
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,6 +17,7 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from types import MappingProxyType
 from typing import Any, TypeVar
 
+from .._core.device import simulated_device
 from ..codegen._code_object import Kernel
 from ._dispatch import Geometry, pack_arguments
 from ._findings import EmulationError
@@ -35,6 +40,17 @@ _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3  # HIP_LAUNCH_PARAM_*
 _run: ContextVar[Run | None] = ContextVar("run", default=None)
 _failures: ContextVar[list[BaseException] | None] = ContextVar("failures", default=None)
 _handles: dict[int, Module | Function] = {}
+
+
+class _LastError(threading.local):
+    code = _SUCCESS
+
+    def fetch(self) -> int:
+        code, self.code = self.code, _SUCCESS
+        return code
+
+
+_last_error = _LastError()
 
 
 @contextmanager
@@ -76,7 +92,10 @@ def _load_data(module: Any, image: int) -> None:
     if not image or ctypes.string_at(image, 4) != b"\x7fELF":
         raise ValueError("hipModuleLoadData was given something other than an ELF code object")
     offset, entry_size, entries = struct.unpack("<40xQ10xHH2x", ctypes.string_at(image, 64))
-    module[0] = _handle_for(load_module(ctypes.string_at(image, offset + entry_size * entries)))
+    loaded = load_module(ctypes.string_at(image, offset + entry_size * entries))
+    if device := simulated_device.get():
+        loaded.require(device.arch)
+    module[0] = _handle_for(loaded)
 
 
 def _get_function(function: Any, module: int, name: bytes) -> None:
@@ -123,6 +142,7 @@ def _entry_point(function: Callable[..., None], error: int, *argument_types: Any
         except BaseException as failure:  # ctypes would print even an interrupt, and carry on.
             if (failures := _failures.get()) is not None:
                 failures.append(failure)
+            _last_error.code = error
             return error
         return _SUCCESS
 
@@ -138,6 +158,8 @@ _CALLBACKS = {
         _launch, _LAUNCH_FAILURE, c_void_p, *[c_uint] * 7, c_void_p, _POINTERS, _POINTERS
     ),
     "hipGetErrorString": ctypes.CFUNCTYPE(c_void_p, c_int)(_error_string),
+    "hipGetLastError": ctypes.CFUNCTYPE(c_int)(_last_error.fetch),
+    "hipPeekAtLastError": ctypes.CFUNCTYPE(c_int)(lambda: _last_error.code),
 }
 ENTRY_POINTS = MappingProxyType(
     {name: ctypes.cast(callback, c_void_p).value or 0 for name, callback in _CALLBACKS.items()}

@@ -10,14 +10,15 @@ from pathlib import Path
 import numpy as np
 
 from ..codegen._code_object import CodeObject, Kernel
+from ..codegen._errata import unsafe_shift_amount
 from ..codegen._toolchain import llvm_tool
 from ._assembly import Instruction, parse_listing
 from ._findings import EmulationError
-from ._hazards import Hazard, History, hazards_across, hazards_within, still_relevant
+from ._hazards import Hazard, History, hazards_across, hazards_within, still_relevant, unsafe_shifts
 from ._isa import Registers, Step, decode, with_indexing
 from ._memory import Region
 
-ARCH = "gfx942"
+ARCH = "gfx942"  # unless another is asked for
 
 Edit = Callable[[Instruction], str]
 
@@ -25,9 +26,11 @@ Edit = Callable[[Instruction], str]
 class Block:
     """Instructions that run one after another, up to a branch, a barrier or the end."""
 
-    def __init__(self, steps: tuple[Step, ...]) -> None:
+    def __init__(self, steps: tuple[Step, ...], kernel: Kernel) -> None:
         self.steps = steps
-        self._own_hazards = hazards_within(steps)
+        self.arch = kernel.arch
+        self._own_hazards = hazards_within(steps, self.arch)
+        self._own_hazards += unsafe_shifts(steps, unsafe_shift_amount(kernel))
         self._entries: dict[frozenset[History], tuple[list[Hazard], frozenset[History]]] = {}
 
     def hazards_after(
@@ -35,7 +38,11 @@ class Block:
     ) -> tuple[list[Hazard], frozenset[History]]:
         """The hazards of waves that come here by these paths, and their histories on leaving."""
         if histories not in self._entries:
-            found = [hazard for each in histories for hazard in hazards_across(each, self.steps)]
+            found = [
+                hazard
+                for each in histories
+                for hazard in hazards_across(each, self.steps, self.arch)
+            ]
             following = frozenset(still_relevant(each + self.steps) for each in histories)
             self._entries[histories] = (found + self._own_hazards, following)
         return self._entries[histories]
@@ -62,7 +69,7 @@ class Program:
             steps = [self._step_at(address)]
             while steps[-1].jump is None:
                 steps.append(self._step_at(steps[-1].instruction.end))
-            self._blocks[address] = Block(with_indexing(steps, self.registers))
+            self._blocks[address] = Block(with_indexing(steps, self.registers), self.kernel)
         return self._blocks[address]
 
     def edited(self, edit: Edit) -> "Program":
@@ -80,7 +87,7 @@ class Program:
             raise EmulationError(f"{self.kernel.name} runs off its code, to {address:#x}")
         instruction = self.instructions[address]
         if instruction not in self._steps:
-            self._steps[instruction] = decode(instruction, self.registers)
+            self._steps[instruction] = decode(instruction, self.registers, self.kernel.arch)
         return self._steps[instruction]
 
 
@@ -96,13 +103,14 @@ class Module:
     def __init__(self, data: bytes) -> None:
         self.data = data
         self._code_object = CodeObject.parse(data)
-        if self._code_object.arch != ARCH:
-            raise ValueError(
-                f"this code object is for {self._code_object.arch}; the emulator runs {ARCH}"
-            )
+        self.arch = self._code_object.arch
         self.image = Region.of_array(np.frombuffer(self._code_object.image, np.uint8))
         kernels = self._code_object.kernels
         self._functions = {name: Function(self, kernel) for name, kernel in kernels.items()}
+
+    def require(self, arch: str) -> None:
+        if self.arch != arch:
+            raise ValueError(f"this code object is for {self.arch}; the emulator runs {arch}")
 
     def function(self, name: str) -> Function:
         return self._functions[self._code_object.kernel(name).name]

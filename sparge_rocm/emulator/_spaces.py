@@ -47,7 +47,7 @@ class Spaces:
     ) -> None:
         self.races = RaceDetector(waves_per_group, report)
         self.global_races = global_races
-        self._report = report
+        self.report = report
         self._listener = listener
         self._memory = memory
         self._lds_bytes = lds_bytes
@@ -106,7 +106,7 @@ class Spaces:
         if (allowed := self._memory.allowed(wanted, size, low, high, writing)) is not None:
             place = self._memory.place(int(wanted[~allowed][0]))
             detail = f"{'writes' if writing else 'reads'} {size} bytes at {place}"
-            self._report("out of bounds", at, detail)
+            self.report("out of bounds", at, detail)
             valid = allowed
             if active is not None:
                 valid = active.copy()
@@ -129,7 +129,7 @@ class Spaces:
         if not np.count_nonzero(outside):
             return active
         detail = f"reaches {size} bytes at offset {offsets[outside][0]} of {limit} bytes of {space}"
-        self._report("out of bounds", at, detail)
+        self.report("out of bounds", at, detail)
         return ~outside if active is None else active & ~outside
 
 

@@ -31,16 +31,17 @@ snippet:
   .amdhsa_user_sgpr_kernarg_segment_ptr 1
   .amdhsa_group_segment_fixed_size {lds}
   .amdhsa_private_segment_fixed_size {scratch}
-  .amdhsa_next_free_vgpr 96
+  .amdhsa_next_free_vgpr {registers}
   .amdhsa_next_free_sgpr 96
-  .amdhsa_accum_offset 64
+  .amdhsa_accum_offset {vgprs}
 .end_amdhsa_kernel
 .amdgpu_metadata
 amdhsa.version: [1, 2]
 amdhsa.kernels:
   - {{.name: snippet, .symbol: snippet.kd, .kernarg_segment_size: 16, .kernarg_segment_align: 8,
       .group_segment_fixed_size: {lds}, .private_segment_fixed_size: {scratch},
-      .wavefront_size: 64, .sgpr_count: 96, .vgpr_count: 96, .max_flat_workgroup_size: 256,
+      .wavefront_size: 64, .sgpr_count: 96, .vgpr_count: {registers},
+      .max_flat_workgroup_size: 256,
       .args: [{{.offset: 0, .size: 8, .value_kind: by_value}},
               {{.offset: 8, .size: 8, .value_kind: by_value}}]}}
 .end_amdgpu_metadata
@@ -48,10 +49,18 @@ amdhsa.kernels:
 
 
 @functools.cache
-def assemble(code, arch="gfx942"):
-    """A code object with the kernel `snippet(pointer, pointer)`. ";" also ends a line."""
+def assemble(code, arch="gfx942", vgprs=64):
+    """A code object with the kernel `snippet(pointer, pointer)`. ";" also ends a line.
+
+    It has `vgprs` and then 32 AGPRs.
+    """
     source = _KERNEL.format(
-        code=code.replace(";", "\n"), arch=arch, lds=LDS_BYTES, scratch=SCRATCH_BYTES
+        code=code.replace(";", "\n"),
+        arch=arch,
+        lds=LDS_BYTES,
+        scratch=SCRATCH_BYTES,
+        vgprs=vgprs,
+        registers=vgprs + 32,
     )
     with tempfile.TemporaryDirectory() as directory:
         unlinked, linked = Path(directory, "snippet.o"), Path(directory, "snippet.co")
@@ -107,7 +116,7 @@ def run(body, *, reads=None, writes=None, waves=1, groups=1, controls=None, **re
     arguments = [pointer(tensor), pointer(writes if reads is None else reads)]
     readable, writable = ([] if each is None else [each] for each in (reads, writes))
     with emulate_with(controls or Controls()) as gpu, gpu.memory(readable, [tensor, *writable]):
-        code = assemble(with_registers(body, threads))
+        code = assemble(with_registers(body, threads), gpu.arch)
         gpu.launch(code, "snippet", (groups, 1, 1), threads, 0, arguments)
     return Result(state.T.copy(), gpu.findings)
 
@@ -117,6 +126,12 @@ def run_clean(body, **arguments):
     result = run(body, **arguments)
     assert result.findings == []
     return result.v
+
+
+def with_gap(first, gap, second):
+    """Two instructions with that many wait states between them."""
+    nops = [f"s_nop {min(16, gap - done) - 1}" for done in range(0, gap, 16)]
+    return ";".join([first, *nops, second])
 
 
 def descriptor(size):

@@ -1,11 +1,12 @@
 """The emulator as a device: its HIP entry points, launches and refusals."""
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 
 import pytest
 import torch
-from snippets import assemble, pointer
+from snippets import LDS_BYTES, assemble, pointer
 
 from sparge_rocm._core.device import simulated_device
 from sparge_rocm.codegen._build import compile_source
@@ -44,6 +45,8 @@ class Hip:
         self.get_function = bind("hipModuleGetFunction", c_int, c_void_p, c_void_p, c_char_p)
         self.unload = bind("hipModuleUnload", c_int, c_void_p)
         self.error_string = bind("hipGetErrorString", c_char_p, c_int)
+        self.last_error = bind("hipGetLastError", c_int)
+        self.peek = bind("hipPeekAtLastError", c_int)
         self._launch = bind(
             "hipModuleLaunchKernel", c_int, c_void_p, *[c_uint] * 7, *[c_void_p] * 3
         )
@@ -144,11 +147,40 @@ def test_denormals_follow_the_kernels_mode_and_the_hosts_is_left_alone(flag, exp
     assert torch.tensor(2.0**-70).square().item() == 2.0**-140
 
 
-def test_another_architecture_is_refused():
-    with pytest.raises(ValueError, match=r"'gfx950' cannot be emulated.*'gfx942'"):
-        emulate("gfx950")
-    with emulate("gfx942") as gpu, pytest.raises(ValueError, match="is for gfx950"):
-        gpu.launch(assemble("s_endpgm", "gfx950"), "snippet", (1, 1, 1), 64, 0, [pointer(None)] * 2)
+def test_an_error_stays_the_threads_last_until_it_is_fetched(out):
+    with emulate("gfx942") as gpu:
+        hip = Hip(gpu)
+        hip.last_error()
+        assert hip.get_function(byref(c_void_p()), hip.module, b"missing") == 500
+        with gpu.memory([], [out]):
+            assert hip.launch(out) == 0
+        with ThreadPoolExecutor(1) as other:
+            assert other.submit(hip.last_error).result() == 0
+        assert [hip.peek(), hip.last_error(), hip.last_error()] == [500, 500, 0]
+
+
+def test_an_unknown_architecture_is_refused():
+    with pytest.raises(ValueError, match=r"'gfx90a' cannot be emulated.*'gfx942' or 'gfx950'"):
+        emulate("gfx90a")
+
+
+@pytest.mark.parametrize(("arch", "other"), [("gfx942", "gfx950"), ("gfx950", "gfx942")])
+def test_code_for_the_other_architecture_is_refused(arch, other):
+    code = assemble("s_endpgm", other)
+    with emulate(arch) as gpu:
+        load = ctypes.CFUNCTYPE(c_int, c_void_p, c_char_p)(gpu.entry_points["hipModuleLoadData"])
+        assert load(byref(c_void_p()), code) == 200
+        with pytest.raises(ValueError, match=f"is for {other}; the emulator runs {arch}"):
+            gpu.launch(code, "snippet", (1, 1, 1), 64, 0, [pointer(None)] * 2)
+
+
+def test_gfx950_has_256_units_and_160_kib_of_lds():
+    code, arguments = assemble("s_endpgm", "gfx950"), [pointer(None)] * 2
+    with emulate("gfx950") as gpu:
+        assert gpu.chip == (8, 256)
+        gpu.launch(code, "snippet", (1, 1, 1), 64, 163840 - LDS_BYTES, arguments)
+        with pytest.raises(EmulationError, match="163841 bytes of LDS"):
+            gpu.launch(code, "snippet", (1, 1, 1), 64, 163841 - LDS_BYTES, arguments)
 
 
 def test_arguments_of_the_wrong_size_are_refused():

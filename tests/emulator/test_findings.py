@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from snippets import descriptor, run
+from snippets import descriptor, run, with_gap
 
 from sparge_rocm.emulator import EmulationError
 from sparge_rocm.emulator._device import Controls
@@ -113,12 +113,8 @@ def test_waves_may_write_neighbouring_bytes_or_the_same_value():
     ],
 )
 def test_a_hazard_needs_exactly_its_wait_states(first, second, wait_states):
-    def with_gap(gap):
-        nops = [f"s_nop {min(16, gap - done) - 1}" for done in range(0, gap, 16)]
-        return kinds(";".join([first, *nops, second]))
-
-    assert with_gap(wait_states) == []
-    assert with_gap(wait_states - 1) == ["hazard"]
+    assert kinds(with_gap(first, wait_states, second)) == []
+    assert kinds(with_gap(first, wait_states - 1, second)) == ["hazard"]
 
 
 def test_mfmas_may_accumulate_back_to_back():

@@ -46,6 +46,23 @@ def test_amds_assembly_attends(name, length, heads):
     assert_attends(result, q, k, v, is_causal="causal" in name, topk=1.0)
 
 
+@pytest.mark.parametrize(
+    ("name", "length", "heads", "kinds"),
+    [
+        ("fwd_hd128_bf16", 300, (2, 1), set()),
+        # It loads its second block's keys over some that it is still reading ahead.
+        ("fwd_hd128_bf16_causal", 512, (1, 1), {"LDS race"}),
+    ],
+)
+def test_amds_gfx950_assembly_attends(name, length, heads, kinds):
+    q, k, v = random_qkv(length, heads=heads, dim=HEAD_DIM, dtype=torch.bfloat16)
+    with emulate_with(Controls(arch="gfx950", allow_amd_practice=True)) as gpu:
+        result = amd_assembly(gpu, name, q, k, v)
+    assert {finding.kind for finding in gpu.findings} == kinds
+    assert {"v_mfma_f32_32x32x16_bf16", "ds_read_b64_tr_b16"} <= set(gpu.launches[0].instructions)
+    assert_attends(result, q, k, v, is_causal="causal" in name, topk=1.0)
+
+
 def test_amds_assembly_breaks_only_llvms_stricter_hazard_rules():
     inputs = random_qkv(256, dim=HEAD_DIM, dtype=torch.bfloat16)
     with emulate("gfx942") as gpu:
@@ -59,16 +76,19 @@ def assert_within_bf16(result, exact):
 
 
 @pytest.mark.parametrize("atomic_bits", [32, 16])
-def test_amds_backward_pass_differentiates(atomic_bits):
+@pytest.mark.parametrize(("arch", "kinds"), [("gfx942", {"LDS race"}), ("gfx950", set())])
+def test_amds_backward_pass_differentiates(arch, kinds, atomic_bits):
     operands = random_qkv(320, dim=HEAD_DIM, dtype=torch.bfloat16)  # the second workgroup is ragged
     d_out = operands[2].flip(2)
     q, k, v = (x.double().requires_grad_() for x in operands)
     scores = q @ k.mT * HEAD_DIM**-0.5
     out = scores.softmax(3) @ v
     row_terms = scores.logsumexp(3).float(), (out * d_out).sum(3).float()
-    with emulate_with(Controls(allow_amd_practice=True)) as gpu:
-        gradients = _amd_assembly.amd_backward(gpu, atomic_bits, operands, d_out, *row_terms)
-    assert {finding.kind for finding in gpu.findings} <= {"LDS race"}  # waits that it leaves out
+    with emulate_with(Controls(arch=arch, allow_amd_practice=True)) as gpu:
+        gradients = [*_amd_assembly.amd_backward(gpu, atomic_bits, operands, d_out, *row_terms)]
+        if (arch, atomic_bits) == ("gfx950", 16):
+            gradients[0] = _amd_assembly.amd_ordered_dq(gpu, gradients[0])
+    assert {finding.kind for finding in gpu.findings} <= kinds  # waits that it leaves out
     for ours, exact in zip(gradients, torch.autograd.grad(out, (q, k, v), d_out), strict=True):
         assert_within_bf16(ours, exact)
 

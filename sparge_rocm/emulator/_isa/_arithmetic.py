@@ -26,7 +26,6 @@ from ._numbers import (
     shift_left,
     shift_right,
     to_integer,
-    values_of,
     with_sources,
 )
 
@@ -97,12 +96,6 @@ def _dot(count: int, element: str) -> Function:
         return (sum(a[..., i] * b[..., i] for i in range(count)) + c).astype(c.dtype)
 
     return dot
-
-
-def _widen_pair(small_format: str) -> Function:
-    return lambda a: numbers.pack_words(
-        values_of(small_format)[a & 255], values_of(small_format)[a >> 8 & 255]
-    )
 
 
 def _common(kind: str) -> dict[str, tuple[list[numbers.DType], Function]]:
@@ -190,10 +183,6 @@ OPERATIONS = {
         cvt_f32_ubyte1=lambda a: (a >> 8 & 255).astype(F32),
         cvt_f32_ubyte2=lambda a: (a >> 16 & 255).astype(F32),
         cvt_f32_ubyte3=lambda a: (a >> 24).astype(F32),
-        cvt_f32_fp8=lambda a: values_of("fp8")[a & 255],
-        cvt_f32_bf8=lambda a: values_of("bf8")[a & 255],
-        cvt_pk_f32_fp8=_widen_pair("fp8"),
-        cvt_pk_f32_bf8=_widen_pair("bf8"),
     ),
     **with_sources(
         "i32",
@@ -330,6 +319,29 @@ OPERATIONS = {
         div_fixup_f32=lambda quotient, denominator, numerator: numerator / denominator,
     ),
 }
+
+
+def _shift_and_pack(byte: str) -> Function:
+    def pack(a: Array, b: Array, amount: Array) -> Array:
+        low, high = (to_integer(x >> (amount & 31), np.dtype(byte)).view("u1") for x in (a, b))
+        pair: Array = low | high.astype(U16) << 8
+        return pair
+
+    return pack
+
+
+GFX950_OPERATIONS = {
+    **with_sources("u32", prng_b32=lambda a: a << 1 ^ (a >> 31) * 197),
+    **with_sources(
+        "i32 i32 i32", ashr_pk_i8_i32=_shift_and_pack("i1"), ashr_pk_u8_i32=_shift_and_pack("u1")
+    ),
+    **{
+        f"{name}3_{kind}": ([dtype_of(kind)] * 3, lambda a, b, c, pick=pick: pick(pick(a, b), c))
+        for name, pick in (("minimum", np.minimum), ("maximum", np.maximum))  # These keep a NaN.
+        for kind in ("f16", "f32")
+    },
+}
+OPERATIONS |= GFX950_OPERATIONS
 
 
 def classify(values: Array, wanted: Array) -> Array:

@@ -60,8 +60,9 @@ class Step:
 class Decoder:
     """What a builder uses to take one instruction apart. It must consume every modifier."""
 
-    def __init__(self, instruction: Instruction, registers: Registers) -> None:
+    def __init__(self, instruction: Instruction, registers: Registers, arch: str) -> None:
         self.instruction = instruction
+        self.arch = arch
         self.registers = registers
         self.operands, self.modifiers = instruction.arguments()
         self.reads = 0
@@ -69,6 +70,10 @@ class Decoder:
         self.lane_masks = 0
         self.counters: list[tuple[CounterName, bool]] = []
         self.jump: Jump | None = None
+
+    def require(self, arch: str) -> None:
+        if arch != self.arch:
+            raise NotImplementedError(f"it exists on {arch}, and not on {self.arch}")
 
     def flag(self, name: str) -> bool:
         return self.modifiers.pop(name, None) is not None
@@ -187,14 +192,17 @@ def with_sign_modifiers(read: Reader, operand: Operand, dtype: DType) -> Reader:
     return lambda waves: np.abs(read(waves))
 
 
-_BUILDERS: list[tuple[re.Pattern[str], Builder]] = []
+_BUILDERS: list[tuple[re.Pattern[str], Builder, str | None]] = []
 
 
-def handles(pattern: str) -> Callable[[Builder], Builder]:
-    """Register `builder(decoder, *groups)` for the mnemonics that match a regular expression."""
+def handles(pattern: str, only: str | None = None) -> Callable[[Builder], Builder]:
+    """Register `builder(decoder, *groups)` for the mnemonics that match a regular expression.
+
+    `only` names the architecture, if just one has them.
+    """
 
     def register(builder: Builder) -> Builder:
-        _BUILDERS.append((re.compile(pattern), builder))
+        _BUILDERS.append((re.compile(pattern), builder, only))
         return builder
 
     return register
@@ -205,17 +213,20 @@ def any_of(names: Iterable[str]) -> str:
 
 
 @cache
-def _builder_for(mnemonic: str) -> tuple[Builder, tuple[str, ...]]:
-    for pattern, builder in _BUILDERS:
+def _builder_for(mnemonic: str) -> tuple[Builder, tuple[str, ...], str | None]:
+    for pattern, builder, only in _BUILDERS:
         if match := pattern.fullmatch(mnemonic):
-            return builder, match.groups("")
+            return builder, match.groups(""), only
     raise NotImplementedError(f"unknown mnemonic {mnemonic}")
 
 
-def decode(instruction: Instruction, registers: Registers) -> Step:
+def decode(instruction: Instruction, registers: Registers, arch: str) -> Step:
     try:
-        builder, groups = _builder_for(instruction.mnemonic)
-        decoder = Decoder(instruction, registers)
+        if instruction.mnemonic == ".long":
+            raise NotImplementedError(f"llvm-objdump knows no such instruction of {arch}")
+        builder, groups, only = _builder_for(instruction.mnemonic)
+        decoder = Decoder(instruction, registers, arch)
+        decoder.require(only or arch)
         execute = builder(decoder, *groups)
         if decoder.modifiers:
             raise NotImplementedError(f"unknown modifier {', '.join(decoder.modifiers)}")

@@ -41,6 +41,32 @@ def _write_lane(decoder: Decoder) -> Execute:
     return execute
 
 
+@handles("v_permlane(16|32)_swap_b32", only="gfx950")
+def _swap_rows(decoder: Decoder, width: str) -> Execute:
+    """In rows of that width, the first register's odd ones change places with the second's even.
+
+    From an inactive lane comes its value with `fi`, zero with `bound_ctrl`, and otherwise nothing.
+    """
+    reads = [decoder.source(operand, U32) for operand in decoder.operands]
+    writes = [decoder.destination(operand) for operand in decoder.operands]
+    fetches_inactive, missing_is_zero = decoder.flag("fi"), decoder.flag("bound_ctrl")
+    partners, is_odd = LANE ^ int(width), LANE & int(width) != 0
+
+    def received(waves: Waves, own: Array, other: Array, takes: Array) -> Array:
+        offered = other[:, partners]
+        if waves.partial is not None and not fetches_inactive:
+            offered = np.where(waves.partial[:, partners], offered, 0 if missing_is_zero else own)
+        return np.where(takes, offered, own)
+
+    def execute(waves: Waves) -> None:
+        first, second = (read(waves) for read in reads)
+        results = received(waves, first, second, is_odd), received(waves, second, first, ~is_odd)
+        for write, result in zip(writes, results, strict=True):
+            write(waves, result)
+
+    return execute
+
+
 def _gather(decoder: Decoder, lanes: Reader) -> Execute:
     """Each lane reads from the lane that it names, or gets zero if that one is inactive."""
     decoder.counts_on("lgkmcnt")

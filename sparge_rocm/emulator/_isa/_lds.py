@@ -4,7 +4,7 @@ import numpy as np
 
 from .._assembly import Operand
 from .._memory import Array, Cells
-from .._races import Access, AccessKind
+from .._races import IDLE, Access, AccessKind
 from .._waves import Waves
 from ._decoder import Decoder, Execute, handles
 from ._numbers import I64, U32, dtype_of
@@ -50,6 +50,36 @@ def _read(decoder: Decoder, pair: str, kind: str, bits: str, d16: str) -> Execut
         return [access for _, access in places]
 
     return execute
+
+
+@handles("ds_read_b64_tr_b(4|8|16)", only="gfx950")
+def _read_transposed(decoder: Decoder, bits: str) -> Execute:
+    """What 16 adjacent lanes read, in their order, is a matrix of 16 columns. Each gets one."""
+    target, address = decoder.operands
+    ranges = _Ranges(decoder, address, 8)
+    write = load_result(decoder, target, 8, False, "")
+
+    def execute(waves: Waves) -> list[Access]:
+        cells, access = ranges.locate(waves, ranges.offsets[0], "read")
+        if waves.partial is not None:
+            waves.spaces.report("hazard", decoder.instruction, "it needs every lane to be active")
+        elif np.count_nonzero(access.offsets[access.offsets != IDLE] & 7):
+            waves.spaces.report("hazard", decoder.instruction, "it needs addresses aligned to 8")
+        write(waves, _columns(cells.load(), int(bits)))
+        return [access]
+
+    return execute
+
+
+def _columns(data: Array, bits: int) -> Array:
+    """uint8 [waves, lanes, 8], transposed within each 16 lanes."""
+    elements = (
+        np.stack([data & 15, data >> 4], axis=-1) if bits == 4 else data.view(f"u{bits // 8}")
+    )
+    columns = elements.reshape(-1, 64 // bits, 16).transpose(0, 2, 1).copy()
+    if bits == 4:
+        columns = columns[..., ::2] | columns[..., 1::2] << 4
+    return columns.view(np.uint8).reshape(data.shape)
 
 
 @handles(r"ds_write(2|2st64)?_b(8|16|32|64|96|128)(_d16_hi)?")

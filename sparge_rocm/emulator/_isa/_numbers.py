@@ -19,14 +19,23 @@ F16, F32, F64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 
 _SMALLEST_NORMAL = np.finfo(F32).tiny
 
-# gfx942's 8-bit floats are the "fnuz" ones: no infinity, no negative zero, and 0x80 is NaN.
 SMALL_FORMATS = {
     "f16": torch.float16,
     "bf16": torch.bfloat16,
-    "fp8": torch.float8_e4m3fnuz,
-    "bf8": torch.float8_e5m2fnuz,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "e4m3fnuz": torch.float8_e4m3fnuz,
+    "e5m2fnuz": torch.float8_e5m2fnuz,
     "i8": torch.int8,
 }
+# The bits of exponent and mantissa of those that torch lacks. They have neither infinity nor NaN.
+_FINITE_FORMATS = {"e2m3": (2, 3), "e3m2": (3, 2), "e2m1": (2, 1)}
+# gfx942's 8-bit floats have no infinity and no negative zero, and 0x80 is NaN. gfx950 has OCP's.
+_FORMAT_NAMES = {
+    "gfx942": {"fp8": "e4m3fnuz", "bf8": "e5m2fnuz"},
+    "gfx950": {"fp8": "e4m3", "bf8": "e5m2", "fp4": "e2m1"},
+}
+_E4M3_OVERFLOW, _E4M3_NAN = 464, 0x7F  # Halfway from 448 to what would come next
 
 COMPARISONS: dict[str, Function] = {
     "eq": operator.eq,
@@ -50,21 +59,52 @@ def with_sources(types: str, **functions: Function) -> dict[str, tuple[list[DTyp
     return {name: (dtypes, function) for name, function in functions.items()}
 
 
+def format_of(element: str, arch: str) -> str:
+    """The small format that a mnemonic's "fp8", "bf16" or the like means on that chip."""
+    return _FORMAT_NAMES[arch].get(element, element)
+
+
 @cache
 def values_of(small_format: str) -> Array:
     """The float32 value of every bit pattern. NaN is quiet, like the hardware's."""
+    if small_format in _FINITE_FORMATS:
+        return _finite_values(*_FINITE_FORMATS[small_format])
     dtype = SMALL_FORMATS[small_format]
     patterns = np.arange(256**dtype.itemsize).astype(f"i{dtype.itemsize}")
     values = torch.from_numpy(patterns).view(dtype).float()
     return values.masked_fill(values.isnan(), torch.nan).numpy()
 
 
+def _finite_values(exponent_bits: int, mantissa_bits: int) -> Array:
+    exponents, mantissas = np.divmod(
+        np.arange(1 << exponent_bits + mantissa_bits), 1 << mantissa_bits
+    )
+    significands = (exponents > 0) + mantissas / (1 << mantissa_bits)
+    magnitudes = np.ldexp(significands, np.maximum(exponents, 1) + 1 - (1 << exponent_bits - 1))
+    return np.concatenate([magnitudes, -magnitudes]).astype(F32)
+
+
+def power_of_two(exponents: Array) -> Array:
+    """The float64 value of an e8m0 scale."""
+    return np.where(exponents == 255, np.nan, np.ldexp(1.0, exponents.astype(I32) - 127))
+
+
 def to_float8(values: Array, small_format: str, saturate: Array) -> Array:
-    """Round to nearest even. Infinity becomes NaN, and so does an overflow unless it saturates."""
+    """Round to nearest even. What overflows, unless it saturates, becomes infinity or else NaN."""
     dtype = SMALL_FORMATS[small_format]
     largest = torch.finfo(dtype).max
-    values = np.where(saturate & np.isfinite(values), values.clip(-largest, largest), values)
-    return torch.from_numpy(values).to(dtype).view(torch.uint8).numpy().astype(U32)
+    values = np.where(saturate, values.clip(-largest, largest), values)
+    bits = torch.from_numpy(values).to(dtype).view(torch.uint8).numpy().astype(U32)
+    if small_format == "e4m3":  # Some versions of torch saturate this one.
+        bits[np.abs(values) > _E4M3_OVERFLOW] |= _E4M3_NAN
+    return bits
+
+
+def to_bfloat(values: Array) -> Array:
+    """The uint16 bits of float32 values, rounded to nearest even."""
+    bits = values.view(U32)
+    rounded: Array = bits + 0x7FFF + (bits >> 16 & 1)
+    return (np.where(np.isnan(values), bits | 1 << 22, rounded) >> 16).astype(U16)
 
 
 def to_integer(values: Array, dtype: DType) -> Array:

@@ -5,16 +5,27 @@ from collections.abc import Sequence
 from .._assembly import Operand
 from .._memory import Array
 from .._waves import Waves
-from ._arithmetic import OPERATIONS
+from ._arithmetic import GFX950_OPERATIONS, OPERATIONS
 from ._decoder import Decoder, Execute, Reader, any_of, handles, with_sign_modifiers
 from ._encodings import field_writer, half_reader, with_clamp
 from ._mode import with_half_overflow
-from ._numbers import F16, F32, F64, U32, DType, dtype_of, fused_multiply_add, pack_halves
+from ._numbers import (
+    F16,
+    F32,
+    F64,
+    U16,
+    U32,
+    DType,
+    dtype_of,
+    fused_multiply_add,
+    pack_halves,
+    values_of,
+)
 from ._vector import MAY_OVERFLOW_HALF, apply, saturating
 
 _PACKED = (
     *("add_f32", "mul_f32", "fma_f32"),
-    *("add_f16", "mul_f16", "fma_f16", "min_f16", "max_f16"),
+    *("add_f16", "mul_f16", "fma_f16", "min_f16", "max_f16", "minimum3_f16", "maximum3_f16"),
     *("add_u16", "sub_u16", "min_u16", "max_u16", "mad_u16", "mul_lo_u16"),
     *("add_i16", "sub_i16", "min_i16", "max_i16", "mad_i16"),
     *("lshlrev_b16", "lshrrev_b16", "ashrrev_i16"),
@@ -51,6 +62,8 @@ def _elements(
 
 @handles("v_pk_" + any_of(_PACKED))
 def _packed(decoder: Decoder, name: str) -> Execute:
+    if name in GFX950_OPERATIONS:
+        decoder.require("gfx950")
     dtypes, function = OPERATIONS[name]
     if name.startswith(("add", "sub")) and dtypes[0].kind != "f" and decoder.flag("clamp"):
         function = saturating(function)
@@ -86,17 +99,22 @@ def _packed_move(decoder: Decoder) -> Execute:
     return execute
 
 
-@handles("v_dot2(c?)_f32_f16")
-def _dot_of_halves(decoder: Decoder, accumulates: str) -> Execute:
+@handles("v_dot2(c?)_f32_(b?f16)")
+def _dot_of_halves(decoder: Decoder, accumulates: str, half: str) -> Execute:
     target, *operands = decoder.operands
+    if half == "bf16":
+        decoder.require("gfx950")
+        if any(isinstance(operand.value, float) for operand in operands[:2]):
+            raise NotImplementedError("an inline constant as a pair of bf16")
     addend = _element(
         decoder, target if accumulates else operands[2], F32, 0, _negates_addend(decoder)
     )
     (a, b), (c, d) = _elements(decoder, operands[:2], [F16, F16])
-    write = decoder.destination(target)
+    write, values = decoder.destination(target), values_of(half).astype(F64)
 
     def execute(waves: Waves) -> None:
-        products = a(waves).astype(F64) * b(waves) + c(waves).astype(F64) * d(waves)
+        w, x, y, z = (values[read(waves).view(U16)] for read in (a, b, c, d))
+        products = w * x + y * z
         write(waves, (products + addend(waves)).astype(F32))
 
     return execute

@@ -9,7 +9,7 @@ from .._assembly import Operand
 from .._memory import Array
 from .._waves import Waves
 from ._decoder import Decoder, Reader, Writer
-from ._numbers import F16, F32, I32, U32, Function, pack_halves, values_of
+from ._numbers import F16, I32, U32, Function, pack_halves, to_bfloat, values_of
 
 
 def store_data(decoder: Decoder, operand: Operand, size: int, high_half: bool = False) -> Reader:
@@ -46,10 +46,7 @@ def _add_halves(old: Array, data: Array) -> Array:
 def _add_bfloat_halves(old: Array, data: Array) -> Array:
     def add(shift: int) -> Array:
         a, b = (values_of("bf16")[words >> shift & 0xFFFF] for words in (old, data))
-        bits: Array = (a + b).astype(F32).view(U32)
-        to_even: Array = bits >> 16 & 1
-        rounded: Array = bits + 0x7FFF + to_even
-        return rounded >> 16
+        return to_bfloat(a + b)
 
     return pack_halves(add(0), add(16))
 

@@ -7,13 +7,15 @@ import numpy as np
 from .._assembly import parse_operand
 from .._memory import Array
 from .._waves import Waves
-from ._arithmetic import ACCUMULATING, OPERATIONS, classify
+from ._arithmetic import ACCUMULATING, GFX950_OPERATIONS, OPERATIONS, classify
 from ._decoder import Decoder, Execute, Reader, Writer, any_of, handles
-from ._encodings import encoding_of, field_writer
-from ._mode import saturates, with_half_overflow
-from ._numbers import COMPARISONS, F32, I64, U32, U64, Function, dtype_of, to_float8, to_integer
+from ._encodings import encoding_of
+from ._mode import with_half_overflow
+from ._numbers import COMPARISONS, F32, I64, U32, U64, Function, dtype_of, to_integer
 
-_KEEPS_OTHER_HALF = re.compile(r"(fma|mad|div_fixup|min3|max3|med3)_[fiu]16|(add|sub)_i16")
+_KEEPS_OTHER_HALF = re.compile(
+    r"(fma|mad|div_fixup|min3|max3|med3)_[fiu]16|(add|sub)_i16|ashr_pk_.*"
+)
 MAY_OVERFLOW_HALF = re.compile(r"cvt_f16_\w+|(add|sub|subrev|mul|fma|mad|mac|ldexp|exp)_f16")
 _SATURATES = re.compile(r"(add|sub|subrev)_[iu](16|32)")
 
@@ -48,6 +50,8 @@ def saturating(function: Function) -> Function:
 
 @handles("v_" + any_of(OPERATIONS))
 def _operation(decoder: Decoder, name: str) -> Execute:
+    if name in GFX950_OPERATIONS:
+        decoder.require("gfx950")
     dtypes, function = OPERATIONS[name]
     target, *operands = decoder.operands
     if name in ACCUMULATING:
@@ -138,14 +142,19 @@ def _scale_for_division(decoder: Decoder) -> Execute:
     return execute
 
 
-@handles("v_cvt_pk_(fp8|bf8)_f32")
-def _to_float8(decoder: Decoder, small_format: str) -> Execute:
+@handles("v_bitop3_(b16|b32)", only="gfx950")
+def _truth_table(decoder: Decoder, kind: str) -> Execute:
+    """Bit 4 a + 2 b + c of the table is the result for the sources' bits a, b and c."""
     target, *operands = decoder.operands
-    write = field_writer(decoder, target, 16 * decoder.numbers("op_sel")[2], 16)
-    sources = [decoder.source(operand, F32) for operand in operands]
+    table, encoding = decoder.number("bitop3"), encoding_of(decoder)
+    rows = [row for row in range(8) if table >> row & 1]
 
-    def convert(saturate: Array, low: Array, high: Array) -> Array:
-        upper: Array = to_float8(high, small_format, saturate) << 8
-        return upper | to_float8(low, small_format, saturate)
+    def look_up(*bits: Array) -> Array:
+        a, b, c = ((~each, each) for each in bits)
+        result = np.zeros_like(bits[0])
+        for row in rows:
+            result = result | a[row >> 2] & b[row >> 1 & 1] & c[row & 1]
+        return result
 
-    return apply(convert, [saturates, *sources], write)
+    write = encoding.half_result(target, 3) if kind == "b16" else encoding.result(target)
+    return apply(look_up, encoding.sources(operands, [dtype_of(kind)] * 3), write)

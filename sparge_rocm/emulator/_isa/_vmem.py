@@ -37,18 +37,23 @@ def _load_to_registers(decoder: Decoder, space: str, sign: str, width: str, d16:
 
 @handles(r"(global)_load_lds_(\w+)")
 def _load_to_lds(decoder: Decoder, space: str, width: str) -> Execute:
-    """Lane l's dword goes to LDS at M0 + offset + 4 l. The offset also moves the source."""
-    if width != "dword":
-        raise NotImplementedError("a direct-to-LDS load of another size than a dword")
-    at = decoder.instruction
-    lane_offsets = int(decoder.modifiers.get("offset", "0"), 0) + 4 * LANE
+    """Lane l's dword goes to LDS at M0 + offset + 4 l, and three or four of them at 16 l.
+
+    The offset also moves the source.
+    """
+    if width in ("dwordx3", "dwordx4"):
+        decoder.require("gfx950")
+    elif width != "dword":
+        raise NotImplementedError("a direct-to-LDS load of this size")
+    at, size = decoder.instruction, _SIZES[width]
+    lane_offsets = int(decoder.modifiers.get("offset", "0"), 0) + (4 if size == 4 else 16) * LANE
     m0 = decoder.source(parse_operand("m0"), U32)
-    locate = locator(decoder, space, decoder.operands[-3:], 4, writing=False)
+    locate = locator(decoder, space, decoder.operands[-3:], size, writing=False)
 
     def execute(waves: Waves) -> list[Access]:
         data, offsets = _load(waves, at, locate), (m0(waves) & 0x3FFFF) + lane_offsets
         cells, access = waves.spaces.in_lds(
-            at, waves.slots, offsets, 4, waves.partial, "write", data
+            at, waves.slots, offsets, size, waves.partial, "write", data
         )
         cells.store(data)
         return [access]
@@ -82,6 +87,8 @@ def _store(decoder: Decoder, space: str, width: str, high_half: str) -> Execute:
     "(swap|cmpswap|add|sub|min|max|and|or|xor|inc|dec|pk_add_b?f16)(?:_(x2|f32|f64))?"
 )
 def _atomic(decoder: Decoder, space: str, sign: str, name: str, suffix: str) -> Execute:
+    if (space, name) == ("buffer", "pk_add_bf16"):
+        decoder.require("gfx950")
     integer = f"{'i' if sign == 's' else 'u'}{64 if suffix else 32}"
     dtype = dtype_of(suffix if suffix.startswith("f") else integer)
     words, returns = dtype.itemsize // 4, "sc0" in decoder.modifiers

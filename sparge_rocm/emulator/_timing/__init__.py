@@ -1,4 +1,4 @@
-"""A cycle model of one MI300X compute unit, which replays what the emulator has executed."""
+"""A cycle model of one compute unit, which replays what the emulator has executed."""
 
 from ._recording import Recording
 from ._results import CAUSES, Timing

@@ -10,14 +10,6 @@ from .._races import IDLE, AccessKind
 from .._spaces import LANE, LANES
 from . import _parameters as p
 
-_READ_128_PHASES = np.array(
-    [
-        [half + first + lane for first in quads for lane in range(4)]
-        for half in (0, LANES // 2)
-        for quads in p.LDS_READ_128_QUADS
-    ]
-)
-
 
 class Lookup(NamedTuple):
     """Wave w needs the L1 for `cycles[w]`, and the lines `lines[starts[w] : starts[w + 1]]`.
@@ -31,31 +23,34 @@ class Lookup(NamedTuple):
     requests: Array
 
 
-def bank_cycles(offsets: Array, size: int, kind: AccessKind) -> Array:
+def bank_cycles(offsets: Array, size: int, kind: AccessKind, arch: str) -> Array:
     """For each wave, the cycles that LDS's banks take. `offsets` is int32."""
-    return _of_waves(offsets.tobytes(), size, kind)
+    return _of_waves(offsets.tobytes(), size, kind, arch)
 
 
 @lru_cache(maxsize=1024)
-def _of_waves(offsets: bytes, size: int, kind: AccessKind) -> Array:
+def _of_waves(offsets: bytes, size: int, kind: AccessKind, arch: str) -> Array:
     rows = np.frombuffer(offsets, f"V{4 * LANES}").tolist()
-    return np.array([_of_wave(row, size, kind) for row in rows])
+    return np.array([_of_wave(row, size, kind, arch) for row in rows])
 
 
 @lru_cache(maxsize=8192)
-def _of_wave(offsets: bytes, size: int, kind: AccessKind) -> int:
+def _of_wave(offsets: bytes, size: int, kind: AccessKind, arch: str) -> int:
     """Lanes are served in phases, each as long as its busiest bank. Those that name the same
     dword share a cycle, unless they are atomic."""
+    chip = p.ARCHITECTURES[arch]
+    count = chip.lds_read_banks if kind == "read" else chip.lds_write_banks
     dwords = 1 << (max(size, 4) // 4 - 1).bit_length()
-    phases = LANE.reshape(-1, p.LDS_BANKS // dwords)
+    phases = LANE.reshape(-1, count // dwords)
     if kind == "read" and dwords == 4:
-        phases = _READ_128_PHASES
+        lower = (np.array(chip.lds_read_128_quads)[..., None] + np.arange(4)).ravel()
+        phases = np.concatenate([lower, lower + LANES // 2]).reshape(phases.shape)
     starts = np.frombuffer(offsets, np.int32)[phases, None]
     words = np.where(starts == IDLE, IDLE, starts // 4 + np.arange(max(size // 4, 1)))
     words = np.sort(words.reshape(len(phases), -1))
     served = words != IDLE if kind == "atomic" else _firsts(words)
-    banks = words % p.LDS_BANKS + p.LDS_BANKS * np.arange(len(phases))[:, None]
-    loads = np.bincount(banks[served], minlength=len(phases) * p.LDS_BANKS)
+    banks = words % count + count * np.arange(len(phases))[:, None]
+    loads = np.bincount(banks[served], minlength=len(phases) * count)
     return int(loads.reshape(len(phases), -1).max(axis=1, initial=1).sum())
 
 

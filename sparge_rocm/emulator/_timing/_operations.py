@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from .._assembly import Instruction
 from .._findings import describe
+from .._isa import is_wide, passes
 from .._isa._arithmetic import OPERATIONS
 from . import _parameters as p
 
@@ -44,31 +45,33 @@ _TRANSCENDENTAL = re.compile(r"v_(exp|log|rcp|rcp_iflag|rsq|sqrt|sin|cos)_f(16|3
 # Only packed fp32 and dot products were measured. The 16-bit forms are assumed to be no better.
 _PACKED = re.compile(r"v_(pk|dot\dc?)_\w+")
 _VECTOR = re.compile(
-    r"v_(cmpx?_\w+|\w+_co_u32|mad_[ui]64_[ui]32|fma_mix\w+|cvt_pk_[fb][pf]8_f32|div_scale_f32"
+    r"v_(cmpx?_\w+|\w+_co_u32|mad_[ui]64_[ui]32|fma_mix\w+|cvt_\w+|bitop3_\w+|div_scale_f32"
     r"|(cndmask|readlane|readfirstlane|writelane)_b32|nop)"
 )
 _SCALAR = re.compile(r"s_(\w+_[biu](8|16|32|64)|endpgm|set_gpr_idx_on|set_gpr_idx_off)")
 _LANE_EXCHANGE = re.compile(r"ds_(b?permute|swizzle)_b32")
-_LDS = re.compile(r"ds_([a-z_]+?)(2|2st64)?(_rtn)?_b?[buif](\d+)(_d16|_d16_hi)?")
+_LDS = re.compile(r"ds_([a-z_]+?)(2|2st64)?(_rtn)?_b?[buif](\d+)(_d16|_d16_hi|_tr_b\d+)?")
 _MEMORY = re.compile(r"(buffer|global|flat|scratch)_(load|store|atomic)_\w+")
 
 
-def classify(instruction: Instruction) -> Operation:
+def classify(instruction: Instruction, chip: p.Architecture) -> Operation:
     """Raises NotImplementedError for an instruction whose cost is not known."""
     name = instruction.mnemonic
     unit = {"v": _vector, "s": _scalar, "ds": _lds}.get(name.partition("_")[0], _memory)
-    if operation := unit(instruction):
+    if operation := unit(instruction, chip):
         return operation
     raise NotImplementedError(f"the timing model has no cost for {describe(instruction)}")
 
 
-def _vector(instruction: Instruction) -> Operation | None:
+def _vector(instruction: Instruction, chip: p.Architecture) -> Operation | None:
     name = instruction.mnemonic
     if name.startswith("v_mfma"):
-        cycles = p.MFMA_CYCLES.get(name.split("_")[3])
-        return Operation(Kind.MFMA, cycles) if cycles else None
+        longer_issue = p.WIDE_MFMA_ISSUE if is_wide(instruction) else 0
+        return Operation(Kind.MFMA, p.PASS_CYCLES * passes(instruction), longer_issue)
+    if name.startswith("v_permlane"):
+        return Operation(Kind.VECTOR, p.LANE_SWAP_CYCLES)
     if _TRANSCENDENTAL.fullmatch(name):
-        return Operation(Kind.TRANSCENDENTAL, p.TRANSCENDENTAL_CYCLES)
+        return Operation(Kind.TRANSCENDENTAL, chip.transcendental_cycles)
     if _PACKED.fullmatch(name):
         return Operation(Kind.PACKED, p.VECTOR_CYCLES)
     if name.removeprefix("v_") in OPERATIONS or _VECTOR.fullmatch(name):
@@ -76,7 +79,7 @@ def _vector(instruction: Instruction) -> Operation | None:
     return None
 
 
-def _scalar(instruction: Instruction) -> Operation | None:
+def _scalar(instruction: Instruction, chip: p.Architecture) -> Operation | None:
     name = instruction.mnemonic
     operands, modifiers = instruction.arguments()
     if name == "s_waitcnt":
@@ -95,19 +98,20 @@ def _scalar(instruction: Instruction) -> Operation | None:
     return Operation(Kind.SCALAR) if _SCALAR.fullmatch(name) else None
 
 
-def _lds(instruction: Instruction) -> Operation | None:
+def _lds(instruction: Instruction, chip: p.Architecture) -> Operation | None:
+    address, dword = chip.lds_address_cycles, chip.lds_dword_cycles
     if _LANE_EXCHANGE.fullmatch(instruction.mnemonic):
-        return Operation(Kind.LDS, p.LDS_ADDRESS_CYCLES + p.LDS_DWORD_CYCLES, p.LDS_DWORD_CYCLES)
+        return Operation(Kind.LDS, address + dword, dword)
     if not (match := _LDS.fullmatch(instruction.mnemonic)):
         return None
     action, pair, returns, bits, _ = match.groups()
-    data = p.LDS_DWORD_CYCLES * max(int(bits) // 32, 1) * (2 if pair else 1)
+    data = dword * max(int(bits) // 32, 1) * (2 if pair else 1)
     if action == "read":
-        return Operation(Kind.LDS, p.LDS_ADDRESS_CYCLES, data)
-    return Operation(Kind.LDS, p.LDS_ADDRESS_CYCLES + data, data if returns else 0)
+        return Operation(Kind.LDS, address, data)
+    return Operation(Kind.LDS, address + data, data if returns else 0)
 
 
-def _memory(instruction: Instruction) -> Operation | None:
+def _memory(instruction: Instruction, chip: p.Architecture) -> Operation | None:
     if not (match := _MEMORY.fullmatch(instruction.mnemonic)):
         return None
     return Operation(Kind.MEMORY, match[1] == "flat", match[2] == "atomic")

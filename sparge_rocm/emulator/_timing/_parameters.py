@@ -1,9 +1,10 @@
 """Every number in the timing model, with its source. Times are in cycles.
 
 None is fitted to a kernel of this project: a change needs a measurement or a document from outside.
+The numbers are the MI300X's. gfx950 carries them over, except where `ARCHITECTURES` has its own.
 
     [calculator]  ROCm/amd_matrix_instruction_calculator
-    [LLVM]        SISchedule.td, SIDPGFX942FullSpeedModel
+    [LLVM]        SISchedule.td, SIDPGFX942FullSpeedModel and SIDPGFX950FullSpeedModel
     [guide]       nod-ai/amd-shark-ai, the kernel optimization guide and `empirical-lds`
     [tutorials]   ROCm/gfx950-gluon-tutorials
     [streams]     "XDL to PK_F32 issue-timing benchmark", measured on MI308X and MI350X
@@ -13,25 +14,46 @@ None is fitted to a kernel of this project: a change needs a measurement or a do
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 TURN = 4  # between a SIMD's chances to issue, and the length of a wait state [C&C]
 VECTOR_CYCLES = 4  # also integer multiplication and fp64 [LLVM]; conversions are assumed alike
-TRANSCENDENTAL_CYCLES = 16  # [LLVM], [C&C]
-MFMA_CYCLES = {  # [calculator]
-    "32x32x2": 64,
-    "32x32x8": 32,
-    "32x32x16": 32,
-    "16x16x4": 32,
-    "16x16x16": 16,
-    "16x16x32": 16,
-}
-
-LDS_BANKS = 32  # of a dword each [guide]
-LDS_ADDRESS_CYCLES = 4  # 16 lanes a cycle, on a bus that two SIMDs share [tutorials]
-LDS_DWORD_CYCLES = 4  # for a dword of every lane, at 64 bytes a cycle each way: assumed
+PASS_CYCLES = 4  # of an MFMA, whose passes are in _isa/_matrix.py [calculator], [LLVM]
+WIDE_MFMA_ISSUE = 4  # more than `mfma_issue`, for gfx950's own shapes: 8 for 32x32x16 [tutorials]
+LANE_SWAP_CYCLES = 8  # v_permlane takes 4 to 8 [guide], and these write two registers
 LANE_EXCHANGE_CYCLES = 2  # in the banks, as a dword access without conflicts: assumed
-# The banks serve adjacent lanes together, except that a 16-byte read pairs these fours [guide].
-LDS_READ_128_QUADS = ((0, 20), (4, 16), (8, 28), (12, 24))
+
+
+class Architecture(NamedTuple):
+    """What differs between the chips. A bank of LDS holds dwords, and two SIMDs share a bus."""
+
+    transcendental_cycles: int
+    lds_read_banks: int
+    lds_write_banks: int  # also for atomics
+    # The banks serve adjacent lanes together, except that a 16-byte read joins these fours.
+    lds_read_128_quads: tuple[tuple[int, ...], ...]
+    lds_address_cycles: int  # on the bus
+    lds_dword_cycles: int  # on the bus, each way, for a dword of every lane
+
+
+ARCHITECTURES = {
+    "gfx942": Architecture(
+        transcendental_cycles=16,  # [LLVM], [C&C]
+        lds_read_banks=32,  # [guide]
+        lds_write_banks=32,  # [guide]
+        lds_read_128_quads=((0, 20), (4, 16), (8, 28), (12, 24)),  # [guide]
+        lds_address_cycles=4,  # 16 lanes a cycle [tutorials]
+        lds_dword_cycles=4,  # at 64 bytes a cycle: assumed
+    ),
+    "gfx950": Architecture(
+        transcendental_cycles=8,  # [tutorials]
+        lds_read_banks=64,  # [guide]
+        lds_write_banks=32,  # carried over: only reads are said to be twice as fast [guide]
+        lds_read_128_quads=((0, 12, 20, 24), (4, 8, 16, 28)),  # [guide]
+        lds_address_cycles=2,  # at 128 bytes a cycle [tutorials]
+        lds_dword_cycles=2,  # the same
+    ),
+}
 
 LINE_BYTES = 128  # [guide]
 L1_BYTES_PER_CYCLE = 64  # assumed

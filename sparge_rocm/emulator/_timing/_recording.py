@@ -65,7 +65,8 @@ class _Pending:
 class Recording:
     """Listens to `Spaces` and to the scheduler. `lines` gathers those of global memory."""
 
-    def __init__(self, address_map: AddressMap, lines: set[int]) -> None:
+    def __init__(self, arch: str, address_map: AddressMap, lines: set[int]) -> None:
+        self._arch = arch
         self.visits: list[Visit] = []
         self._address_map = address_map
         self._lines = lines
@@ -74,7 +75,7 @@ class Recording:
         self._rows: dict[bytes, dict[int, int]] = {}
 
     def touch_lds(self, offsets: Array, size: int, kind: AccessKind) -> None:
-        cycles, earlier = bank_cycles(offsets, size, kind), self._pending.banks
+        cycles, earlier = bank_cycles(offsets, size, kind, self._arch), self._pending.banks
         self._pending.banks = cycles if earlier is None else earlier + cycles
 
     def touch_global(self, addresses: Array, size: int, valid: Array | None) -> None:

@@ -24,11 +24,14 @@ class _Class:
 
 
 class LaunchTimer:
-    def __init__(self, regions: Sequence[Region], waves_per_group: int, resident: int) -> None:
+    def __init__(
+        self, arch: str, regions: Sequence[Region], waves_per_group: int, resident: int
+    ) -> None:
         if resident < 1:
             raise EmulationError(
                 f"a compute unit has too few registers for {waves_per_group} waves"
             )
+        self._arch = arch
         self._address_map = AddressMap(regions)
         self._waves_per_group = waves_per_group
         self._resident = resident
@@ -37,7 +40,7 @@ class LaunchTimer:
         self._lines: set[int] = set()
 
     def start_batch(self) -> Recording:
-        return Recording(self._address_map, self._lines)
+        return Recording(self._arch, self._address_map, self._lines)
 
     def end_batch(self, recording: Recording) -> None:
         width = self._waves_per_group

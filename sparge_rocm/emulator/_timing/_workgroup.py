@@ -20,7 +20,7 @@ _OPERATION, _TAKEN, _BANKS, _LOOKUP, _FIRST_LINE, _LINES = range(6)  # Step in t
 
 @lru_cache(maxsize=4096)
 def operations_of(block: Block) -> tuple[Operation, ...]:
-    return tuple(classify(step.instruction) for step in block.steps)
+    return tuple(classify(step.instruction, p.ARCHITECTURES[block.arch]) for step in block.steps)
 
 
 class Workgroup:

@@ -1,4 +1,4 @@
-// One CDNA3 compute unit, cycle by cycle, running copies of one workgroup without end.
+// One compute unit, cycle by cycle, running copies of one workgroup without end.
 //
 // The four SIMDs take turns. In its turn a SIMD issues at most one instruction of each wave and one
 // to each port, by priority and then by age.
@@ -213,7 +213,7 @@ private:
         };
         switch (operation.kind) {
         case Kind::mfma:
-            use_vector_unit(parameters_.mfma_issue, kVector);
+            use_vector_unit(parameters_.mfma_issue + operation.second, kVector);
             simd.matrix_free = now_ + operation.first;
             simd.packed_free = simd.matrix_free + parameters_.packed_gap;
             break;

@@ -15,7 +15,7 @@ struct Parameters {
 };
 
 enum class Kind : int32_t {
-    mfma, // first: cycles, as for the next three
+    mfma, // first: cycles, as for the next three; second: those of its issue beyond mfma_issue
     vector,
     transcendental,
     packed,
