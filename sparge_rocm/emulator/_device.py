@@ -11,6 +11,7 @@ import torch
 
 from .._core import checks
 from .._core.device import Chip, simulated_device
+from ..codegen._lds import LDS_BYTES
 from . import _hip
 from ._assembly import Instruction
 from ._controls import Controls
@@ -45,6 +46,7 @@ class Emulator:
     def __init__(self, controls: Controls) -> None:
         outer = simulated_device.get()
         self.arch: str = controls.arch or (outer.arch if outer else ARCH)
+        self.lds_bytes = LDS_BYTES[self.arch]
         self.launches: list[Launch] = []
         self.findings: list[Finding] = []
         self.chip = controls.chip or _CHIPS[self.arch]
