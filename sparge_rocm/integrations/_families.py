@@ -157,7 +157,10 @@ def modules_by_path(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
-    return getattr(module, "_orig_mod", module)
+    """Also without the wrapper that some of xDiT's pipelines put round it."""
+    module = getattr(module, "_orig_mod", module)
+    wrapped = "xFuserTransformerBaseWrapper" in (kind.__name__ for kind in type(module).__mro__)
+    return module.get_submodule("module") if wrapped else module
 
 
 def _matches(path: Path, name: str) -> bool:

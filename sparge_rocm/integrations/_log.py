@@ -74,7 +74,7 @@ class Log:
                 f"record={record!r} must be True, False or the numbers of the calls to keep, "
                 "such as [0] or range(0, 100, 20)"
             )
-        self.reports = report
+        self.reports, self.records = report, record is not False
         self.samples: dict[str, list[Sample]] = {}
         self._record = record
         self._backward_pass = backward_pass()
@@ -133,7 +133,7 @@ class Log:
     ) -> SpargeConfig | None:
         """Note a call, and give the config to run it with. Its mask is at most key padding."""
         name, config = layer.name, layer.full_config()
-        if config is not None and self._record is not False:
+        if config is not None and self.records:
             wanted = self._record is True or self._calls[name] in self._record
             if wanted and not self._is_repeat():
                 copies = (x.to("cpu", copy=True).contiguous() for x in checks.autocast(q, k, v))

@@ -4,16 +4,14 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from sparge_rocm._core.config import SpargeConfig
 from sparge_rocm._core.util import warn_once
 from sparge_rocm.distributed._balance import Balance
-from sparge_rocm.integrations import _backends, _masks, _recompute
+from sparge_rocm.integrations import _backends, _masks, _recompute, _usp
 from sparge_rocm.integrations._families import Family, Locate, Spans, Text, uncompiled
 from sparge_rocm.integrations._layers import Layer
 from sparge_rocm.integrations._reuse import Reuse
@@ -21,6 +19,7 @@ from sparge_rocm.integrations._schedule import Schedule
 from sparge_rocm.integrations._sdpa import save_redirects
 from sparge_rocm.integrations._site import Sequence, Site
 from sparge_rocm.integrations._steps import Signature
+from sparge_rocm.integrations._stopwatch import Stopwatch
 
 _ATTRIBUTE = "_sparge_rocm_patch"
 
@@ -42,6 +41,7 @@ class Run:
     """One patched transformer, and what its layers need to know of its current call."""
 
     installed = False
+    stopwatch: Stopwatch | None = None
 
     def __new__(cls, *_: object) -> "Run":
         run = super().__new__(cls)
@@ -72,10 +72,17 @@ class Run:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if self.installed:
-            _backends.wrap()
+            _catch_attention()
+
+    def variant(self, layer: Callable[[Covered], Layer], stopwatch: Stopwatch) -> "Run":
+        """One over the same modules, with other layers, whose attention is timed."""
+        layers = [(module, x.name, layer(x), x.text) for module, x in self.layers]
+        run = Run(self._transformer, self.family, self._signature, self.schedule, layers)
+        run.stopwatch = stopwatch
+        return run
 
     def install(self) -> None:
-        _backends.wrap()
+        _catch_attention()
         # Not a new `forward`: a pipeline that offloads puts the old one back after every run.
         self._hooks = [self._transformer.register_forward_pre_hook(self._begin, with_kwargs=True)]
         if self._inner is not self._transformer:
@@ -102,6 +109,7 @@ class Run:
             delattr(self._inner, _ATTRIBUTE)
         if not any(run.installed for run in _runs):
             _backends.unwrap()
+            _usp.unwrap()
 
     def _begin(self, _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         _recompute.watch_functions()
@@ -113,7 +121,7 @@ class Run:
         if self.schedule.counts:
             self.schedule.advance(self._signature, given, self.family.falls)
         if not torch.compiler.is_compiling():
-            _backends.wrap()
+            _catch_attention()
             self._masks.begin()
             if self._request != self.schedule.requests:
                 self._request = self.schedule.requests
@@ -132,8 +140,6 @@ class Run:
             layer = layer._replace(reuse=Reuse(self.schedule, covered.name))
         processor = getattr(module, "processor", None)
         origin = type(processor).__module__.partition(".")[0]
-        if origin == "xfuser":
-            _refuse_xdit(covered)
         read = self._masks.padding
         if self.family.squares_padding and origin == "diffusers":
             read = _masks.of_square
@@ -141,7 +147,26 @@ class Run:
         sequence = self._sequence(
             covered, given, getattr(parallel, "context_parallel_config", None)
         )
-        return Site(layer, sequence, read, covered.balance)
+        if _usp.sequence_ranks() > 1:
+            sequence = sequence._replace(heads=getattr(module, "heads", 0))
+            if origin != "diffusers":
+                self._require_own_share(covered, sequence)
+        site = Site(layer, sequence, read, covered.balance)
+        site.stopwatch = self.stopwatch
+        return site
+
+    def _require_own_share(self, covered: Covered, sequence: Sequence) -> None:
+        """xDiT splits the text after the transformer has been given it, or not at all."""
+        if isinstance(covered.text, tuple) and covered.text:
+            raise NotImplementedError(
+                f"text={list(covered.text)} cannot be found once xDiT has split the sequence; "
+                'give text="first" or "last"'
+            )
+        if sequence.side is not None and self.text is not None and not self.text[1]:
+            raise NotImplementedError(
+                f"this rank's share of the text of {covered.name} is unknown under xDiT, since no "
+                "patched layer has been given encoder_hidden_states; patch the joint layers too"
+            )
 
     def _sequence(self, covered: Covered, given: Mapping[str, Any], parallel: Any) -> Sequence:
         states, text = next(iter(given.values()), None), covered.text
@@ -174,6 +199,11 @@ class Run:
         return Sequence(batch, side=text, text=tokens)
 
 
+def _catch_attention() -> None:
+    _backends.wrap()
+    _usp.wrap()
+
+
 def run_of(transformer: torch.nn.Module) -> Run | None:
     return getattr(uncompiled(transformer), _ATTRIBUTE, None)
 
@@ -185,17 +215,6 @@ def _text_tokens(given: Mapping[str, Any]) -> int | None:
 
 def _unknown_text(name: str, cause: str) -> str:
     return f"the text of {name} cannot be found: {cause}. Give its place, as in text=[(0, 256)]."
-
-
-def _refuse_xdit(covered: Covered) -> None:
-    config = covered.layer.config or SpargeConfig()
-    values = (config.topk, config.cdf, config.fidelity, config.sim_threshold, config.pv_threshold)
-    per_head = any(isinstance(value, tuple) and len(value) > 1 for value in values)
-    if (covered.text or per_head) and dist.is_initialized() and dist.get_world_size() > 1:
-        raise NotImplementedError(
-            f"{covered.name} runs under xDiT, which scatters its text and its heads over the "
-            "ranks; use diffusers' enable_parallelism with ulysses_degree"
-        )
 
 
 _State = dict[Run, tuple[Any, Any, dict[str, Any]]]

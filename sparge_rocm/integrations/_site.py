@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -19,16 +19,30 @@ from sparge_rocm.integrations._families import Spans
 from sparge_rocm.integrations._layers import Layer
 from sparge_rocm.integrations._masks import is_key_padding
 from sparge_rocm.integrations._sdpa import Call, Exact, ReadMask, Redirect
+from sparge_rocm.integrations._stopwatch import Stopwatch
 
 Dense = Callable[[], torch.Tensor]
 """Runs a call as it would without the patch, and gives [B, H, S, D]."""
 
 
+class Ranks(Protocol):
+    """Those that a framework has split a call's tokens over."""
+
+    def attend(
+        self, call: Call, layer: Layer, sequence: "Sequence", balance: Balance
+    ) -> torch.Tensor | None: ...
+
+
 class Group(NamedTuple):
-    """The ranks of Ulysses."""
+    """The ranks of diffusers' Ulysses."""
 
     mesh: Any
     even: bool  # all hold as many tokens
+
+    def attend(
+        self, call: Call, layer: Layer, sequence: "Sequence", balance: Balance
+    ) -> torch.Tensor | None:
+        return _ulysses_attend(call, layer, sequence, self, balance)
 
 
 class Sequence(NamedTuple):
@@ -39,6 +53,7 @@ class Sequence(NamedTuple):
     side: str | None = None  # or else, the end at which the text lies
     text: int = 0  # its tokens on this rank
     image: int | None = None  # if given, all the tokens beyond so many are text
+    heads: int = 0  # the module's, if xDiT is splitting sequences
 
     def exact(self, text: int) -> Spans:
         if self.side is None or not text:
@@ -56,16 +71,21 @@ class Site(Redirect):
         self.layer, self.sequence, self.balance = layer, sequence, balance
         self.reached = False
         self.projected = False  # stays False if one of diffusers' caches skips the layer
-        self.detour: tuple[Dense, Group | None] | None = None  # where the next call came from
+        self.detour: tuple[Dense, Ranks | None] | None = None  # where the next call came from
+        self.stopwatch: Stopwatch | None = None
         self._read_mask = read_mask
         self._items = 0  # of the batch, that have been attended
 
     def sdpa(self, call: Call) -> torch.Tensor:
         dense, group = self.detour or (functools.partial(_sdpa.exact, call), None)
+        if self.detour is None and call.query.dim() == 4 and self.layer.config is not None:
+            self._require_all_heads(call.query.shape[1])
         self.detour = None
-        return self.attend(call, dense, group)
+        if self.stopwatch is None:
+            return self.attend(call, dense, group)
+        return self.stopwatch.time(lambda: self.attend(call, dense, group), dense, call.query)
 
-    def attend(self, call: Call, dense: Dense, group: Group | None = None) -> torch.Tensor:
+    def attend(self, call: Call, dense: Dense, group: Ranks | None = None) -> torch.Tensor:
         """Sparse if it can be, and otherwise on the kernel that the user chose."""
         self.reached, out = True, None
         if (layer := self._layer_for(call)) is not None:
@@ -88,7 +108,18 @@ class Site(Redirect):
             warn_once(f"calls with {cause} run dense")
         self.layer.ran_dense()
         with Exact():
-            return backend(**kwargs)
+            if self.stopwatch is None:
+                return backend(**kwargs)
+            dense = functools.partial(backend, **kwargs)
+            return self.stopwatch.time(dense, dense, kwargs["query"])
+
+    def _require_all_heads(self, heads: int) -> None:
+        if heads < self.sequence.heads and (self.sequence.side or self.sequence.spans):
+            raise NotImplementedError(
+                f"this rank attends with {heads} of {self.sequence.heads} heads, after an exchange "
+                "such as xFuserLongContextAttention's that scatters the text; have the processor "
+                "call xfuser.model_executor.layers.usp.USP"
+            )
 
     def _layer_for(self, call: Call) -> Layer | None:
         q, k, layer = call.query, call.key, self.layer
@@ -104,7 +135,7 @@ class Site(Redirect):
         self._items += len(q)
         return layer
 
-    def _over_ranks(self, call: Call, layer: Layer, group: Group) -> torch.Tensor | None:
+    def _over_ranks(self, call: Call, layer: Layer, group: Ranks) -> torch.Tensor | None:
         mask = call.attn_mask
         if call.dropout_p or call.is_causal or not (mask is None or is_key_padding(mask)):
             if layer.config is not None:
@@ -113,7 +144,7 @@ class Site(Redirect):
         if layer.config is None:
             layer.ran_dense()
             return None
-        return _ulysses_attend(call, layer, self.sequence, group, self.balance)
+        return group.attend(call, layer, self.sequence, self.balance)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

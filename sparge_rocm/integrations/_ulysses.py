@@ -66,7 +66,7 @@ def attend(
         layer = layer._replace(log=None)
     shapes = (stand_in(x, trade.length) for x in (q, k, v))
     whole = whole_call(*shapes, config=config, backend=layer.backend, **masks)
-    if whole.by_sdpa:
+    if whole.by_sdpa or whole.too_short:
         layer.ran_dense()
         return None
 
