@@ -8,6 +8,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from sparge_rocm._version import __version__
+
 __all__ = ["main"]
 
 # Command NAME is the module _NAME, with `add_arguments(parser)` and `run(args) -> int`.
@@ -15,6 +17,8 @@ _COMMANDS = {
     "demo": "run sparse attention on a real model's Q, K and V",
     "bench": "time sparse attention against dense kernels and write a CSV file",
     "calibrate": "find per-head thresholds for an error budget",
+    "compare": "run an image or video pipeline dense and sparse, and show the difference",
+    "tune": "time the kernels on this GPU, and keep the fastest and the break-even",
     "codegen": "list, emit, build and measure the CK-tile kernels",
     "doctor": "show the devices, runtime, compiler and cache",
 }
@@ -33,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="sparge-rocm", description="Block-sparse attention for AMD MI300X."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     _add_commands(parser, _COMMANDS)
     try:
         args = parser.parse_args(argv)

@@ -1,16 +1,17 @@
-"""Sparse attention in existing models: `transformers`, `diffusers` and `redirect_sdpa`."""
+"""Sparse attention in existing models: `transformers`, `diffusers`, `xdit` and `redirect_sdpa`."""
 
 import importlib
 from typing import Any
 
+from sparge_rocm.integrations._compare import Comparison, compare
 from sparge_rocm.integrations._layers import Layers
 from sparge_rocm.integrations._redirect import redirect_sdpa
 
-__all__ = ["Layers", "redirect_sdpa"]
+__all__ = ["Comparison", "Layers", "compare", "redirect_sdpa"]
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that only those who have transformers need it."""
-    if name in ("diffusers", "transformers"):
+    if name in ("diffusers", "transformers", "xdit"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
