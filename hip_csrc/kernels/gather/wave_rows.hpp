@@ -120,6 +120,7 @@ public:
 private:
     struct Capping : C {
         static constexpr bool kCapped = true;
+        static constexpr bool kSavesRegisters = false;
     };
 
     CK_TILE_DEVICE bool capped() const {
