@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import _lifeline, _pins, _sources, _toolchain
+from ._errata import refuse_unsafe_shifts
 from ._errors import BuildError, ToolchainError
 
 ARCHITECTURES = ("gfx942", "gfx950")
@@ -102,7 +103,7 @@ class Workbench:
 
     def compile(self, unit: Unit) -> bytes:
         precompiled = ["-include-pch", self._precompiled.name] if self._precompiled.exists() else []
-        return self._invoke(unit, ["-c", *precompiled])
+        return refuse_unsafe_shifts(self._invoke(unit, ["-c", *precompiled]))
 
     def _invoke(self, unit: Unit, action: list[str]) -> bytes:
         includes = "-Ihip_csrc", f"-I{self._ck}"

@@ -31,6 +31,9 @@ class SimulatedDevice(Protocol):
     def chip(self) -> Chip: ...
 
     @property
+    def lds_bytes(self) -> int: ...
+
+    @property
     def entry_points(self) -> Mapping[str, int]:
         """Addresses of C functions with the names and signatures of the HIP runtime's."""
 

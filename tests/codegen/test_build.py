@@ -312,3 +312,11 @@ def test_a_failure_stops_what_has_not_started(hip_csrc):
     with pytest.raises(BuildError, match="local memory"):
         build_all(specs, jobs=1)
     assert not is_built(specs[-1])
+
+
+def test_a_build_with_a_shift_that_the_hardware_gets_wrong_is_refused():
+    source = """extern "C" __attribute__((global)) void shift() {
+        asm volatile("v_lshlrev_b64 v[2:3], v63, v[4:5]" ::: "v2", "v3", "v63");
+    }"""
+    with pytest.raises(BuildError, match="64-bit shift by v63"):
+        compile_source("shift", source)
