@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,7 +113,7 @@ def measure(
         row.ms, row.speedup = ms, dense_ms / ms
         row.tflops = operations * row.density / ms / 1e9
         if row.method == "sparge" and row.backend != "sdpa" and device.type == "cuda":
-            vars(row).update(_stage_times(method))
+            vars(row).update(stage_times(method))
     return rows
 
 
@@ -218,7 +218,7 @@ def _kernel_error(
     return relative_l1(out[:, :, first:], expected)
 
 
-def _stage_times(method: Method) -> dict[str, float]:
+def stage_times(method: Callable[[], object]) -> dict[str, float]:
     """The kernels' own times, from the profiler, in a run apart from the timed ones."""
     calls, times = 3, dict.fromkeys(_STAGES, 0.0)
     with warnings.catch_warnings():
