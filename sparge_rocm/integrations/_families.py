@@ -25,6 +25,7 @@ class Family(NamedTuple):
     falls: bool = True  # its timesteps, as opposed to running either way
     unpads: bool = False  # each batch item attends alone, without its text's padding
     squares_padding: bool = False  # its mask is the outer product of a padding mask with itself
+    caches: bool = False  # the keys of reference images may follow its text's
     skips: bool = False  # guidance may leave out a layer's attention, but not its projections
 
 
@@ -79,7 +80,7 @@ FAMILIES = {
     "CogVideoXTransformer3DModel": Family({_ATTN1: "first"}),
     "MiniMaxH3Transformer3DModel": Family({_ATTN: _indexed}, falls=False),
     "FluxTransformer2DModel": Family(_two_streams("first")),
-    "Flux2Transformer2DModel": Family(_two_streams("first")),
+    "Flux2Transformer2DModel": Family(_two_streams("first"), caches=True),
     "ChromaTransformer2DModel": Family(_two_streams("first"), squares_padding=True),
     "QwenImageTransformer2DModel": Family({_ATTN: "first"}),
     "SD3Transformer2DModel": Family({_ATTN: "last", "transformer_blocks.*.attn2": None}),

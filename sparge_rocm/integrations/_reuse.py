@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sparge_rocm._api.attn import _pattern_of, attn, prepare
+from sparge_rocm._core.util import warn_once
 from sparge_rocm._patterns.block_pattern import BlockPattern
 from sparge_rocm._validate import Request
 from sparge_rocm.integrations._schedule import Schedule
@@ -24,9 +25,12 @@ class Reuse(NamedTuple):
     def attn(self, *operands: torch.Tensor, **options: Any) -> Any:
         request = prepare(*operands, **options)
         settings = request.problem.options
-        gains = self.schedule.reuse_patterns or settings.regroup
-        if request.by_sdpa or settings.keeps_all or not gains:
+        if request.by_sdpa or settings.keeps_all:
             return attn(*operands, **options)
+        if self.schedule.reuse_orders and not settings.regroup:
+            warn_once("reuse_orders has no effect on calls that do not regroup; see regroup=")
+            if not self.schedule.reuse_patterns:
+                return attn(*operands, **options)
         pattern = self._pattern(request)
         return attn(*operands, pattern=pattern, fill=settings.fill, **options)
 

@@ -196,7 +196,7 @@ class Run:
         tokens, is_local = self.text
         if parallel is not None and not is_local:
             tokens = len(range(parallel._ulysses_local_rank, tokens, parallel.ulysses_degree))
-        return Sequence(batch, side=text, text=tokens)
+        return Sequence(batch, side=text, text=tokens, caches=self.family.caches)
 
 
 def _catch_attention() -> None:

@@ -54,6 +54,7 @@ class Sequence(NamedTuple):
     text: int = 0  # its tokens on this rank
     image: int | None = None  # if given, all the tokens beyond so many are text
     heads: int = 0  # the module's, if xDiT is splitting sequences
+    caches: bool = False  # it may have more keys than queries
 
     def exact(self, text: int) -> Spans:
         if self.side is None or not text:
@@ -123,9 +124,12 @@ class Site(Redirect):
 
     def _layer_for(self, call: Call) -> Layer | None:
         q, k, layer = call.query, call.key, self.layer
+        more_keys = -1 if q.is_nested or q.dim() < 3 else k.shape[-2] - q.shape[-2]
         if self._items >= max(self.sequence.batch, 1):
+            if more_keys == 0 and layer.config is not None:
+                warn_once("once a layer has attended over its batch, its further calls run dense")
             return None
-        if q.is_nested or q.dim() < 3 or q.shape[-2] != k.shape[-2]:
+        if more_keys < 0 or (more_keys > 0 and not self.sequence.caches):
             if layer.config is not None:
                 warn_once("cross-attention runs dense, as do other calls with unequal lengths")
             layer.ran_dense()

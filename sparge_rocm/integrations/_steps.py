@@ -1,10 +1,12 @@
 """Which request, denoising step and guidance branch a call of a transformer belongs to."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
 import torch
+
+from sparge_rocm._core.util import cdiv
 
 _TIMESTEPS = ("timestep", "timesteps", "t", "sigma", "time")
 _PROMPTS = ("encoder_hidden_states", "cap_feats", "context", "prompt_embeds")
@@ -41,7 +43,9 @@ class Sampler(NamedTuple):
 
     timesteps: object  # a new tensor for each request
     done: int  # the steps that it has taken, or 0 if it does not count them
+    current: object  # a new one for each step, or None
     steps: int
+    running: bool  # or else the user's own loop is calling, and may not use the scheduler
 
     @classmethod
     def find(cls, patched: object = None) -> "Sampler | None":
@@ -59,14 +63,20 @@ class Sampler(NamedTuple):
     def _of(cls, pipeline: object, running: bool) -> "Sampler | None":
         attributes = getattr(pipeline, "__dict__", {})
         scheduler = attributes.get("scheduler")
-        if (timesteps := getattr(scheduler, "timesteps", None)) is None:
+        timesteps = getattr(scheduler, "timesteps", None)
+        if not isinstance(timesteps, Sized):
             return None
+        index = getattr(scheduler, "step_index", None)
+        if not running and index == len(timesteps):
+            return None  # it is left over from a request that has ended
         if not running and vars(scheduler).get("num_inference_steps") is None:
-            return None  # it has never been set up, so the caller has a sampler of its own
+            return None  # it has never been set up
         begin, order = getattr(scheduler, "begin_index", 0) or 0, getattr(scheduler, "order", 1)
         calls = (running and attributes.get("_num_timesteps")) or len(timesteps) - begin
-        index = getattr(scheduler, "step_index", None) if order == 1 else None
-        return cls(timesteps, 0 if index is None else index - begin, -(-calls // order))
+        if order != 1:  # its counters move with each of a step's calls
+            return cls(timesteps, 0, None, cdiv(calls, order), running)
+        done = 0 if index is None else index - begin
+        return cls(timesteps, done, attributes.get("_current_timestep"), calls, running)
 
 
 class Reading(NamedTuple):
@@ -74,7 +84,7 @@ class Reading(NamedTuple):
 
     highest: float  # of its timesteps; conditioning frames have their own
     lowest: float
-    prompt: tuple[float, ...]  # a checksum
+    prompt: tuple[float, ...]  # a checksum for each batch item
     shape: tuple[int, ...]  # of one item's latents
     sampler: Sampler | None
 
@@ -91,10 +101,10 @@ class Reading(NamedTuple):
             )
         prompts = _tensors([arguments.get(name) for name in _PROMPTS])
         timesteps = torch.as_tensor(given).detach().flatten()
-        sums = [x.detach().sum(dtype=torch.float32).nan_to_num() for x in prompts]
-        values = [timesteps.max(), timesteps.min(), *sums]
+        sums = [_checksums(x) for x in prompts]
+        values = [timesteps.max()[None], timesteps.min()[None], *sums]
         device = values[-1].device
-        highest, lowest, *prompt = torch.stack([x.to(device).double() for x in values]).tolist()
+        highest, lowest, *prompt = torch.cat([x.to(device).double() for x in values]).tolist()
         first = arguments.get(signature.names[0]) if signature.names else None
         shape = next((tuple(x.shape[1:]) for x in _tensors(first)), ())
         return cls(highest, lowest, tuple(prompt), shape, sampler)
@@ -128,24 +138,34 @@ class Position(NamedTuple):
         change = now.highest - last.highest
         if not falls:
             change = change or now.lowest - last.lowest
-        direction, ticks = (change > 0) - (change < 0), False
-        if now.sampler is not None and last.sampler is not None:
-            renewed = now.sampler.timesteps is not last.sampler.timesteps
-            if renewed or now.sampler.done < last.sampler.done:
+        direction, ticks, guesses = (change > 0) - (change < 0), False, True
+        sampler, before = now.sampler, last.sampler
+        if sampler is not None and before is not None:
+            if sampler.timesteps is not before.timesteps or sampler.done < before.done:
                 return anew
-            ticks = now.sampler.done > last.sampler.done  # in bf16, timesteps may round to the same
-        elif now.sampler is not last.sampler or now.shape != last.shape:
+            # Timesteps may round to the same in bf16, and frames may each have their own.
+            ticks = sampler.done > before.done or sampler.current is not before.current
+            if sampler.running:
+                steps, guesses = sampler.steps, False
+        elif sampler is not before:
+            return anew
+        if guesses and now.shape != last.shape:
             return anew
         if not direction and not ticks:
             return self._replace(reading=now, prompts=(*self.prompts[-63:], now.prompt))
-        if direction * (self.direction or -falls) < 0 and not ticks:
+        if self.step + 1 == steps or (direction * (self.direction or -falls) < 0 and not ticks):
             return anew
-        known = now.prompt in self.prompts
-        if now.sampler is None and self.step + 1 == steps:
-            return anew
-        if now.sampler is None and self.steady and not known:
+        items = set(now.prompt)  # batched guidance may begin or end within a request
+        known = any(items <= set(x) or items >= set(x) for x in self.prompts)
+        if guesses and self.steady and not known:
             return anew._replace(steady=False)  # or else a prompt for each step would never count
         return Position(now, self.step + 1, (now.prompt,), direction or self.direction, known)
+
+
+def _checksums(prompts: torch.Tensor) -> torch.Tensor:
+    """In integers, whose sum does not depend on how the device orders it."""
+    items = prompts.detach().flatten(1) if prompts.dim() > 2 else prompts.detach().reshape(1, -1)
+    return items.float().contiguous().view(torch.int32).sum(1)
 
 
 def _tensors(value: object) -> list[torch.Tensor]:

@@ -1,4 +1,5 @@
 import copy
+import pickle
 import re
 import runpy
 from pathlib import Path
@@ -91,6 +92,35 @@ def test_a_copy_has_its_own_patch_and_a_later_hook_does_not_hold_one_on():
     assert torch.equal(run(), dense) and torch.equal(run(model=twin), sparse)
     unpatch(twin)
     assert torch.equal(run(model=twin), dense)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_counts_its_own_steps_and_keeps_its_own_log(clone):
+    model, run = tiny(flux)
+    dense = run(8)
+    layers = patch(model, config=SPARSE, dense_steps=1, reuse_patterns=1, report=True)
+    run(9)
+    sparse, densities = run(8), layers.densities
+    twin, its_layers = clone((model, layers))
+    assert torch.equal(run(8, twin), dense) and torch.equal(run(8), sparse)
+    assert not torch.equal(run(7, twin), run(7, tiny(flux)[0]))
+    assert its_layers._log._calls != layers._log._calls and densities != its_layers.densities
+    unpatch(twin)
+    assert torch.equal(run(8, twin), dense) and torch.equal(run(8), sparse)
+    assert type(twin.transformer_blocks[0].attn) is type(tiny(flux)[0].transformer_blocks[0].attn)
+
+
+def test_an_adapters_attention_stays_dense_at_any_length(notices):
+    class Adapted(torch.nn.Module):
+        def forward(self, x):
+            sdpa = torch.nn.functional.scaled_dot_product_attention
+            return sdpa(x, x, x), sdpa(x, x.flip(-1), x)
+
+    model, x = torch.nn.Sequential(Adapted()), torch.randn(2, 2, 384, 16)
+    dense = model(x)
+    with patch(model, layers="0", text=None, config=SPARSE):
+        assert list(map(torch.equal, model(x), dense)) == [False, True]
+    assert "further calls run dense" in notices.text
 
 
 def test_attention_that_would_not_reach_us_is_an_error():

@@ -107,6 +107,22 @@ def test_z_images_caption_comes_first_beside_several_images(calls):
     assert rows[:, :128].all() and not rows[:, 128:].any()
 
 
+def test_flux2_is_sparse_beside_the_cached_keys_of_reference_images(calls):
+    from diffusers.models.transformers import transformer_flux2 as flux2
+
+    model, run = tiny(models.flux2)
+    model.transformer_blocks[0].attn.set_processor(flux2.Flux2KVAttnProcessor())
+    model.single_transformer_blocks[0].attn.set_processor(flux2.Flux2KVParallelSelfAttnProcessor())
+    caches = []
+    with model.register_forward_hook(lambda _, __, out: caches.append(out[1]) or out[:1]):
+        run(kv_cache_mode="extract", num_ref_tokens=100)
+    with patch(model, config=SPARSE):
+        run(kv_cache_mode="cached", kv_cache=caches[0])
+    assert len(calls) == 2
+    for rows in (exact_rows(*call) for call in calls):
+        assert rows[:, :TEXT].all() and not rows[:, 128:].any()
+
+
 def test_a_causal_block_mask_runs_dense_and_says_so(notices):
     model, run = tiny(models.skyreels)
     model._set_ar_attention(2)
@@ -211,8 +227,9 @@ def test_compiled_blocks_share_one_graph(family):
     (model, run), graphs = tiny(family), []
     patch(model, config=SPARSE)
     expected = run()
+    options = {"fullgraph": True, "backend": lambda graph, _: graphs.append(graph) or graph}
     for block in model.layers if family is models.z_image else model.transformer_blocks:
-        block.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+        block.compile(**options)
     torch.testing.assert_close(run(), expected)
     assert len(graphs) == 1
 

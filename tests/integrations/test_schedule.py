@@ -102,6 +102,13 @@ def test_a_prompt_for_every_step_does_not_keep_a_request_dense():
         assert "".join(steps(model, [9 - n], prompt=n) for n in range(5)) == "DDsss"
 
 
+def test_batched_guidance_may_end_within_a_request():
+    model, x, prompts = Denoiser(), latents(), torch.randn(2, 3, 4)
+    with patched(model, config=SPARSE, dense_steps=1):
+        outs = [model(x, 9, prompts), model(x, 8, prompts), model(x, 7, prompts[1:])]
+    assert not torch.equal(outs[0], outs[1]) and torch.equal(outs[1], outs[2])
+
+
 @pytest.mark.parametrize("family", [models.mochi, models.z_image, models.minimax])
 def test_timesteps_may_rise(family):
     model, run = tiny(family)
