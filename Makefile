@@ -1,8 +1,9 @@
 # `make demo` and `make test` set up all that they need in $(VENV). A torch or Triton that
-# $(PYTHON) can already import is used as it is.
+# $(PYTHON) can already import is used as it is. `make test-vllm` has $(SERVING_VENV) to itself.
 
 PYTHON ?= python3
 VENV ?= .venv
+SERVING_VENV ?= build/vllm
 JOBS ?= 2
 ARGS ?=
 
@@ -11,9 +12,10 @@ INSTALL_INPUTS := pyproject.toml setup.py .ci/bootstrap.py \
 	$(wildcard hip_csrc/*.cpp hip_csrc/*.hpp hip_csrc/host/*.hpp) \
 	$(wildcard sparge_rocm/emulator/_timing/*.[ch]pp)
 CXX_FILES := $(shell find hip_csrc sparge_rocm tests -name '*.[ch]pp' -o -name '*.hip')
+SERVING_PYTEST := $(SERVING_VENV)/bin/python -m pytest --confcutdir tests/serving $(ARGS)
 CLANG_FORMAT := $(RUN) -c 'from clang_format import clang_format; clang_format()'
 
-.PHONY: demo test lint format clean
+.PHONY: demo test test-vllm lint format clean
 
 demo: $(VENV)/.demo
 	$(RUN) -m sparge_rocm demo $(ARGS)
@@ -21,6 +23,17 @@ demo: $(VENV)/.demo
 test: lint
 	$(RUN) -m sparge_rocm codegen toolchain
 	OMP_NUM_THREADS=1 $(RUN) -m pytest -n $(JOBS) --dist worksteal $(ARGS)
+
+# The last run puts the Python of vLLM's official wheel in place of the CPU build's.
+test-vllm: export VLLM_HOST_IP = 127.0.0.1
+test-vllm: export GLOO_SOCKET_IFNAME = lo
+test-vllm: export VLLM_NO_USAGE_STATS = 1
+test-vllm: export VLLM_CPU_OMP_THREADS_BIND = nobind
+test-vllm: export VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS = 3600
+test-vllm: $(SERVING_VENV)/.ready
+	$(SERVING_PYTEST) tests/serving/check_engine.py -rP --show-capture=stdout
+	$(SERVING_PYTEST) tests/serving/check_rocm.py
+	PYTHONPATH=$(abspath $(SERVING_VENV))/official $(SERVING_PYTEST) tests/serving/check_rocm.py
 
 lint: $(VENV)/.dev
 	$(RUN) -m ruff check .
@@ -44,3 +57,7 @@ $(VENV)/.demo: $(INSTALL_INPUTS)
 $(VENV)/.dev: $(INSTALL_INPUTS)
 	$(PYTHON) .ci/bootstrap.py $(VENV) demo doctor dev
 	@touch $@ $(VENV)/.demo
+
+$(SERVING_VENV)/.ready: pyproject.toml .ci/bootstrap_vllm.py
+	$(PYTHON) .ci/bootstrap_vllm.py $(SERVING_VENV)
+	@touch $@
