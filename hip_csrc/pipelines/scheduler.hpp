@@ -6,6 +6,13 @@
 
 namespace sparge::attention {
 
+// The workgroup's place among `sequences` x `length` items. Each XCD works through its own run of
+// whole sequences. Those left over are shared by all XCDs, since none should idle.
+CK_TILE_DEVICE uint32_t item_by_xcd(uint32_t sequences, uint32_t length, uint32_t xcds) {
+    const uint32_t run = sequences / xcds * length, id = blockIdx.x;
+    return id < xcds * run ? id % xcds * run + id / xcds : id;
+}
+
 struct WorkTile {
     int batch;
     int head;
@@ -22,15 +29,11 @@ struct WorkTile {
     }
 
 private:
-    // For heads that take equally long. Each XCD works through its own run of them, so that a
-    // head's K and V stay in one L2, as do those of a GQA group. The heads left over are shared by
-    // all XCDs, since none should idle. Later Q blocks go first: under a causal mask they take
-    // longest.
+    // For heads that take equally long. A head's K and V stay in one L2, as do those of a GQA
+    // group. Later Q blocks go first: under a causal mask they take longest.
     static CK_TILE_DEVICE WorkTile by_heads(const AttentionArgs& args, uint32_t blocks_q) {
-        const uint32_t heads = args.launch_heads, xcds = args.xcds;
-        const uint32_t run = args.batch * heads / xcds * blocks_q;
-        const uint32_t id = blockIdx.x;
-        const uint32_t item = id < xcds * run ? id % xcds * run + id / xcds : id;
+        const uint32_t heads = args.launch_heads;
+        const uint32_t item = item_by_xcd(args.batch * heads, blocks_q, args.xcds);
 
         const uint32_t launched = item / blocks_q % heads;
         const uint32_t head = args.head_remap ? load_uniform(args.head_remap + launched) : launched;

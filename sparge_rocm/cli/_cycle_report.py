@@ -7,10 +7,10 @@ from tqdm import tqdm
 
 from sparge_rocm.cli._arguments import positive_integer
 from sparge_rocm.cli._calls import CALLS
-from sparge_rocm.cli._row_timing import Row, RowTiming, time_assembly, time_instance
+from sparge_rocm.cli._row_timing import Row, RowSpec, RowTiming, time_assembly, time_instance
 from sparge_rocm.cli._table import table
 from sparge_rocm.cli._timing_cells import LOOP_LEGEND, SHARE_TITLES, hot_loop, shares
-from sparge_rocm.codegen._attention import AttentionSpec, StockDenseSpec
+from sparge_rocm.codegen._attention import StockDenseSpec
 from sparge_rocm.codegen._spec import KernelSpec
 
 _TITLES = ("instance", "resident", "cycles/tile", *SHARE_TITLES, "findings")
@@ -70,7 +70,7 @@ def beside_others(specs: Sequence[KernelSpec], row: Row) -> str:
     return _summary({"amd_assembly_bf16_d128": time_assembly(row), **_time(specs, row, "ck")}, row)
 
 
-def alone(attention: Sequence[AttentionSpec], row: Row, backend: str, with_loop: bool) -> str:
+def alone(attention: Sequence[RowSpec], row: Row, backend: str, with_loop: bool) -> str:
     results = _time(attention, row, backend)
     loops = [f"{name}\n{hot_loop(each.timing)}\n" for name, each in results.items() if with_loop]
     return "\n".join([*loops, _summary(results, row)]) + (f"\n{LOOP_LEGEND}" if loops else "")
@@ -81,7 +81,7 @@ def _time(specs: Sequence[KernelSpec], row: Row, backend: str) -> dict[str, RowT
     return {
         prefix + spec.name.removeprefix("sparge_"): time_instance(spec, row, backend)
         for spec in tqdm(specs, "Modelling", unit="kernel", delay=10)
-        if isinstance(spec, AttentionSpec | StockDenseSpec)
+        if isinstance(spec, RowSpec | StockDenseSpec)
     }
 
 

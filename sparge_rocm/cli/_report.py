@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from sparge_rocm.cli import _call_report, _cycle_report, _selection, _tile_cost
 from sparge_rocm.cli._calls import CALLS
-from sparge_rocm.cli._row_timing import Row
+from sparge_rocm.cli._row_timing import Row, RowSpec
 from sparge_rocm.cli._table import table
 from sparge_rocm.cli._tile_cost import TileCost
 from sparge_rocm.codegen import _build, _prediction
@@ -86,7 +86,7 @@ def _calls(args: argparse.Namespace, row: Row) -> str:
 
 
 def _cycles(args: argparse.Namespace, chosen: list[KernelSpec], row: Row) -> str:
-    attention = [spec for spec in chosen if isinstance(spec, AttentionSpec)]
+    attention = [spec for spec in chosen if isinstance(spec, RowSpec)]
     others = _in_trials(chosen)
     if args.backend == "triton" or row != Row():
         if not attention:
@@ -109,7 +109,7 @@ def _in_trials(chosen: list[KernelSpec]) -> list[KernelSpec]:
     """Those that run over no row of blocks. Prediction's count only if nothing else is chosen."""
     pre_passes = set(_prediction.instances())
     main = [spec for spec in chosen if spec not in pre_passes] or chosen
-    return [spec for spec in main if not isinstance(spec, AttentionSpec)]
+    return [spec for spec in main if not isinstance(spec, RowSpec)]
 
 
 def _resources(spec: KernelSpec, code_object: bytes) -> list[str]:

@@ -9,22 +9,29 @@ from unittest import mock
 
 import torch
 
-from sparge_rocm import BlockPattern, SpargeConfig, attn
+from sparge_rocm import BlockPattern, SpargeConfig, attn, attn_varlen
 from sparge_rocm.backends.ck import wave_shape
 from sparge_rocm.backends.ck.limits import DTYPES
 from sparge_rocm.cli import _amd_assembly, _stock_dense
-from sparge_rocm.codegen._attention import AttentionSpec, StockDenseSpec
+from sparge_rocm.codegen._attention import AttentionSpec, StockDenseSpec, VarlenSpec
+from sparge_rocm.codegen._prediction import value_dim
 from sparge_rocm.emulator._device import Controls, Emulator, Launch, emulate_with
 from sparge_rocm.emulator._findings import Finding
 from sparge_rocm.emulator._timing import Timing
 
 TILE = 128
 
+RowSpec = AttentionSpec | VarlenSpec  # our instances that can run such a row
+
 # One channel of Q and K sets each block's level of scores, and so which are kept and skipped.
 _QUERY_LEVEL = 8.0
 _WEAK_LEVEL = -40.0  # 40 in log2 units at d = 128
 _DROPPED_STEP = -2.0  # below the weakest kept block
 _PV_THRESHOLD = 20.0
+
+_PAGE = 16
+_SOFTCAP = 50.0
+_FP8 = {"fn": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
 
 
 @dataclass(frozen=True)
@@ -51,12 +58,15 @@ class RowTiming(NamedTuple):
     findings: list[Finding]
 
 
-def time_instance(spec: AttentionSpec | StockDenseSpec, row: Row, backend: str = "ck") -> RowTiming:
+def time_instance(spec: RowSpec | StockDenseSpec, row: Row, backend: str = "ck") -> RowTiming:
     """With `backend="triton"`, the kernel that serves the call which `spec` would."""
     if isinstance(spec, StockDenseSpec):
         operands = random_operands(spec.block_m, row.tiles, 128, torch.float16)
         return time_run(lambda gpu: _stock_dense.attend(gpu, spec, *operands), spec.block_m, row)
     kernel = spec.name if backend == "ck" else "block_fwd"
+    if isinstance(spec, VarlenSpec):
+        result = time_run(lambda _: _attend_paged(spec, row, backend), TILE, row, kernel)
+        return result._replace(tile_cycles=result.timing.cycles / row.tiles)  # the rest are spare
     return time_run(lambda _: _attend(spec, row, backend), spec.block_m, row, kernel)
 
 
@@ -91,13 +101,14 @@ def time_run(
     kernel: str | None = None,
     allow_amd_practice: bool = False,
 ) -> RowTiming:
-    """Time the one launch that `run` makes for `rows` queries, or the one of that name."""
+    """Time the longest launch that `run` makes for `rows` queries, or the longest of that name."""
     controls = Controls(
         timed=lambda name: kernel in (None, name), allow_amd_practice=allow_amd_practice
     )
     with emulate_with(controls) as gpu:
         run(gpu)
-    ((launch, timing),) = ((each, each.timing) for each in gpu.launches if each.timing)
+    timed = ((each, each.timing) for each in gpu.launches if each.timing)
+    launch, timing = max(timed, key=lambda pair: pair[1].cycles)
     tiles = rows / TILE * row.tiles / math.prod(launch.grid)  # of one workgroup
     return RowTiming(launch, timing, timing.cycles / tiles, gpu.findings)
 
@@ -106,14 +117,15 @@ def random_operands(
     rows: int, blocks: int, head_dim: int, dtype: torch.dtype, block_n: int = TILE
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
+    keys = blocks * block_n
     q, k, v = (
-        torch.randn(1, 1, tokens, head_dim, generator=generator).to(dtype)
-        for tokens in (rows, blocks * block_n, blocks * block_n)
+        torch.randn(1, 1, *shape, generator=generator).to(dtype)
+        for shape in ((rows, head_dim), (keys, head_dim), (keys, value_dim(head_dim)))
     )
     return q, k, v
 
 
-def dtype_of(spec: AttentionSpec) -> torch.dtype:
+def dtype_of(spec: RowSpec) -> torch.dtype:
     return DTYPES[spec.dtype]
 
 
@@ -122,17 +134,52 @@ def _spread(count: int, among: int) -> torch.Tensor:
     return (torch.arange(among + 1) * count // among).diff() > 0
 
 
-def _attend(spec: AttentionSpec, row: Row, backend: str) -> None:
+def _levelled(spec: AttentionSpec, row: Row) -> tuple[torch.Tensor, ...]:
+    """Q, K and V, and which blocks their scores keep."""
     tiles = row.tiles * TILE // spec.block_n
     blocks = round(tiles / row.kept)
     kept = _spread(tiles, blocks)
-    positions = kept.nonzero()[:, 0]
-    weak = positions[_spread(round(row.skipped * tiles), tiles)]
+    weak = kept.nonzero()[:, 0][_spread(round(row.skipped * tiles), tiles)]
     levels = torch.zeros(blocks)
     levels[weak] = _WEAK_LEVEL
     levels[~kept] = levels.min() + _DROPPED_STEP
     q, k, v = random_operands(spec.block_m, blocks, spec.head_dim, dtype_of(spec), spec.block_n)
     q[..., 0], k[..., 0] = _QUERY_LEVEL, levels.repeat_interleave(spec.block_n)
+    return q, k, v, kept
+
+
+def _selecting(kept: torch.Tensor) -> dict[str, Any]:
+    """Settings that predict those blocks. A pattern is never filled in, and nor is topk=1."""
+    rule: dict[str, Any] = {"topk": (int(kept.sum()) + 0.5) / len(kept)}
+    if kept.all():
+        rule = {"topk": 0.0, "dense_tokens": [(0, None)]}
+    return {"attention_sink": False, "keep_diagonal": False, **rule}
+
+
+def _attend_paged(spec: VarlenSpec, row: Row, backend: str) -> None:
+    """The row is a long request, on shuffled pages."""
+    *operands, kept = _levelled(AttentionSpec(dtype=spec.dtype, head_dim=spec.head_dim), row)
+    q, k, v = (x[0].transpose(0, 1) for x in operands)
+    pages = torch.randperm(len(k) // _PAGE, generator=torch.Generator().manual_seed(0))
+    stored = _FP8.get(spec.cache, q.dtype)
+    attn_varlen(
+        q,
+        *(x.unflatten(0, (-1, _PAGE))[pages.argsort()].to(stored) for x in (k, v)),
+        torch.tensor([0, TILE], dtype=torch.int32),
+        max_seqlen_q=TILE,
+        max_seqlen_k=len(k),
+        seqused_k=torch.tensor([len(k)], dtype=torch.int32),
+        block_table=pages.int()[None],
+        softcap=_SOFTCAP if spec.softcap else 0.0,
+        config=SpargeConfig(min_tokens=0, **_selecting(kept)),
+        backend=backend,
+    )
+
+
+def _attend(spec: AttentionSpec, row: Row, backend: str) -> None:
+    q, k, v, kept = _levelled(spec, row)
+    positions = kept.nonzero()[:, 0]
+    tiles, blocks = len(positions), len(kept)
 
     # Key padding selects the masked instance. Fill and 8 bits do so by themselves.
     real = torch.ones(blocks, spec.block_n, dtype=torch.bool)
@@ -141,10 +188,8 @@ def _attend(spec: AttentionSpec, row: Row, backend: str) -> None:
 
     names = ("block_m", "block_n", "pipeline", "pv_skip", "quant", "fill")
     choices = {name: getattr(spec, name) for name in names}
-    if spec.fill:  # A pattern is never filled in, and nor is a call with topk=1.
-        choices |= {"predictor": "mean", "attention_sink": False, "keep_diagonal": False}
-        choices |= {"topk": (tiles + 0.5) / blocks if blocks > tiles else 0.0}
-        choices |= {"dense_tokens": [] if blocks > tiles else [(0, None)]}
+    if spec.fill:
+        choices |= {"predictor": "mean", **_selecting(kept)}
     pattern = BlockPattern.from_mask(kept[None, None, None], (spec.block_m, spec.block_n))
     attend_as(
         spec,

@@ -6,7 +6,7 @@ import pytest
 from support.cycles import assembly_row, row_of, stock_row
 
 from sparge_rocm.cli import main
-from sparge_rocm.codegen._attention import AttentionSpec
+from sparge_rocm.codegen._attention import AttentionSpec, VarlenSpec
 
 DEFAULT = AttentionSpec("vsa", "bf16", head_dim=128, block_m=128, masked=True, fill=True)
 LEAST_CYCLES = 2 * 128**3 / (32 * 32 * 8) * 32 / 4  # two products, on four matrix pipes
@@ -23,6 +23,7 @@ def cycles(spec, **row):
     [
         ({}, 1, 0.90),
         ({"dtype": "fp16"}, 1, 0.90),
+        ({"head_dim": 192}, 1.25, 0.90),
         ({"mfma16": True}, 1, 0.81),
         ({"block_m": 256}, 1, 0.78),
         ({"quant": "int8"}, 0.75, 0.70),
@@ -43,6 +44,13 @@ def test_fewer_cycles_than_amds_assembly():
 
 def test_a_tenth_fewer_cycles_than_stock_ck_at_d64():
     assert cycles(replace(DEFAULT, head_dim=64)) <= 0.9 * stock_row(64).tile_cycles
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_shuffled_pages_of_16_cost_at_most_a_tenth_more_than_contiguous_keys(head_dim):
+    row = {"tiles": 24, "kept": 0.5}
+    contiguous = cycles(replace(DEFAULT, head_dim=head_dim), **row)
+    assert 0.95 * contiguous < cycles(VarlenSpec("bf16", head_dim), **row) <= 1.1 * contiguous
 
 
 def test_a_short_row_loses_little_to_its_prologue_and_epilogue():

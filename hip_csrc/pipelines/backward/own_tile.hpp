@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pipelines/backward/config.hpp"
+#include "pipelines/scheduler.hpp"
 #include "pipelines/tile_scores.hpp"
 
 namespace sparge::attention::backward {
@@ -22,9 +23,8 @@ public:
     // Each XCD works through its own run of heads, whose other side then stays in its L2. Under a
     // causal mask the first keys and the last queries have the longest lists, so those go first.
     CK_TILE_DEVICE explicit OwnTile(const BackwardArgs& args) : length_(args.own.length) {
-        const uint32_t tiles = uint32_t(length_ - 1) / C::kTile + 1, xcds = args.xcds;
-        const uint32_t run = uint32_t(args.batch * args.parts) / xcds * tiles, id = blockIdx.x;
-        const uint32_t item = id < xcds * run ? id % xcds * run + id / xcds : id;
+        const uint32_t tiles = uint32_t(length_ - 1) / C::kTile + 1;
+        const uint32_t item = item_by_xcd(args.batch * args.parts, tiles, args.xcds);
         number = scalar(C::kByKey ? item % tiles : tiles - 1 - item % tiles);
         part = scalar(item / tiles % uint32_t(args.parts));
         batch = scalar(item / tiles / uint32_t(args.parts));
