@@ -38,6 +38,11 @@ struct Config {
     using PvElement = std::conditional_t<kFp8, ck::fp8_t, Element>;
 };
 
+// Whether shared parts work some values out anew, to keep no register for them. Other kernels'
+// configs need not say.
+template <class C>
+constexpr bool kRecomputes = requires { requires C::kSavesRegisters; };
+
 // The same, with the channels of V and the output.
 template <class C>
 struct ValueSide : C {

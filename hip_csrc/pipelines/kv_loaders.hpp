@@ -223,7 +223,7 @@ public:
     }
 
     CK_TILE_DEVICE int get(int part, int pitch) {
-        if constexpr (Landing::Config::kSavesRegisters) {
+        if constexpr (kRecomputes<typename Landing::Config>) {
             asm volatile("" : "+v"(offsets_[0])); // so that the sums are not kept
             return offsets_[0] + (of(0, part, pitch) - of(0, 0, pitch));
         }

@@ -1,6 +1,7 @@
 // Soft-capping of a wave's products, in pieces that fit behind the MFMAs.
 #pragma once
 
+#include "pipelines/config.hpp"
 #include "pipelines/interleave.hpp"
 #include "pipelines/panel_gemm.hpp"
 #include "pipelines/softcap.hpp"
@@ -41,7 +42,7 @@ private:
         remaining_ = softcap_;
         if (__builtin_expect(any_lane(!is_small(largest, softcap_)), 0)) {
             Softcap softcap = softcap_;
-            if constexpr (C::kSavesRegisters) { // what follows from these is then not kept
+            if constexpr (kRecomputes<C>) { // what follows from these is then not kept
                 asm volatile("" : "+s"(softcap.ceiling), "+s"(softcap.inverse));
             }
             panel.update([&](float x, int i) {
