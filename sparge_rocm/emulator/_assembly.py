@@ -1,6 +1,7 @@
 """Instructions and operands, parsed from the text that llvm-objdump prints."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property, lru_cache
@@ -27,6 +28,7 @@ _NAMED_REGISTERS = {
     "src_scc": (SCC, 1),
 }
 _NAMED_CONSTANTS = {"off": 0, "src_shared_base": LDS_APERTURE, "src_private_base": SCRATCH_APERTURE}
+_LANE_SWAPS = {0x7E00B300: 16, 0x7E00B500: 32}  # Their VOP1 encodings, without the two VGPRs
 _LINE = re.compile(r"^\s+(\S.*?)\s*// ([0-9A-F]+): ((?:[0-9A-F]{8} ?)+)", re.MULTILINE)
 _TOKEN = re.compile(r"(?:[^\s,\[(]|\[[^\]]*\]|\([^)]*\))+")
 _MODIFIER = re.compile(r"([a-z_0-9]+):(.*)|(\w+cnt|hwreg|gpr_idx)\((.*)\)")
@@ -117,13 +119,19 @@ class Instruction:
         return operands, modifiers
 
 
-def parse_listing(listing: str) -> dict[int, Instruction]:
-    """The instructions of an `llvm-objdump -d` listing, by address."""
-    instructions = (
-        Instruction(int(address, 16), text, tuple(int(word, 16) for word in words.split()))
-        for text, address, words in _LINE.findall(listing)
-    )
-    return {instruction.address: instruction for instruction in instructions}
+def read_instructions(listing_from: Callable[[int], str]) -> dict[int, Instruction]:
+    """By address. `listing_from` gives `llvm-objdump -d`'s listing from an address on."""
+    instructions: dict[int, Instruction] = {}
+    lines = iter(_LINE.findall(listing_from(0)))
+    while line := next(lines, None):
+        text, address, words = line[0], int(line[1], 16), [int(x, 16) for x in line[2].split()]
+        # LLVM 20 misreads a swap of lanes into v209 or above. For v255 it takes the next word too.
+        if width := _LANE_SWAPS.get(words[0] & 0xFE01FF00):
+            text = f"v_permlane{width}_swap_b32_e32 v{words[0] >> 17 & 255}, v{words[0] & 255}"
+            if len(words) > 1:
+                words, lines = words[:1], iter(_LINE.findall(listing_from(address + 4)))
+        instructions[address] = Instruction(address, text, tuple(words))
+    return instructions
 
 
 @lru_cache(maxsize=4096)

@@ -12,7 +12,7 @@ import numpy as np
 from ..codegen._code_object import CodeObject, Kernel
 from ..codegen._errata import unsafe_shift_amount
 from ..codegen._toolchain import llvm_tool
-from ._assembly import Instruction, parse_listing
+from ._assembly import Instruction, read_instructions
 from ._findings import EmulationError
 from ._hazards import Hazard, History, hazards_across, hazards_within, still_relevant, unsafe_shifts
 from ._isa import Registers, Step, decode, with_indexing
@@ -132,4 +132,8 @@ def _disassemble(module: Module) -> dict[int, Instruction]:
         path = Path(directory, "kernel.co")
         path.write_bytes(module.data)
         command = [str(llvm_tool("llvm-objdump")), "--disassemble", str(path)]
-        return parse_listing(subprocess.check_output(command, text=True))
+        return read_instructions(
+            lambda start: subprocess.check_output(
+                [*command, *([f"--start-address={start}"] if start else [])], text=True
+            )
+        )

@@ -1,4 +1,4 @@
-"""The same C++ expressions, compiled for gfx942 and for the host, must give the same bits.
+"""The same C++ expressions, compiled for each chip and for the host, must give the same bits.
 
 The compiler picks the instructions, so it and the host's processor are the oracle. Each expression
 runs on the vector unit, and again with uniform operands, which steers it to the scalar unit.
@@ -17,6 +17,12 @@ from sparge_rocm.codegen._toolchain import llvm_tool
 from sparge_rocm.emulator import emulate
 
 COUNT = 256
+# The chip, its unit, and the workgroups and threads. The chips' scalar units are the same.
+RUNS = [
+    ("gfx942", "vector", 1, COUNT),
+    ("gfx942", "scalar", COUNT, 1),
+    ("gfx950", "vector", 1, COUNT),
+]
 
 ANY_INTEGER = [
     "a * b + c",
@@ -81,6 +87,7 @@ EXPRESSIONS = {
         "abs(a) < 1e9f ? T(int(a) + int(u32(abs(a)))) : 0.f",
         "abs(a) < 1e9f ? T(i64(a * 1e6f)) : 0.f",
         "T(f16(a)) + b",
+        "__builtin_elementwise_maximum(a, __builtin_elementwise_minimum(b, c))",
         "T(double(a) * b + c)",
     ],
     "f16": [
@@ -93,7 +100,14 @@ EXPRESSIONS = {
     ],
     "f16x2": ["a * b", "a.yx - b", "a + T{1, 1}", "max(a, b.xx)", "T{a.y, c.x}"],
     "i16x2": ["a * b + c", "a.yx - b", "a >> (b & 15)", "a << 3", "min(a, b)", "a + T{-1, 4}"],
-    "f32x2": ["a * b.yx", "a - b.xx", "fma(a, -b, c)", "a * 2.f", "T{a.y, b.x}"],
+    "f32x2": [
+        "a * b.yx",
+        "a - b.xx",
+        "fma(a, -b, c)",
+        "a * 2.f",
+        "T{a.y, b.x}",
+        "__builtin_convertvector(__builtin_convertvector(a, f16x2), T)",
+    ],
 }
 CASES = [(kind, expression) for kind, each in EXPRESSIONS.items() for expression in each]
 FLOATS = {"float": np.float32, "f32x2": np.float32, "f16": np.float16, "f16x2": np.float16}
@@ -138,9 +152,8 @@ SOURCE = PREAMBLE + "".join(f"CASE({n}, {kind}, {text})\n" for n, (kind, text) i
 
 @pytest.fixture(scope="module")
 def device_code():
-    return compile_source(
-        "expressions", SOURCE, flags=("-fwrapv", "-fno-gpu-flush-denormals-to-zero")
-    )
+    flags = ("-fwrapv", "-fno-gpu-flush-denormals-to-zero")
+    return {arch: compile_source("expressions", SOURCE, arch, flags) for arch, *_ in RUNS}
 
 
 @pytest.fixture(scope="module")
@@ -176,11 +189,13 @@ def test_an_expression_gives_the_hosts_result(case, device_code, host_code):
     inputs = torch.from_numpy(operands(kind).view(np.int64))
     expected = torch.zeros(COUNT, dtype=torch.int64)
     host_code[f"host{case}"](*(ctypes.c_void_p(x.data_ptr()) for x in (inputs, expected)), COUNT)
-    for unit, groups, threads in (("vector", 1, COUNT), ("scalar", COUNT, 1)):
+    for arch, unit, groups, threads in RUNS:
         out = torch.zeros_like(expected)
-        with emulate() as gpu, gpu.memory([inputs], [out]):
+        with emulate(arch) as gpu, gpu.memory([inputs], [out]):
             arguments = [pointer(inputs), pointer(out)]
-            gpu.launch(device_code, f"{unit}{case}", (groups, 1, 1), threads, 0, arguments)
+            gpu.launch(device_code[arch], f"{unit}{case}", (groups, 1, 1), threads, 0, arguments)
         assert gpu.findings == []
         dtype = FLOATS.get(kind, np.uint64)
-        np.testing.assert_array_equal(out.numpy().view(dtype), expected.numpy().view(dtype), unit)
+        np.testing.assert_array_equal(
+            out.numpy().view(dtype), expected.numpy().view(dtype), arch + unit
+        )

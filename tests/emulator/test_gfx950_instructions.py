@@ -6,9 +6,10 @@ import math
 import numpy as np
 import pytest
 import torch
-from snippets import LANE, descriptor, run, run_clean, with_gap
+from snippets import LANE, assemble, descriptor, run, run_clean, with_gap
 
 from sparge_rocm.emulator._device import Controls
+from sparge_rocm.emulator._program import load_module, program_of
 
 GFX950 = Controls(arch="gfx950")
 SATURATE = "s_setreg_imm32_b32 hwreg(HW_REG_MODE, 23, 1), 1;"
@@ -183,6 +184,14 @@ def test_two_registers_swap_rows(width, first, second):
     np.testing.assert_array_equal(v[1:3].reshape(8, 16), rows[first + second])
 
 
+def test_a_swap_into_any_register_is_read_back():
+    swaps = [f"v_permlane{16 << r % 2}_swap_b32_e32 v{r}, v{255 - r}" for r in range(256)]
+    lines = [*swaps, "v_add3_u32 v1, v2, v3, v4"]
+    code = assemble(";".join(lines), "gfx950", vgprs=256)
+    program = program_of(load_module(code).function("snippet"))
+    assert [each.text for each in program.instructions.values()][:257] == lines
+
+
 @pytest.mark.parametrize(("modifier", "received"), [("", 100), ("bound_ctrl:1", 0), ("fi:1", 32)])
 def test_a_swap_with_an_inactive_lane(modifier, received):
     code = f"s_mov_b64 exec, 1; v_permlane32_swap_b32_e64 v1, v2 {modifier}"
@@ -352,8 +361,8 @@ def test_gfx942_refuses_gfx950s_instructions(instruction):
 
 @pytest.mark.parametrize(
     ("arch", "words"),
-    [("gfx942", "0x7E28B515"), ("gfx950", "0xD3BE0000, 0x02020D04")],
-    ids=["v_permlane32_swap_b32", "v_mfma_f32_16x16x8_xf32"],
+    [("gfx942", "0x7E28B115"), ("gfx950", "0xD3BE0000, 0x02020D04")],
+    ids=["v_prng_b32", "v_mfma_f32_16x16x8_xf32"],
 )
 def test_the_other_chips_encodings_are_refused(arch, words):
     with pytest.raises(NotImplementedError, match=f"no such instruction of {arch}"):
