@@ -1,5 +1,6 @@
 """The part of `codegen report` that shows the modelled cycles of whole calls, launch by launch."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 from tqdm import tqdm
@@ -23,13 +24,13 @@ emulator asks for, which are its findings."""
 def of_calls(names: Sequence[str], backend: str | None, with_loop: bool) -> str:
     """Without a back end, both, and AMD's assembly where it has such a kernel."""
     sections: list[str] = []
+    timed = functools.cache(time_call)
     for name in tqdm(names, "Modelling", unit="call", delay=10):
-        results = {
-            each: time_call(name, each) for each in ([backend] if backend else contenders(name))
-        }
+        results = {each: timed(name, each) for each in ([backend] if backend else contenders(name))}
         call = CALLS[name]
         heading = f"{name}: {call.description}. Cycles for each {call.unit}."
-        sections += _section(heading, "kernels", results, with_loop)
+        wholes = {each: timed(call.against, each) for each in results if call.against}
+        sections += _section(heading, "kernels", results, with_loop, call.against, wholes)
     has_peers = backend is None and any(CALLS[name].peers for name in names)
     return _joined([*sections, f"{_LEGEND}\n{_PEER_LEGEND}" if has_peers else _LEGEND], with_loop)
 
@@ -44,21 +45,33 @@ def of_instances(specs: Sequence[KernelSpec], with_loop: bool) -> str:
 
 
 def _section(
-    heading: str, title: str, results: Mapping[str, CallTiming | None], with_loop: bool
+    heading: str,
+    title: str,
+    results: Mapping[str, CallTiming | None],
+    with_loop: bool,
+    against: str | None = None,
+    wholes: Mapping[str, CallTiming | None] = {},
 ) -> Iterator[str]:
-    rows = [[title, *_TITLES]]
+    """`wholes` are the results of the call `against`."""
+
+    def share(cycles: float, name: str) -> str:
+        return f"{cycles / whole.cycles:.2%}" if (whole := wholes.get(name)) else ""
+
+    rows = [[title, *_TITLES, f"of {against}" if against else ""]]
     for name, result in results.items():
         if result is None:
-            rows.append([f"{name} has none", *[""] * len(_TITLES)])
+            rows.append([f"{name} has none", *[""] * len(_TITLES), ""])
             continue
         if with_loop:
             yield f"{name}\n{hot_loop(result.main)}"
         blank = [""] * len(SHARE_TITLES)
-        rows.append([name, "", f"{result.cycles:.0f}", *blank, str(len(result.findings))])
+        total, findings = f"{result.cycles:.0f}", str(len(result.findings))
+        rows.append([name, "", total, *blank, findings, share(result.cycles, name)])
         for kernel, timing in result.launches:
-            cycles = f"{timing.total_cycles / result.units:.0f}"
+            cycles = timing.total_cycles / result.units
             label = f"  {kernel.removeprefix('sparge_')}"
-            rows.append([label, str(timing.resident), cycles, *shares(timing), ""])
+            cells = str(timing.resident), f"{cycles:.0f}", *shares(timing)
+            rows.append([label, *cells, "", share(cycles, name)])
     yield "\n".join([heading, *map(str.rstrip, table(rows).splitlines())])
 
 

@@ -16,6 +16,7 @@ from sparge_rocm.cli._row_timing import TILE
 
 _LISTED, _CACHED = 2048, 4096  # keys of a list, and of the cache that it is drawn from
 _QUERIES = 4  # that each have such a list
+_CHUNK, _CONTEXT, _PAGE = 2048, 65536, 16  # the last queries of a prompt, and its keys
 _DENSE_BLOCKS = 24  # a whole number of the workgroups of AMD's backward kernel
 
 
@@ -33,6 +34,9 @@ class Call(NamedTuple):
     peers: Mapping[str, Callable[[SimulatedDevice], Work]] = {}
     deterministic: bool = False
     alone: bool = False  # on a whole MI300X. Any other call stands for a part of one that fills it.
+    against: str | None = (
+        None  # a call with the same unit, of whose cycles each launch shows its share
+    )
 
 
 class _Forward(NamedTuple):
@@ -114,6 +118,27 @@ def _sparse_load() -> _Forward:
     return _Forward(attend, operands, groups * _LISTED / TILE)
 
 
+def _chunk(heads: int, topk: float) -> _Forward:
+    """One KV head, since all are alike. Its pages are shuffled."""
+    pages = _CONTEXT // _PAGE
+    tables = {
+        "cu_seqlens_q": torch.tensor([0, _CHUNK], dtype=torch.int32),
+        "seqused_k": torch.tensor([_CONTEXT], dtype=torch.int32),
+        "block_table": _choose(1, pages, pages),
+    }
+    attend = partial(
+        sparge_rocm.attn_varlen,
+        **tables,
+        max_seqlen_q=_CHUNK,
+        max_seqlen_k=_CONTEXT,
+        is_causal=True,
+        topk=topk,
+    )
+    operands = _noise((_CHUNK, heads, 128), *[(pages, _PAGE, 1, 128)] * 2)
+    rows = _CHUNK // TILE
+    return _Forward(attend, operands, heads * (rows * _CONTEXT // TILE - rows * (rows - 1) // 2))
+
+
 def _amd_backward(atomic_bits: int, gpu: SimulatedDevice) -> Work:
     """Its main kernel alone. lse and delta are made up, since no cycle depends on them."""
     q, k, v, d_out = _noise(*[(1, 1, _DENSE_BLOCKS * TILE, _amd_assembly.HEAD_DIM)] * 4)
@@ -133,7 +158,8 @@ def _amd_mla(heads: int, gpu: SimulatedDevice) -> Work:
 _SPARSE = partial(_blocks, 48, 19, 48)
 _SPARSE_TEXT = "6144 tokens, with 19 of each row's 48 blocks kept at random"
 _LIST_TEXT = f"{_LISTED} of {_CACHED} keys"
-_KEPT_TILE, _LISTED_KEYS = "kept tile", "128 listed keys"
+_CHUNK_TEXT = f"d=128, {_CHUNK} new queries on {_CONTEXT} keys in pages of {_PAGE}"
+_KEPT_TILE, _VISIBLE_TILE, _LISTED_KEYS = "kept tile", "visible tile", "128 listed keys"
 _BACKWARD_PEERS = {f"assembly_atomic{bits}": partial(_amd_backward, bits) for bits in (32, 16)}
 
 CALLS: dict[str, Call] = {
@@ -149,6 +175,15 @@ CALLS: dict[str, Call] = {
     ),
     "backward_d64": Call(_SPARSE_TEXT, _KEPT_TILE, _backward(partial(_SPARSE, head_dim=64))),
     "blocks": Call("d=128, a row of 64 blocks", _KEPT_TILE, _forward(partial(_blocks, 1, 64, 64))),
+    "chunk": Call(
+        f"{_CHUNK_TEXT}, topk=0.15, for one KV head of a model with 32/8",
+        _VISIBLE_TILE,
+        _forward(partial(_chunk, 4, 0.15)),
+        against="chunk_dense",
+    ),
+    "chunk_dense": Call(
+        f"{_CHUNK_TEXT}, with every block kept", _VISIBLE_TILE, _forward(partial(_chunk, 1, 1.0))
+    ),
     "ranges": Call(
         "d=128, that row as one full slice", _KEPT_TILE, _forward(partial(_ranges, 1, 64, "full"))
     ),
