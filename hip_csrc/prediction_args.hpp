@@ -3,6 +3,7 @@
 // and the row order with one wave per workgroup. Tables are contiguous; unused pointers are null.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -138,15 +139,22 @@ struct ProbeArgs {
     AttentionArgs call; // q, k, the sizes, the window and the scale
     PerHead threshold;  // a head that keeps everything is not probed
     const KeyBits* key_bits;
-    ProbeLse* lse; // [B, Hq, Nq, Nk]; written wherever the window touches a tile
-    int32_t block_m;
+    ProbeLse* lse;   // [B, Hq, Nq, Nk]; written wherever the window touches a tile
+    int32_t block_m; // a power of two
     uint32_t num_splits;
     // So many query heads of a KV head make a set, and share the tiles of K. A few queries then
     // still fill the workgroups, and a causal mask cuts less of each.
     uint32_t shared_heads;
 
-    constexpr uint32_t runs() const { // of a set
-        return cdiv(cdiv(call.seq_q, block_m) * shared_heads, kProbedBlocks);
+    constexpr int32_t blocks_q() const { return KeyBlocks{call.seq_q, block_m}.blocks(); }
+    constexpr uint32_t runs() const {
+        return cdiv(blocks_q() * shared_heads, kProbedBlocks);
+    } // of a set
+
+    // As many as are wanted, unless they would be short.
+    constexpr void split_keys(uint32_t wanted) {
+        constexpr uint32_t kShortest = 1024;
+        num_splits = std::max(std::min(wanted, call.seq_k / kShortest), 1u);
     }
 };
 

@@ -29,13 +29,13 @@ struct ScheduleArgs {
 
     VarlenRequest* requests; // [batch]; only those with blocks are written
     VarlenBlock* blocks;     // [block_count]
-    int32_t* slots;          // [slot_count]: the number of each long request, or -1
+    int32_t* long_blocks;    // [long_block_count]: the request of each long one's Q block, or -1
     VarlenResults results;   // for the rows that no block has; `out` is contiguous
 
-    BreakEven break_even; // applies if there are slots
+    BreakEven break_even; // applies if there may be long blocks
     int32_t batch;
     int32_t block_count;
-    int32_t slot_count;
+    int32_t long_block_count;
     int32_t tokens;      // of Q
     int32_t packed_keys; // tokens of K
     int32_t max_seq_q;
@@ -52,7 +52,7 @@ struct ScheduleArgs {
 struct LongRequests {
     KvCache cache;
     const VarlenRequest* requests;
-    const int32_t* slots;
+    const int32_t* long_blocks;
     int32_t cache_format;  // an attention::Fp8
     int32_t most_blocks_k; // this and the next as in LongTables
     int32_t most_groups;
@@ -60,12 +60,12 @@ struct LongRequests {
     float softcap;
 };
 
-// `parts` workgroups for each slot and KV head. `call` has the start of each table, and of Q.
+// `each` workgroups for each long block and KV head. `call` has the start of each table, and of Q.
 template <typename Args>
 struct RaggedArgs {
     Args call;
     LongRequests batch;
-    uint32_t parts;
+    uint32_t each;
 };
 
 // Sorts the workgroups of `attention`.

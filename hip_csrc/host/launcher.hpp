@@ -67,10 +67,9 @@ public:
     }
 
     void mean_query(const Kernel& kernel) const {
-        const MeanQueryArgs args{call_.q.operand(),        buffers_.mean_query,
-                                 buffers_.query_deviation, problem_.heads_q / problem_.heads_k,
-                                 problem_.heads_k,         problem_.seq_q,
-                                 call_.mean_query_scale};
+        const MeanQueryArgs args{
+            call_.q.operand(), buffers_.mean_query, buffers_.query_deviation, group(),
+            problem_.heads_k,  problem_.seq_q,      call_.mean_query_scale};
         launch_waves(kernel, args, problem_.k_sequences());
     }
 
@@ -119,7 +118,7 @@ public:
     void probe(const Kernel& kernel) const {
         // Few workgroups hold all the probing queries, so the keys are split too: until an
         // MI300X's 304 compute units have several workgroups each, or the splits get short.
-        constexpr int64_t kWanted = 2048, kShortestSplit = 1024; // keys
+        constexpr int64_t kWanted = 2048;
         ProbeArgs args{};
         describe_map(args.call);
         args.call.seq_k = problem_.seq_k;
@@ -131,13 +130,16 @@ public:
         args.block_m = problem_.block_m;
         // A head with a threshold of its own may need no probing, unless it shares its workgroups.
         const bool apart = args.threshold.table && problem_.blocks_q() >= kProbedBlocks;
-        args.shared_heads = apart ? 1 : problem_.heads_q / problem_.heads_k;
+        args.shared_heads = apart ? 1 : group();
+        if (ragged_) { // whose requests may have only half of the blocks that there is room for
+            const int64_t least =
+                group() / args.shared_heads * cdiv(args.shared_heads, kProbedBlocks);
+            launch_ragged(kernel, args, std::max(spread(2 * kWanted), least), kProbeThreads);
+            return;
+        }
         const int64_t runs = problem_.q_sequences() / args.shared_heads * args.runs();
-        const int64_t busy =
-            ragged_ ? problem_.map_rows() / kProbedBlocks + problem_.heads_k : runs;
-        args.num_splits =
-            std::max<int64_t>(std::min(kWanted / busy, problem_.seq_k / kShortestSplit), 1);
-        launch(kernel, args, runs * args.num_splits, kProbeThreads);
+        args.split_keys(kWanted / runs);
+        kernel.launch(args, runs * args.num_splits, kProbeThreads, call_.stream);
     }
 
     void block_map(const Kernel& kernel) const {
@@ -165,7 +167,11 @@ public:
         args.group_k = buffers_.group_k;
         args.group_biases = buffers_.group_biases;
         args.group_spreads = buffers_.group_spreads;
-        launch_waves(kernel, args, problem_.q_sequences() * problem_.blocks_q());
+        if (ragged_) {
+            launch_ragged(kernel, args, group(), kWaveSize);
+        } else {
+            launch_waves(kernel, args, problem_.map_rows());
+        }
     }
 
     // For the `attention` that follows, with the same heads.
@@ -221,23 +227,28 @@ public:
 private:
     template <typename Args>
     void launch_waves(const Kernel& kernel, const Args& args, int64_t waves) const {
-        // On a ragged batch, a few chips full of waves take turns with a request's work.
-        constexpr int64_t kMostWaves = 8192;
-        const int64_t most =
-            problem_.k_sequences() * std::max<int64_t>(kMostWaves / problem_.heads_k, 1);
-        launch(kernel, args, ragged_ ? std::min(waves, most) : waves, kWaveSize);
+        constexpr int64_t kMostWaves = 32768; // of a ragged batch, where many may find no work
+        if (ragged_) {
+            const int64_t each = std::min(waves / problem_.k_sequences(), spread(kMostWaves));
+            launch_ragged(kernel, args, each, kWaveSize);
+        } else {
+            kernel.launch(args, waves, kWaveSize, call_.stream);
+        }
     }
 
     template <typename Args>
-    void launch(const Kernel& kernel, const Args& args, int64_t workgroups, int32_t threads) const {
-        if (ragged_) {
-            const uint32_t parts = workgroups / problem_.k_sequences();
-            kernel.launch(RaggedArgs<Args>{args, *ragged_, parts}, workgroups, threads,
-                          call_.stream);
-        } else {
-            kernel.launch(args, workgroups, threads, call_.stream);
-        }
+    void launch_ragged(const Kernel& kernel, const Args& args, int64_t each,
+                       int32_t threads) const {
+        kernel.launch(RaggedArgs<Args>{args, *ragged_, uint32_t(each)},
+                      each * problem_.ragged_blocks_q * problem_.heads_k, threads, call_.stream);
     }
+
+    // What each long block and KV head of a ragged batch gets of so many workgroups.
+    int64_t spread(int64_t workgroups) const {
+        return std::max<int64_t>(workgroups / problem_.ragged_blocks_q / problem_.heads_k, 1);
+    }
+
+    int32_t group() const { return problem_.heads_q / problem_.heads_k; }
 
     // The fields on which the block-map kernel and the attention kernel must agree.
     template <typename Args>

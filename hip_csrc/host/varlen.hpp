@@ -54,7 +54,7 @@ struct VarlenWorkspace {
     Workspace longest;
     VarlenRequest* requests = nullptr;
     VarlenBlock* blocks = nullptr;
-    int32_t* slots = nullptr;
+    int32_t* long_blocks = nullptr;
     uint32_t* row_order = nullptr;
     uint16_t* partial_out = nullptr;
     float* partial_lse = nullptr;
@@ -67,7 +67,7 @@ struct VarlenWorkspace {
         const int64_t partials = problem.partial_tokens() * problem.longest.heads_q;
         place(requests, "requests", true, problem.batch);
         place(blocks, "blocks", true, problem.block_count());
-        place(slots, "slots", true, problem.longest.batch);
+        place(long_blocks, "long_blocks", true, problem.longest.ragged_blocks_q);
         place(row_order, "row_order", problem.orders_rows, problem.workgroups());
         place(partial_out, "partial_out", true, partials * value_dim(problem.longest.head_dim));
         place(partial_lse, "partial_lse", true, partials);
@@ -126,7 +126,7 @@ public:
 
         const LongRequests requests{cache,
                                     buffers.requests,
-                                    buffers.slots,
+                                    buffers.long_blocks,
                                     problem_.cache_format,
                                     args.tables.most_blocks_k,
                                     args.tables.most_groups,
@@ -184,12 +184,12 @@ private:
         args.cache = attention.cache;
         args.requests = buffers.requests;
         args.blocks = buffers.blocks;
-        args.slots = buffers.slots;
+        args.long_blocks = buffers.long_blocks;
         args.results = attention.results;
         args.break_even = problem_.break_even;
         args.batch = problem_.batch;
         args.block_count = attention.block_count;
-        args.slot_count = problem_.longest.batch;
+        args.long_block_count = problem_.longest.ragged_blocks_q;
         args.tokens = problem_.tokens;
         args.packed_keys = problem_.packed_keys;
         args.max_seq_q = problem_.longest.seq_q;

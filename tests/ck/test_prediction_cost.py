@@ -4,9 +4,11 @@ import pytest
 from support.cycles import TILE, prediction_cycles, row_of
 
 from sparge_rocm import SpargeConfig
+from sparge_rocm.cli._calls import CALLS
 from sparge_rocm.codegen import _build, _catalog, _prediction
 from sparge_rocm.codegen._attention import AttentionSpec
 from sparge_rocm.codegen._code_object import CodeObject
+from sparge_rocm.emulator._device import Controls, emulate_with
 
 TOKENS = 16384
 BLOCKS = TOKENS // TILE
@@ -51,6 +53,18 @@ def test_the_mean_predictor_adds_a_small_share_of_dense_attention(rule, share):
     assert share_of_launches(SpargeConfig(predictor="mean", fill=False, **rule)) <= share
 
 
+def test_predicting_a_chunk_of_a_long_prompt_adds_at_most_4_percent_of_dense_attention():
+    def workgroups(kernel, grid):
+        return range(0 if "varlen" in kernel else grid[0])
+
+    work = CALLS["chunk"].ours("ck")
+    with emulate_with(Controls(workgroups=workgroups, timed=lambda kernel: True)) as gpu:
+        work.run()
+    cycles = [launch.timing.total_cycles for launch in gpu.launches if launch.timing]
+    assert gpu.findings == [] and len(cycles) == 4
+    assert sum(cycles) / work.units <= 0.04 * DENSE_ROW_CYCLES / BLOCKS
+
+
 @pytest.mark.parametrize(
     ("arch", "dtype", "dim"),
     [("gfx942", "fp16", 64), ("gfx942", "bf16", 128), ("gfx950", "bf16", 128)],
@@ -63,3 +77,15 @@ def test_prediction_uses_no_scratch_and_only_the_probe_and_the_row_order_use_lds
     assert [kernel.name for kernel in kernels if kernel.scratch_bytes] == []
     with_lds = {kernel.name.split("_")[1] for kernel in kernels if kernel.lds_bytes}
     assert with_lds == {"probe", "roworder"}
+
+
+@pytest.mark.parametrize(("arch", "dim"), [("gfx942", 128), ("gfx942", 192), ("gfx950", 128)])
+def test_prediction_on_a_ragged_batch_uses_no_scratch(arch, dim):
+    specs = [
+        _prediction.ScheduleSpec(),
+        _prediction.GroupsSpec("bf16", dim, ragged=True),
+        _prediction.ProbeSpec("bf16", dim, TILE, ragged=True),
+        _prediction.BlockMapSpec("bf16", dim, ragged=True),
+    ]
+    kernels = [CodeObject.parse(code).kernel() for code in _build.build_all(specs, arch)]
+    assert [kernel.name for kernel in kernels if kernel.scratch_bytes] == []

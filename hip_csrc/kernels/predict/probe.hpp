@@ -53,7 +53,7 @@ public:
         const uint32_t own = place.first_row + row / kProbeRows, probe = row % kProbeRows;
         const index_t q_block = own / shared, head = place.first_head + own % shared;
         const index_t query = probing_query(q_block, probe, args.block_m, call.seq_q);
-        const index_t blocks_q = cdiv(call.seq_q, args.block_m);
+        const index_t blocks_q = args.blocks_q();
         const int64_t map_row = (int64_t{place.batch} * call.heads_q + head) * blocks_q + q_block;
         ProbeLse* const lse = args.lse + map_row * cdiv(call.seq_k, kBlockN);
         const bool stores = q_block < blocks_q && Shape::first_column() == 0;

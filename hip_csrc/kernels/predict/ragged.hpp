@@ -11,9 +11,10 @@ namespace sparge::prediction {
 class RequestView {
 public:
     CK_TILE_DEVICE RequestView(const LongRequests& batch, const RequestSource& source, int32_t head,
-                               index_t head_dim)
+                               index_t head_dim, uint32_t workgroups)
         : batch_(batch), request_(source.request), key_scale_(source.key_scale(head)),
-          head_dim_(head_dim), heads_before_(int64_t{request_.slot} * batch.heads_k),
+          head_dim_(head_dim), workgroups_(workgroups),
+          heads_before_(int64_t{request_.slot} * batch.heads_k),
           blocks_before_(heads_before_ * batch.most_blocks_k),
           groups_before_(heads_before_ * batch.most_groups) {}
 
@@ -59,8 +60,10 @@ public:
         args.key_bits = nullptr;
         args.block_m = kVarlenBlock;
         args.lse += rows_before(call) * batch_.most_blocks_k;
-        return uint32_t(call.heads_q) / call.heads_k / args.shared_heads * args.runs() *
-               args.num_splits;
+        const uint32_t runs =
+            uint32_t(call.heads_q) / call.heads_k / args.shared_heads * args.runs();
+        args.split_keys(workgroups_ / runs);
+        return runs * args.num_splits;
     }
 
     CK_TILE_DEVICE uint32_t narrow(BlockMapArgs& args) const {
@@ -124,11 +127,13 @@ private:
     const VarlenRequest& request_;
     float key_scale_;
     index_t head_dim_;
+    uint32_t workgroups_;                                  // that the request has for each KV head
     int64_t heads_before_, blocks_before_, groups_before_; // in the tables of K
 };
 
-// The host knows only how long a request may be. So a kernel of one wave takes every `parts`-th
-// workgroup of the request's own grid, and few waves start only to find nothing to do.
+// The host does not know the requests' own grids, so each gets workgroups by its share of the
+// queries. If those are too few, each takes several turns. The probe splits its keys to fit
+// instead.
 template <typename Kernel, index_t kHeadDim>
 struct Ragged {
     using Args = RaggedArgs<typename Kernel::Args>;
@@ -137,8 +142,9 @@ struct Ragged {
 
     CK_TILE_DEVICE static void run(const Args& args) {
         const LongRequests& batch = args.batch;
-        const uint32_t sequence = blockIdx.x / args.parts, head = sequence % batch.heads_k;
-        const int32_t number = attention::load_uniform(batch.slots + sequence / batch.heads_k);
+        const uint32_t block = blockIdx.x / args.each / batch.heads_k;
+        const uint32_t head = blockIdx.x / args.each % batch.heads_k;
+        const int32_t number = attention::load_uniform(batch.long_blocks + block);
         if (number < 0) {
             return;
         }
@@ -146,9 +152,12 @@ struct Ragged {
         const RequestSource source{batch.cache, Fp8(batch.cache_format), number, request,
                                    request.first_seen_key()};
         typename Kernel::Args call = args.call;
-        const uint32_t items = RequestView(batch, source, head, kHeadDim).narrow(call);
+        const uint32_t workgroups = cdiv(request.seq_q, kVarlenBlock) * args.each;
+        const uint32_t own =
+            (block - request.first_long_block) * args.each + blockIdx.x % args.each;
+        const uint32_t items = RequestView(batch, source, head, kHeadDim, workgroups).narrow(call);
 #pragma nounroll
-        for (uint32_t item = blockIdx.x % args.parts; item < items; item += args.parts) {
+        for (uint32_t item = own; item < items; item += workgroups) {
             Kernel::run(call, head * items + item, source);
             if constexpr (kThreads > kWaveSize) {
                 break;

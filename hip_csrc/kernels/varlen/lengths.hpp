@@ -66,7 +66,7 @@ struct Lengths {
                    /*first_long_block=*/0};
 
         blocks = fits ? cdiv(seq_q, kVarlenBlock) : 0;
-        is_long = args.slot_count > 0 && min(blocks, seq_k) > 0 &&
+        is_long = args.long_block_count > 0 && min(blocks, seq_k) > 0 &&
                   args.break_even.is_reached(seq_q, seq_k);
         splits = count_splits(seq_k - request.first_seen_key());
         const int32_t split_rows = splits == 1 ? 0 : is_long ? args.exact_rows : seq_q == 1;

@@ -114,8 +114,8 @@ private:
         if (threadIdx.x == 0 && number >= 0) {
             args.requests[number] = request;
         }
-        if (threadIdx.x == 0 && lengths.is_long) {
-            args.slots[request.slot] = number;
+        for (int32_t i = threadIdx.x; i < lengths.shares().long_blocks; i += kThreads) {
+            args.long_blocks[before.long_blocks + i] = number;
         }
         const int32_t whole = lengths.whole_blocks, splits = lengths.splits;
         for (int32_t i = threadIdx.x; i < whole; i += kThreads) {
@@ -135,8 +135,8 @@ private:
              i += team.size) {
             args.blocks[i] = {-1, 0, 0, 1, 0};
         }
-        for (uint32_t i = used.slots + team.own; i < args.slot_count; i += team.size) {
-            args.slots[i] = -1;
+        for (uint32_t i = used.long_blocks + team.own; i < args.long_block_count; i += team.size) {
+            args.long_blocks[i] = -1;
         }
     }
 

@@ -37,10 +37,8 @@ def _limits_exceeded(problem: VarlenProblem) -> Iterator[str]:
         yield f"pv_skip={options.pv_skip!r}; for a ragged batch, use pv_skip='none'"
     if options.softcap and options.predictor != "probe" and not options.keeps_all:
         yield f"it has softcap and predictor={options.predictor!r}; use predictor='probe'"
-    # A Q block has at most four workgroups for each head, and the probe may have a grid of all
-    # long requests at their most.
-    blocks = 4 * problem.blocks_q + problem.long_requests * problem.max_seq_q // RAGGED_BLOCK // 32
-    if 2 * RAGGED_BLOCK * problem.heads_q * blocks > _C.MAX_THREADS:
+    # A Q block has at most four workgroups for each head, with two threads for each query.
+    if 8 * RAGGED_BLOCK * problem.heads_q * problem.blocks_q > _C.MAX_THREADS:
         yield f"q has shape {tuple(q.shape)}, too large for one grid; split the batch"
     yield from limits.of_tokens("q", q.shape[0])
     for name, x in zip("qkv", problem[:3], strict=True):
