@@ -53,7 +53,7 @@ def test_training_runs_forward_on_ck_and_backward_elsewhere():
     with emulate() as gpu:
         assert_differentiates(attend, q, k, v, counts)
     on_ck = {x.kernel.split("_")[1] for x in gpu.launches if x.kernel.startswith("sparge_")}
-    assert on_ck == {"blockmap", "attention"}
+    assert on_ck == {"keybits", "blockmap", "attention"}
     assert gpu.findings == []
 
 

@@ -49,7 +49,7 @@ def _limits_exceeded(problem: BlockProblem) -> Iterator[str]:
     q, k, v, grads = *problem[:3], problem.grads
     assert v is not None and grads is not None
     yield from limits.of_query(q)
-    yield from limits.of_head_sizes(q, v)
+    yield from (f"in a backward pass, {reason}" for reason in limits.of_head_sizes(q, v))
     yield from limits.of_scale(problem.options.scale)
     out, d_out = map(problem.heads_first, (grads.out, grads.d_out))
     for name, x in (("q", q), ("k", k), ("v", v), ("out", out), ("out.grad", d_out)):
