@@ -6,6 +6,7 @@ Prints each layer's density, the time in attention and the PSNR, and draws frame
 import argparse
 import ast
 import contextlib
+import importlib.util
 import inspect
 import json
 import runpy
@@ -13,13 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from sparge_rocm._core.checks import BACKENDS
 from sparge_rocm.cli import _outputs
 from sparge_rocm.cli._arguments import positive_integer
 from sparge_rocm.cli._bench._cases import DTYPES
 from sparge_rocm.cli._bench._machine import describe_machine
-from sparge_rocm.integrations import _frames, compare
+from sparge_rocm.integrations import Layers, _frames, compare
 from sparge_rocm.integrations.diffusers import _transformers
 
 _REQUEST = {
@@ -75,7 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("loading a folder or a name").add_argument
     add("--dtype", choices=DTYPES, help="(default: bf16 on a GPU, fp32 on a CPU)")
     add("--offload", action="store_true", default=None, help="keep idle models on the CPU")
-    add("--dense-backend", metavar="NAME", help="diffusers' attention back end, such as aiter")
+    add("--dense-backend", metavar="NAME", help="diffusers' attention back end, such as flash")
     parser.add_argument(
         "--picture", type=Path, default=Path("compare.png"), help="(default: %(default)s)"
     )
@@ -85,6 +87,7 @@ def run(args: argparse.Namespace) -> int:
     _outputs.check([("--picture", args.picture)], _inputs(args))
     _frames.picture_format(args.picture)
     settings = {name: x for name in _SETTINGS if (x := getattr(args, name)) is not None}
+    Layers(topk=args.topk, cdf=args.cdf, configs=args.configs)  # checked before the long load
     given = {to: x for name, to in _REQUEST.items() if (x := getattr(args, name)) is not None}
     if args.image is not None:
         from PIL import Image, ImageOps
@@ -100,7 +103,7 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError(f"{type(pipeline).__name__} cannot be called so: {error}") from error
 
     comparison = compare(pipeline, request, seed=args.seed, **settings)
-    if torch.distributed.is_initialized() and torch.distributed.get_rank():
+    if dist.is_initialized() and dist.get_rank() < dist.get_world_size() - 1:
         return 0
     device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
     print(f"{args.pipeline}, seed {args.seed}, on {describe_machine(device)['device']}\n")
@@ -148,6 +151,8 @@ def _pretrained(args: argparse.Namespace) -> Any:
         pipeline = DiffusionPipeline.from_pretrained(args.pipeline, dtype=dtype)
     except (OSError, ValueError) as error:
         reason = str(error).partition("\n")[0]
+        if importlib.util.find_spec("accelerate") is None:
+            reason += " (some models also need `pip install accelerate`)"
         raise ValueError(
             f"cannot load {args.pipeline} as a diffusers pipeline: {reason}"
         ) from error

@@ -19,21 +19,30 @@ class Shares(NamedTuple):
 
     @classmethod
     def of(
-        cls, tokens: Sequence[int], text: Sequence[int], first: bool, replicated: bool = False
+        cls,
+        tokens: Sequence[int],
+        text: Sequence[int],
+        first: bool,
+        replicated: bool = False,
+        frames: int = 1,
     ) -> "Shares":
         """From how many tokens each rank holds, and how many of those are text.
 
         Args:
             first: The text comes before the image, on each rank and on one device.
             replicated: Every rank holds the whole text.
+            frames: Each of so many frames is split over the ranks, and not the video as a whole.
         """
         image = [count - words for count, words in zip(tokens, text, strict=True)]
         whole_text = text[0] if replicated else sum(text)
-        images = _end_to_end(image, whole_text if first else 0)
+        strips = _end_to_end([count // frames for count in image] * frames, whole_text * first)
         texts = _end_to_end(text[:1] if replicated else text, 0 if first else sum(image))
         texts *= len(tokens) if replicated else 1
-        pairs = zip(*((texts, images) if first else (images, texts)), strict=True)
-        return cls(tuple(tuple(run for run in pair if run) for pair in pairs))
+        runs = []
+        for rank, words in enumerate(texts):
+            own = strips[rank :: len(tokens)]
+            runs.append(tuple(filter(None, [words, *own] if first else [*own, words])))
+        return cls(tuple(runs))
 
     @property
     def tokens(self) -> list[int]:

@@ -23,6 +23,7 @@ from sparge_rocm.integrations._log import Log
 from sparge_rocm.integrations._run import Covered, Run, run_of
 from sparge_rocm.integrations._stopwatch import Stopwatch
 from sparge_rocm.integrations.diffusers import _transformers, patch
+from sparge_rocm.integrations.xdit import _pipeline_of
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -42,7 +43,8 @@ class Comparison:
     """What `compare` found. Print it for a summary.
 
     Attributes:
-        psnr: Of all the sparse pixels against the dense ones, in dB.
+        psnr: Of all the sparse pixels against the dense ones, in dB. NaN on a rank to which the
+            pipeline gives none.
         frame_psnr: Likewise for each frame of each item.
         densities: {layer: kept blocks over visible blocks}, as the mean of its calls. Dense ones
             are 1.
@@ -57,6 +59,8 @@ class Comparison:
 
     def picture(self) -> "Image.Image":
         """Dense, sparse and their difference, for up to four frames that include the worst."""
+        if not self.frame_psnr:
+            raise ValueError("the pipeline gave this rank no frames; draw them on the last rank")
         return _frames.side_by_side(self.dense.frames, self.sparse.frames)
 
     def save_picture(self, path: FilePath) -> None:
@@ -83,9 +87,9 @@ class Comparison:
             ("pipeline", self.dense.seconds, self.sparse.seconds),
         ):
             lines += [f"{name:10}{dense:9.3f} s{sparse:9.3f} s{dense / sparse:9.2f}x"]
-        each = np.ravel(self.frame_psnr)
-        worst = f"; worst of {len(each)} frames {_frames.decibels(each.min())}"
-        lines += ["", f"PSNR {_frames.decibels(self.psnr)}{worst if len(each) > 1 else ''}"]
+        if len(each := np.ravel(self.frame_psnr)):
+            worst = f"; worst of {len(each)} frames {_frames.decibels(each.min())}"
+            lines += ["", f"PSNR {_frames.decibels(self.psnr)}{worst if len(each) > 1 else ''}"]
         if min(self.densities.values()) == 1:
             lines += ["No block was dropped. A short sequence stays dense without topk or cdf."]
         return "\n".join(lines)
@@ -105,6 +109,7 @@ def compare(
         seed: For its `generator`, and for PyTorch's global ones.
         settings: Those of `diffusers.patch`. Without any, a patched pipeline keeps its own.
     """
+    pipeline = _pipeline_of(pipeline)
     _check(pipeline, request, seed, settings)
     earlier = [run for x in _transformers(pipeline).values() if (run := run_of(x))]
     runs = earlier if earlier and not settings else patch(pipeline, **settings)._runs

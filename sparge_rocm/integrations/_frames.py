@@ -22,9 +22,11 @@ _GAP, _CAPTION = 6, 26
 
 def frames_of(result: Any) -> torch.Tensor:
     """float32 [items, frames, channels, height, width] from 0 to 1. An image is one frame."""
-    fields = (getattr(result, name, None) for name in _FIELDS)
-    pixels = next((x for x in fields if x is not None), result)
+    pixels = next((getattr(result, name) for name in _FIELDS if hasattr(result, name)), result)
     pixels = pixels[0] if isinstance(pixels, tuple) and pixels else pixels
+    items = pixels if isinstance(pixels, list) else [pixels]
+    if torch.distributed.is_initialized() and all(x is None for x in items):
+        return torch.empty(0, 0, 3, 0, 0)  # another rank has them
     x = _stacked(pixels)
     channels = [dim for dim in (-3, -1, -4) if 3 <= x.dim() <= 5 and -dim <= x.dim()]
     channels = [dim for dim in channels if x.shape[dim] in _CHANNELS]
@@ -61,7 +63,8 @@ def _stacked(pixels: Any) -> torch.Tensor:
 def squared_errors(dense: torch.Tensor, sparse: torch.Tensor) -> torch.Tensor:
     """The mean of each frame, as float64 [items, frames]."""
     pairs = zip(dense.flatten(0, 1), sparse.flatten(0, 1), strict=True)
-    return torch.stack([(a.double() - b).square().mean() for a, b in pairs]).view(dense.shape[:2])
+    errors = [float((a.double() - b).square().mean()) for a, b in pairs]
+    return torch.tensor(errors, dtype=torch.float64).view(dense.shape[:2])
 
 
 def psnr(squared_error: torch.Tensor) -> float:

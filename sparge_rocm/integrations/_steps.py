@@ -62,7 +62,8 @@ class Sampler(NamedTuple):
     @classmethod
     def _of(cls, pipeline: object, running: bool) -> "Sampler | None":
         attributes = getattr(pipeline, "__dict__", {})
-        scheduler = attributes.get("scheduler")
+        wrapped = getattr(attributes.get("module"), "__dict__", {})  # as by xDiT's pipelines
+        scheduler = attributes.get("scheduler", wrapped.get("scheduler"))
         timesteps = getattr(scheduler, "timesteps", None)
         if not isinstance(timesteps, Sized):
             return None

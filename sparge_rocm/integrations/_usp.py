@@ -135,6 +135,22 @@ def _obstacle(given: dict[str, Any]) -> str | None:
     return None
 
 
+def _frames(image: int) -> int:
+    """How many frames a rank's tokens are strips of. Most models split the video as a whole."""
+    from xfuser.core.distributed import get_runtime_state
+
+    state = get_runtime_state()
+    if not (getattr(state, "cogvideox", False) or getattr(state, "consisid", False)):
+        return 1
+    (strip,) = getattr(state, "pp_patches_token_num", None) or [0]
+    if not strip or image % strip:
+        raise ValueError(
+            f"this rank has {image} tokens of video, and xDiT's runtime state says {strip} a "
+            "frame; call its set_video_input_parameters, so that their order is known"
+        )
+    return image // strip
+
+
 class _Ranks(NamedTuple):
     """Those of one call. Each holds as many tokens."""
 
@@ -156,7 +172,8 @@ class _Ranks(NamedTuple):
             side = "first" if self.front else "last"
             sequence = sequence._replace(side=side, text=self.joint[0].shape[2])
         tokens, text = [q.shape[2]] * self.ranks, [sequence.text] * self.ranks
-        shares = Shares.of(tokens, text, sequence.side == "first", replicated=bool(self.joint))
+        frames = _frames(tokens[0] - text[0]) if self.ranks > 1 else 1
+        shares = Shares.of(tokens, text, sequence.side == "first", bool(self.joint), frames)
         length = shares.length if self.length is None else self.length
         words = sequence.text if self.joint else sum(text)
         words -= shares.length - length if sequence.side == "last" else 0

@@ -22,20 +22,21 @@ def patch(model: Any, **settings: Any) -> Patch:
         settings: Those of `sparge_rocm.integrations.diffusers.patch`.
     """
     _usp.refuse_pipefusion()
-    return diffusers.patch(_pipeline(model), **settings)
+    return diffusers.patch(_pipeline_of(model), **settings)
 
 
 def unpatch(model: Any) -> None:
     """Take off the patch that the model has, if any."""
-    diffusers.unpatch(_pipeline(model))
+    diffusers.unpatch(_pipeline_of(model))
 
 
 def reset(model: Any) -> None:
     """As `Patch.reset`, for the patch that the model has, if any."""
-    diffusers.reset(_pipeline(model))
+    diffusers.reset(_pipeline_of(model))
 
 
-def _pipeline(model: Any) -> Any:
+def _pipeline_of(model: Any) -> Any:
+    """Reads `__dict__`, since xDiT's wrappers pass other lookups on."""
     attributes = getattr(model, "__dict__", {})
     if attributes.get("is_initialized") is False:
         raise ValueError(

@@ -1,18 +1,23 @@
 import time
 from pathlib import Path
 
-import diffusers
 import numpy as np
 import pytest
-import tiny_diffusers as models
 import torch
-from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
-from PIL import Image
-from skimage.metrics import peak_signal_noise_ratio
 
 from sparge_rocm.cli import main
 from sparge_rocm.integrations import _frames, compare
 from sparge_rocm.integrations.diffusers import patch
+
+if torch.cuda.is_available():  # `make test` installs them, but a GPU machine may be offline
+    pytest.importorskip("diffusers")
+    pytest.importorskip("skimage")
+
+import diffusers
+import tiny_diffusers as models
+from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+from PIL import Image
+from skimage.metrics import peak_signal_noise_ratio
 
 LAYERS = ["transformer_blocks.0.attn", "single_transformer_blocks.0.attn"]
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
-import tiny_diffusers as models
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -23,6 +22,9 @@ from sparge_rocm.integrations.xdit import patch, unpatch
 
 if torch.cuda.is_available():
     pytest.skip("these ranks compute on the CPU", allow_module_level=True)
+
+import tiny_diffusers as models
+from diffusers import AutoencoderKLCogVideoX, CogVideoXDDIMScheduler, CogVideoXPipeline
 
 SMALL = SpargeConfig(block_m=64, block_n=64)
 PER_HEAD = replace(SMALL, cdf=(0.7, 0.6, 0.2, 0.1))
@@ -129,14 +131,14 @@ def patched(model, first=True, **settings):
 def check_a_model_gives_the_one_device_result(name):
     def results():
         model, run = tiny(name)
-        with patch(model, config=replace(PER_HEAD, regroup=name != "wan"), report=True) as layers:
-            return run(), layers.densities
+        with patch(model, config=replace(PER_HEAD, regroup=name in ("flux", "hunyuan"))):
+            return run()
 
     xdit.start(**ULYSSES)
     with xdit.one_device():
         expected = results()
     assert_close(results(), expected)
-    assert max(expected[1].values()) < 0.9
+    assert relative_l1(tiny(name)[1](), expected) > 5e-4
 
 
 def check_diffusers_patch_does_too():
@@ -157,6 +159,33 @@ def check_text_that_the_ranks_do_not_divide():
     with xdit.one_device():
         expected = result()
     assert_close(result(), expected)
+
+
+def check_a_pipeline_that_splits_each_frame():
+    xdit.start(**ULYSSES)
+    import xfuser
+    from xfuser.core.distributed import runtime_state
+
+    transformer, _ = models.tiny(models.cogvideox, heads=4)
+    sizes = {"block_out_channels": (2,) * 4, "layers_per_block": 1, "norm_num_groups": 1}
+    vae = AutoencoderKLCogVideoX(latent_channels=4, **sizes)
+    pipeline = CogVideoXPipeline(None, None, vae, transformer, CogVideoXDDIMScheduler())
+    pipeline.set_progress_bar_config(disable=True)
+    request = {"height": 256, "width": 192, "num_frames": 5, "num_inference_steps": 2}
+    request["prompt_embeds"], request["negative_prompt_embeds"] = torch.randn(2, 1, models.TEXT, 8)
+    request |= {"latents": torch.randn(1, 2, 4, 32, 24), "output_type": "latent"}
+
+    def result(pipeline):
+        with patch(pipeline, config=PER_HEAD, dense_steps=0.5, report=True) as layers:
+            return pipeline(**request).frames, layers.densities
+
+    expected = result(pipeline)
+    config, _ = xfuser.xFuserArgs(model="", attention_backend="flash", **ULYSSES).create_config()
+    with mock.patch.object(runtime_state, "_RUNTIME", None):
+        latents, densities = result(xfuser.xFuserCogVideoXPipeline(pipeline, config))
+    assert densities == expected[1] and max(densities.values()) < 0.9
+    if isinstance(latents, torch.Tensor):  # the other ranks get none
+        assert relative_l1(latents, expected[0]) < 3e-6
 
 
 def check_a_calibration_carries_over(folder):
@@ -284,6 +313,7 @@ def test_a_calibration_carries_over(ranks, tmp_path):
     [
         check_diffusers_patch_does_too,
         check_text_that_the_ranks_do_not_divide,
+        check_a_pipeline_that_splits_each_frame,
         check_dense_calls_stay_on_the_chosen_back_end,
         check_heads_are_dealt_by_density,
         check_padding_and_padded_heads,
