@@ -1,6 +1,6 @@
 """Build the two extensions and, if asked, kernels to ship in the wheel.
 
-    SPARGE_ROCM_PREBUILD="dtype=bf16 head_dim=128" pip wheel --no-deps .
+    SPARGE_ROCM_PREBUILD="default-bf16 head_dim=128" pip wheel --no-deps .
 
 takes the filters of `sparge-rocm codegen build`, or "all". SPARGE_ROCM_PREBUILD_ARCH lists the
 architectures; the default is gfx942.

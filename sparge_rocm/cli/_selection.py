@@ -4,7 +4,7 @@ import argparse
 
 from sparge_rocm.cli import _devices
 from sparge_rocm.cli._arguments import positive_integer
-from sparge_rocm.codegen import _catalog, _compiler
+from sparge_rocm.codegen import _catalog, _compiler, _sets
 from sparge_rocm.codegen._spec import KernelSpec
 
 
@@ -28,7 +28,8 @@ def add_filters(parser: argparse._ActionsContainer) -> None:
         "filters",
         nargs="*",
         metavar="FILTER",
-        help=f"a part of a name, or a field with the values to keep: {fields}",
+        help=f"a set ({', '.join(_sets.NAMES)}), a part of a name, or a field with the values to "
+        f"keep: {fields}",
     )
 
 

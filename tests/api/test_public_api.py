@@ -20,8 +20,9 @@ from sparge_rocm.cli._bench import _contest, _measure
 MODULES = (
     *("", ".cli", ".compat", ".distributed", ".emulator", ".reference"),
     *(".integrations", ".integrations.diffusers", ".integrations.transformers"),
+    ".integrations.xdit",
 )
-COMMANDS = ["demo", "bench", "calibrate", "doctor"]
+COMMANDS = ["demo", "bench", "calibrate", "compare", "doctor", "tune"]
 COMMANDS += [f"codegen {name}" for name in ("list", "emit", "build", "report", "toolchain")]
 
 
