@@ -66,7 +66,7 @@ def time_instance(spec: RowSpec | StockDenseSpec, row: Row, backend: str = "ck")
     kernel = spec.name if backend == "ck" else "block_fwd"
     if isinstance(spec, VarlenSpec):
         result = time_run(lambda _: _attend_paged(spec, row, backend), TILE, row, kernel)
-        return result._replace(tile_cycles=result.timing.cycles / row.tiles)  # the rest are spare
+        return result._replace(tile_cycles=result.timing.cycles / row.tiles)  # of one workgroup
     return time_run(lambda _: _attend(spec, row, backend), spec.block_m, row, kernel)
 
 
@@ -157,16 +157,16 @@ def _selecting(kept: torch.Tensor) -> dict[str, Any]:
 
 
 def _attend_paged(spec: VarlenSpec, row: Row, backend: str) -> None:
-    """The row is a long request, on shuffled pages."""
+    """On shuffled pages. The row is there twice, since a request of one Q block is never sparse."""
     *operands, kept = _levelled(AttentionSpec(dtype=spec.dtype, head_dim=spec.head_dim), row)
     q, k, v = (x[0].transpose(0, 1) for x in operands)
     pages = torch.randperm(len(k) // _PAGE, generator=torch.Generator().manual_seed(0))
     stored = _FP8.get(spec.cache, q.dtype)
     attn_varlen(
-        q,
+        q.repeat(2, 1, 1),
         *(x.unflatten(0, (-1, _PAGE))[pages.argsort()].to(stored) for x in (k, v)),
-        torch.tensor([0, TILE], dtype=torch.int32),
-        max_seqlen_q=TILE,
+        torch.tensor([0, 2 * TILE], dtype=torch.int32),
+        max_seqlen_q=2 * TILE,
         max_seqlen_k=len(k),
         seqused_k=torch.tensor([len(k)], dtype=torch.int32),
         block_table=pages.int()[None],
