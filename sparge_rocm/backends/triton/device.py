@@ -12,14 +12,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sparge_rocm._core.device import require_no_capture, simulator_of
+from sparge_rocm._core.device import SimulatedDevice, require_no_capture, simulator_of
 from sparge_rocm.backends.triton import internals
 from sparge_rocm.backends.triton.late import STREAM, Late
 
 MAX_POSITION = 2**30 - 2**13  # kernels add two positions, or one and a window's offset, in 32 bits
 
 _SCALAR_FORMATS = {"i32": "<i", "i64": "<q", "fp32": "<f"}
-_LDS_BYTES = 64 * 1024  # of gfx942, the one architecture that is emulated
 
 _hook_lock = threading.RLock()  # Triton has one hook for all threads
 
@@ -64,10 +63,14 @@ class _Simulated(Device):
 
     launches_directly = False
 
+    def __init__(self, gpu: SimulatedDevice) -> None:
+        super().__init__(GPUTarget("hip", gpu.arch, 64))
+        self._lds_bytes = gpu.lds_bytes
+
     def compile(self, kernel: Any, *arguments: Any, **options: Any) -> Any:
         compiled = internals.compile_for(self.target, kernel, *arguments, **options)
-        if compiled.metadata.shared > _LDS_BYTES:  # as a driver does
-            raise triton.OutOfResources(compiled.metadata.shared, _LDS_BYTES, "shared memory")
+        if compiled.metadata.shared > self._lds_bytes:  # as a driver does
+            raise triton.OutOfResources(compiled.metadata.shared, self._lds_bytes, "shared memory")
         return compiled
 
     def launch_step(self, compiled: Any, programs: int, arguments: Sequence[Any]) -> Late:
@@ -122,7 +125,7 @@ def find_device(q: torch.Tensor) -> Device | None:
     if q.is_cuda:
         return _gpu(q.device)
     gpu = simulator_of(q.device)
-    return None if gpu is None else _Simulated(GPUTarget("hip", gpu.arch, 64))
+    return None if gpu is None else _Simulated(gpu)
 
 
 @functools.cache
