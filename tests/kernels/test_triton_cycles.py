@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from support import key_padding
+from support import key_padding, random_qkv
 from support.compiling import GFX942, assert_fit_gfx942, compiled_kernels
 from support.cycles import row_of
 
-from sparge_rocm import SpargeConfig
+from sparge_rocm import SpargeConfig, attn
 from sparge_rocm.cli._call_timing import time_call
+from sparge_rocm.cli._row_timing import Row, time_run
 from sparge_rocm.codegen._attention import AttentionSpec
 from sparge_rocm.emulator._timing import _parameters
 
@@ -35,6 +36,19 @@ def test_default_calls_need_no_scratch(dtype, padded):
     mask = key_padding(q, (0, 8000)) if padded else None
     config = SpargeConfig(min_tokens=0)
     assert_fit_gfx942(compiled_kernels(GFX942, q, q, q, mask, config=config, only="block_fwd"))
+
+
+def test_192_and_128_run_two_waves_and_multiply_no_padding():
+    q, k, v = random_qkv(128, 4096, dim=192, dtype=torch.bfloat16)
+    assert_fit_gfx942(compiled_kernels(GFX942, q, k, v[..., :128], topk=0.99))
+    result = time_run(
+        lambda _: attn(q, k, v[..., :128], topk=0.99, backend="triton"), 128, Row(32), "block_fwd"
+    )
+    assert result.findings == []
+    assert result.timing.resident == 2
+    assert result.timing.mfma_busy >= 0.6
+    products = 128 * 128 * 2 * (192 + 128) / 2048  # a compute unit's cycles, at the full rate
+    assert result.tile_cycles * result.timing.mfma_busy == pytest.approx(products, rel=0.01)
 
 
 @pytest.mark.parametrize(

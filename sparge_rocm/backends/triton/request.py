@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparge_rocm.backends.triton.common import split_index
+
 
 class Request(NamedTuple):
     batch: Any
@@ -28,7 +30,7 @@ class Ragged(NamedTuple):
 
     `records` is int64: their number, a record for each, and a last one for an empty request, which
     is what an idle program finds. A record has a `Request`'s fields from `q_start` on, and then how
-    many blocks of queries and how many tiles of rows all earlier ones have.
+    many blocks of queries, tiles of rows and tiles of pooled keys all earlier ones have.
     """
 
     records: Any
@@ -36,7 +38,7 @@ class Ragged(NamedTuple):
     v_scales: Any
 
 
-FIRST_BLOCK, FIRST_TILE, FIELDS = (tl.constexpr(n) for n in (6, 7, 8))
+FIRST_BLOCK, FIRST_TILE, FIRST_POOLED, FIELDS = (tl.constexpr(n) for n in range(6, 10))
 
 
 @triton.jit
@@ -109,6 +111,11 @@ def row_index(
 
 
 @triton.jit
+def total_of(ragged: Ragged, FIELD: tl.constexpr) -> tl.tensor:
+    return _field(ragged, _count(ragged), FIELD)
+
+
+@triton.jit
 def _extent(ragged: Ragged, batch: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
     after = tl.minimum(batch + 1, _count(ragged))
     return _field(ragged, after, FIELD) - _field(ragged, batch, FIELD)
@@ -128,7 +135,7 @@ def split_ragged(
     With it, N is PARTS for each of the request's blocks or tiles, and 0 past the last request.
     """
     if ragged is None:
-        batch, within = index // count // heads, index
+        batch, head, item = split_index(index, heads, count)
     else:
         batch, last, wanted = index * 0, _count(ragged), index // (heads * PARTS)
         while batch < last:
@@ -137,7 +144,8 @@ def split_ragged(
             batch, last = tl.where(reached, middle, batch), tl.where(reached, last, middle - 1)
         within = index - _field(ragged, batch, FIELD) * heads * PARTS
         count = _extent(ragged, batch, FIELD) * PARTS
-    return batch, within // tl.maximum(count, 1) % heads, within % tl.maximum(count, 1), count
+        _, head, item = split_index(within, heads, tl.maximum(count, 1))
+    return batch, head, item, count
 
 
 @triton.jit
@@ -173,22 +181,24 @@ def longest_first(
 
     Heads go one by one, which keeps K and V in cache, and each from its last tile to its first, so
     under a causal mask all programs finish together. The last `lead` tiles of every head go ahead
-    of the rest, since prediction may leave them dense.
+    of the rest, since prediction may leave them dense. `lead` may be None.
 
     With `ragged`, those take `lead` more programs for each head of each request, and the tile is
     negative for a program that has nothing to do. Without, `lead` is below `count`.
     """
-    lists = programs // count if ragged is None else _count(ragged) * heads
-    if index < lists * lead:
-        batch, head, from_end = index % lists // heads, index % heads, index // lists
-        if ragged is not None:
-            count = _extent(ragged, batch, FIRST_BLOCK) * PARTS
-    elif ragged is None:
-        batch, head, from_end, _ = split_ragged(None, index - lists * lead, heads, count - lead, 0)
-        from_end += lead
+    if lead is None:
+        batch, head, from_end, count = split_ragged(ragged, index, heads, count, FIRST_BLOCK, PARTS)
     else:
-        batch, head, from_end, count = split_ragged(
-            ragged, index - lists * lead, heads, count, FIRST_BLOCK, PARTS
-        )
-        from_end = tl.where(from_end < lead, count, from_end)
+        lists = programs // count if ragged is None else _count(ragged) * heads
+        later = index - lists * lead
+        if later < 0:
+            batch, head, from_end = index % lists // heads, index % heads, index // lists
+            if ragged is not None:
+                count = _extent(ragged, batch, FIRST_BLOCK) * PARTS
+        elif ragged is None:
+            batch, head, from_end = split_index(later, heads, count - lead)
+            from_end += lead
+        else:
+            batch, head, from_end, count = split_ragged(ragged, later, heads, 0, FIRST_BLOCK, PARTS)
+            from_end = tl.where(from_end < lead, count, from_end)
     return batch, head, count - 1 - from_end

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparge_rocm._core.block_lut import BlockLut
 from sparge_rocm._core.options import Options, TileConfig
 from sparge_rocm._core.problem import BlockProblem
 from sparge_rocm.backends.kernel import Plan
@@ -19,9 +20,9 @@ from sparge_rocm.backends.triton.block.plan import (
     padded,
 )
 from sparge_rocm.backends.triton.block.plan import unsupported as unsupported
+from sparge_rocm.backends.triton.block.tiling import pairs_waves, tile_config
 from sparge_rocm.backends.triton.common import (
     Operand,
-    is_aligned,
     lut_index,
     lut_row,
     of_head,
@@ -55,59 +56,20 @@ def plan(problem: BlockProblem) -> Plan:
     return Launches(device, forward_buffers(problem, device), attend_listed, BlockRecorder).plan
 
 
-def tile_config(recorder: BlockRecorder, options: Options, listed: bool = True) -> TileConfig:
-    """Compute tiles subdivide the pattern's blocks. A tile's rows vote on PV-skip together."""
-    device, rows = recorder.device, min(options.block_m, 128)
-    widest = max(recorder.problem.head_dim, recorder.channels_v)
-    is_split = 128 < widest <= 192 and recorder.channels_v <= 128  # as 128 + 64, in `tiles.py`
-    if device.is_amd:  # 64 KiB of LDS; more than four waves would halve each one's registers
-        if options.skips:
-            return TileConfig(rows if widest <= 64 else 64, options.block_n, 1, 4, 1)
-        if widest > 128 and not is_split:
-            return TileConfig(64, 32, 1, 4, 1)
-        return TileConfig(64 if options.softcap else rows, 64, 1, 4, 1)  # or a cap needs scratch
-    if options.skips:
-        stages = 2 if device.is_hopper and widest <= 128 else 1
-        return TileConfig(rows, options.block_n, 1, rows // 16, stages)
-    if is_split and device.is_hopper:
-        return TileConfig(rows, options.block_n, 1, rows // 16, 2)
-    if widest > 128:
-        return TileConfig(64, 32, 1, 4, 2)
-    if listed and (widest <= 64 or recorder.stages.int8_qk):
-        return TileConfig(rows, 64, 1, 4, 2)
-    if listed and device.is_hopper and rows == 128:
-        return TileConfig(128, options.block_n, 1, 8, 3)
-    return TileConfig(64, 64, 1, 4, 2 + device.is_hopper)  # other cards may have under 100 KiB
-
-
-def _pairs_waves(recorder: BlockRecorder, options: Options) -> bool:
-    """Whether a wave can do with 256 registers, so that each SIMD of a gfx942 runs two."""
-    widest = max(recorder.problem.head_dim, recorder.channels_v)
-    is_lean = widest <= 128 and not (options.skips or options.softcap)
-    return recorder.device.is_gfx942 and is_lean and all(map(is_aligned, recorder.inputs))
-
-
 def attend_listed(recorder: BlockRecorder) -> None:
     """Each tile of queries visits the list of its block."""
     predict.prepare(recorder)
     options = recorder.problem.options
-    tile = tile_config(recorder, options)
+    tile = tile_config(recorder, options, listed=True)
     programs, lead = recorder.attention_order(tile.tile_m)
-    lists = (
-        *(recorder.source(pooled=True) if recorder.stages.fills else (None, None, None)),
-        *lut_arguments(recorder.q_to_kv),
-        *map(recorder.buffers.get, ROW_BUFFERS),
-    )
-    _launch(recorder, programs, options, tile, recorder.ragged, lists, lead)
+    _launch(recorder, programs, options, tile, recorder.ragged, recorder.q_to_kv, lead)
 
 
 def attend_visible(
-    recorder: BlockRecorder, programs: int, options: Options, ragged: Ragged
+    recorder: BlockRecorder, programs: int, options: Options, tile: TileConfig, ragged: Ragged
 ) -> None:
     """Exact attention for these requests, with no lists. Heads that share keys share tiles."""
-    tile = tile_config(recorder, options, listed=False)
-    lists = (*[None] * 9, 0, 0, 0, *[None] * len(ROW_BUFFERS))
-    _launch(recorder, programs, options._replace(block_n=tile.tile_n), tile, ragged, lists, 0)
+    _launch(recorder, programs, options._replace(block_n=tile.tile_n), tile, ragged, None, None)
 
 
 def _launch(
@@ -116,10 +78,16 @@ def _launch(
     options: Options,
     tile: TileConfig,
     ragged: Ragged | None,
-    lists: tuple[Any, ...],
-    lead: int,
+    lut: BlockLut | None,
+    lead: int | None,
 ) -> None:
-    problem, paired = recorder.problem, _pairs_waves(recorder, options)
+    problem, paired = recorder.problem, pairs_waves(recorder, options)
+    buffers = {} if lut is None else recorder.buffers
+
+    def source(pooled: bool) -> tuple[object, ...]:
+        k, v, k_scales = recorder.source(pooled)
+        return recorder.operand(k), recorder.operand(v), k_scales
+
     shape = Shape(
         block_m=options.block_m,
         block_n=options.block_n,
@@ -134,15 +102,14 @@ def _launch(
         prefetches=paired,
         rounds_by_hand=recorder.device.is_gfx942,
     )
-    tensors = recorder.buffers.get("q_int8", problem.q), *recorder.source(pooled=False), *lists[:3]
-    q, k, v, k_scales, pooled_k, pooled_v, pooled_k_scales = tensors
     recorder.launch(
         block_fwd,
         programs,
-        *(*map(recorder.operand, (q, k, v)), k_scales),
-        *(None if x is None else Operand.of(x) for x in (pooled_k, pooled_v)),
-        pooled_k_scales,
-        *lists[3:],
+        recorder.operand(buffers.get("q_int8", problem.q)),
+        *source(pooled=False),
+        *(source(pooled=True) if "filled" in buffers else (None, None, None)),
+        *lut_arguments(lut),
+        *map(buffers.get, ROW_BUFFERS),
         Operand.of(recorder.out),
         recorder.results[1],
         ragged,

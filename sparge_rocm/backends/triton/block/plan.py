@@ -112,15 +112,17 @@ class BlockRecorder(Recorder[BlockProblem]):
     def softcap(self) -> float | None:
         return self.problem.options.softcap or None
 
-    def attention_order(self, tile_m: int) -> tuple[int, int]:
+    def attention_order(self, tile_m: int) -> tuple[int, int | None]:
         """The programs that attend, and their `lead`. See `request.longest_first`."""
         problem, options = self.problem, self.problem.options
         tiles, parts = cdiv(problem.seq_q, tile_m), options.block_m // tile_m
-        is_uneven = self.stages.selects and options.exact_rows > 0
-        lead = (cdiv(EXACT_ROWS, options.block_m) + 1) * parts if is_uneven else 0
+        programs = problem.batch * problem.heads_q * tiles
+        if not (self.stages.selects and options.exact_rows):
+            return programs, None
+        lead = (cdiv(EXACT_ROWS, options.block_m) + 1) * parts
         if self.ragged is None:
-            return problem.batch * problem.heads_q * tiles, min(lead, tiles - 1)
-        return problem.heads_q * (tiles + problem.k.shape[0] * lead), lead
+            return programs, min(lead, tiles - 1)
+        return programs + problem.k.shape[0] * problem.heads_q * lead, lead
 
     @property
     def rows(self) -> int:
@@ -267,9 +269,9 @@ def backward_plan(launches: Launches[BlockRecorder], copies_d_out: bool) -> Plan
     return launches.plan._replace(run=run) if copies_d_out else launches.plan
 
 
-def lut_arguments(lut: BlockLut) -> tuple[Any, ...]:
+def lut_arguments(lut: BlockLut | None) -> tuple[Any, ...]:
     """Kernel arguments: the LUT's tensors, and `LUT_STRIDES`."""
-    return *lut, *lut.strides
+    return (*[None] * len(BlockLut._fields), 0, 0, 0) if lut is None else (*lut, *lut.strides)
 
 
 def channels_v(problem: BlockProblem) -> int:

@@ -8,12 +8,12 @@ from sparge_rocm.backends.triton import softmax
 from sparge_rocm.backends.triton.block.plan import PROBE_BLOCKS, BlockRecorder
 from sparge_rocm.backends.triton.common import Operand
 from sparge_rocm.backends.triton.predict.probe import probe_totals
-from sparge_rocm.backends.triton.request import Ragged, Request, find_rows, request_at, scale_of
+from sparge_rocm.backends.triton.request import Request, find_rows, request_at
 from sparge_rocm.backends.triton.tiles import load_parts, load_queries, products
 
 _ROWS, _PROBES = tl.constexpr(options.SURVEY_ROWS), tl.constexpr(options.PROBE_ROWS)
 _WEIGHT = tl.constexpr(options.SURVEY_WEIGHT * options.PROBE_ROWS / options.SURVEY_ROWS)
-_TILE_BLOCKS, _GROUP = tl.constexpr(PROBE_BLOCKS), tl.constexpr(options.FILL_GROUP)
+_TILE_BLOCKS = tl.constexpr(PROBE_BLOCKS)
 _BLOCKS, _GROUPS = tl.constexpr(4), tl.constexpr(64)  # of queries in a program, and keys in a step
 
 
@@ -23,10 +23,10 @@ def run(recorder: BlockRecorder, first: int, tiles: int) -> None:
     recorder.launch(
         survey_groups,
         tiles * PROBE_BLOCKS // _BLOCKS.value,
-        *(recorder.operand(problem.q), Operand.of(buffers["pooled_k"]), recorder.ragged),
+        *map(Operand.of, (problem.q, buffers["pooled_k"])),
         *(buffers[f"pooled_{name}"] for name in ("bias", "spread")),
         *(buffers[name] for name in ("probe_lse", "survey", "pooled_mass")),
-        *(recorder.softcap, problem.options.scale, first, problem.seq_q, problem.blocks_k),
+        *(problem.options.scale, first, problem.seq_q, problem.blocks_k),
         *(buffers["pooled_bias"].shape[2], problem.heads_q, problem.heads_q // problem.heads_k),
         CHANNELS=problem.head_dim,
         DIM=recorder.dim,
@@ -53,25 +53,15 @@ def _load_groups(
     return load_parts(keys, request, kv_head, first, real, _GROUPS, CHANNELS, DIM), bias
 
 
-@triton.jit
-def _scores(rows: tl.tuple, columns: tl.tuple, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
-    scores = products(rows, columns)
-    if softcap is not None:
-        scores = softmax.cap(scores, scale, softcap)[0]
-    return scores * scale
-
-
 @triton.jit(do_not_specialize=("first_tile", "seq_q", "blocks_k", "bias_stride", "heads", "group"))
 def survey_groups(
     q: Operand,
     pooled_k: Operand,
-    ragged: Ragged,
     pooled_bias: tl.tensor,
     pooled_spread: tl.tensor,
     probe_lse: tl.tensor,
     results: tl.tensor,
     pooled_masses: tl.tensor,
-    softcap: tl.tensor,
     scale: tl.tensor,
     first_tile: tl.tensor,
     seq_q: tl.tensor,
@@ -90,25 +80,24 @@ def survey_groups(
     """
     slot = tl.program_id(0) * _BLOCKS
     tile, blocks_q = first_tile + slot // _TILE_BLOCKS, tl.cdiv(seq_q, BLOCK_M)
-    batch, kv_head, top = find_rows(ragged, tile, heads, group, blocks_q, _TILE_BLOCKS)
-    request, top = request_at(ragged, batch, seq_q, 0), top + slot % _TILE_BLOCKS
-    if top // group * BLOCK_M >= request.seq_q:
+    batch, kv_head, top = find_rows(None, tile, heads, group, blocks_q, _TILE_BLOCKS)
+    request, top = request_at(None, batch, seq_q, 0), top + slot % _TILE_BLOCKS
+    if top // group * BLOCK_M >= seq_q:
         return
     rows = tl.arange(0, _BLOCKS * _ROWS)
-    owners, log2_scale = top + rows // _ROWS, scale_of(ragged, kv_head, scale) * softmax.LOG2_E
+    owners, log2_scale = top + rows // _ROWS, scale * softmax.LOG2_E
     tokens = owners // group * BLOCK_M + rows % _ROWS * (BLOCK_M // _ROWS)
-    tokens, members = tl.minimum(tokens, request.seq_q - 1), kv_head * group + owners % group
+    tokens, members = tl.minimum(tokens, seq_q - 1), kv_head * group + owners % group
     queries = load_queries(q, request, members, tokens, CHANNELS, DIM, True)
-    own_blocks = blocks_k if ragged is None else tl.cdiv(request.seq_k, EACH * _GROUP)
-    flat_head, groups = (batch * heads // group + kv_head).to(tl.int64), own_blocks * EACH
+    flat_head, groups = (batch * heads // group + kv_head).to(tl.int64), blocks_k * EACH
     biases = pooled_bias + flat_head * bias_stride
-    spreads = pooled_spread + flat_head * blocks_k * EACH
+    spreads = pooled_spread + flat_head * groups
 
     row_max = tl.full([_BLOCKS * _ROWS], softmax.LOWEST, tl.float32)
     row_sum = tl.zeros([_BLOCKS * _ROWS], tl.float32)
     for start in range(0, groups, _GROUPS):
         keys, bias = _load_groups(pooled_k, biases, request, kv_head, start, groups, CHANNELS, DIM)
-        scores = _scores(queries, keys, log2_scale, softcap) + bias[None, :]
+        scores = products(queries, keys) * log2_scale + bias[None, :]
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         row_sum = row_sum * tl.exp2(row_max - new_max) + tl.sum(
             tl.exp2(scores - new_max[:, None]), 1
@@ -118,7 +107,7 @@ def survey_groups(
     APART: tl.constexpr = _ROWS // _PROBES
     probes = tl.arange(0, _BLOCKS * _PROBES)
     places = probe_lse + (slot + probes // _PROBES) * blocks_k * _PROBES + probes % _PROBES
-    true_max, true_inverse = probe_totals(places[None, :], 0, own_blocks)
+    true_max, true_inverse = probe_totals(places[None, :], 0, blocks_k)
     true_max = true_max[:, None].broadcast_to(probes.shape[0], APART).ravel()
     true_inverse = true_inverse[:, None].broadcast_to(probes.shape[0], APART).ravel()
     # Rounding can put a huge pooled score far above the true ones, and exp2 must not overflow.
@@ -130,7 +119,7 @@ def survey_groups(
 
     for start in range(0, groups, _GROUPS):
         keys, bias = _load_groups(pooled_k, biases, request, kv_head, start, groups, CHANNELS, DIM)
-        turned = _scores(keys, queries, log2_scale, softcap) + bias[:, None]
+        turned = products(keys, queries) * log2_scale + bias[:, None]
         numbers = start + tl.arange(0, _GROUPS)
         spread = tl.load(spreads + numbers, numbers < groups, 0.0)
         shares = tl.exp2(tl.minimum(turned - row_max[None, :], 0.0))

@@ -12,6 +12,7 @@ from sparge_rocm._core.workspace import Buffer
 from sparge_rocm.backends.kernel import Plan
 from sparge_rocm.backends.triton.block import fwd
 from sparge_rocm.backends.triton.block import plan as block_plan
+from sparge_rocm.backends.triton.block.tiling import tile_config
 from sparge_rocm.backends.triton.device import MAX_POSITION, device_for
 from sparge_rocm.backends.triton.launch import Launches
 from sparge_rocm.backends.triton.varlen import schedule
@@ -46,12 +47,12 @@ def plan_with(
     def describe(recorder: VarlenRecorder) -> None:
         given, options = recorder.given, recorder.problem.options
         exact = EXACT._replace(scale=options.scale, softcap=options.softcap)
-        rows = fwd.tile_config(recorder, exact, listed=False).tile_m
-        schedule.run(recorder, rows)
+        tile = tile_config(recorder, exact, listed=False)
+        schedule.run(recorder, rows := tile.tile_m)
         if given.long_requests:
             attend_long(recorder)
         group, requests = given.heads_q // given.heads_k, min(given.batch, given.tokens)
         tiles = (given.tokens * group + requests * (rows - 1)) // rows
-        fwd.attend_visible(recorder, given.heads_k * tiles, exact, recorder.requests("short"))
+        fwd.attend_visible(recorder, given.heads_k * tiles, exact, tile, recorder.requests("short"))
 
     return Launches(device, buffers, describe, VarlenRecorder).plan

@@ -75,6 +75,8 @@ class VarlenRecorder(BlockRecorder):
         q, k, v = self.inputs
         if x is self.problem.q:
             return Operand.of(q)
+        if x is not self.problem.k and x is not self.problem.v:
+            return super().operand(x)
         return Cache(*Operand.of(k if x is self.problem.k else v), tl.constexpr(self.page))
 
     def size(self, x: torch.Tensor, dim: int) -> int:

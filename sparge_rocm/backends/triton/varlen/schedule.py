@@ -6,12 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
-from sparge_rocm._core.options import UNBOUNDED
+from sparge_rocm._core.options import FILL_GROUP, UNBOUNDED
 from sparge_rocm._core.util import cdiv
 from sparge_rocm._core.varlen import VarlenProblem
 from sparge_rocm._core.workspace import Buffer
 from sparge_rocm.backends.triton.block.plan import scored_rows
-from sparge_rocm.backends.triton.request import FIELDS, FIRST_BLOCK, FIRST_TILE, record_of
+from sparge_rocm.backends.triton.request import FIELDS, FIRST_BLOCK, record_of
 from sparge_rocm.backends.triton.varlen.recorder import VarlenRecorder
 
 _UNBOUNDED = tl.constexpr(UNBOUNDED)
@@ -57,7 +57,7 @@ def run(recorder: VarlenRecorder, short_rows: int) -> None:
         ),
         *(*scales[0], *scales[1], given.heads_k, given.heads_q // given.heads_k, *sides),
         *(given.long_requests, *(min(n, 2**62) for n in given.break_even)),
-        *(options.block_m, scored_rows(recorder.problem), short_rows),
+        *(options.block_m, options.block_n * FILL_GROUP, scored_rows(recorder.problem), short_rows),
     )
     recorder.launch(
         blank_rows,
@@ -148,38 +148,40 @@ def check_requests(
 
 @triton.jit
 def _append(
-    records: tl.tensor,
-    totals: tl.tuple,
-    fields: tl.tuple,
-    blocks: tl.tensor,
-    tiles: tl.tensor,
-    wanted: tl.tensor,
+    records: tl.tensor, totals: tl.tuple, fields: tl.tuple, sizes: tl.tuple, wanted: tl.tensor
 ) -> tl.tuple:
-    """`totals` are the list's requests, blocks and tiles so far. Returns them anew."""
-    ones, blocks, tiles = (
-        wanted.to(tl.int32),
-        tl.where(wanted, blocks, 0),
-        tl.where(wanted, tiles, 0),
-    )
-    record = record_of(records, totals[0] + tl.cumsum(ones) - 1)
+    """`totals` are the list's length so far, and the sum of each of `sizes`. Returns them anew."""
+    record = record_of(records, totals[0] + tl.cumsum(wanted.to(tl.int32)) - 1)
     for i in tl.static_range(len(fields)):
         tl.store(record + i, fields[i], wanted)
-    tl.store(record + FIRST_BLOCK, totals[1] + tl.cumsum(blocks) - blocks, wanted)
-    tl.store(record + FIRST_TILE, totals[2] + tl.cumsum(tiles) - tiles, wanted)
-    return totals[0] + tl.sum(ones), totals[1] + tl.sum(blocks), totals[2] + tl.sum(tiles)
+    sums: tl.tuple = (totals[0] + tl.sum(wanted.to(tl.int32)),)
+    for i in tl.static_range(len(sizes)):
+        size = tl.where(wanted, sizes[i], 0)
+        tl.store(record + FIRST_BLOCK + i, totals[1 + i] + tl.cumsum(size) - size, wanted)
+        sums += (totals[1 + i] + tl.sum(size),)
+    return sums
 
 
 @triton.jit
 def _close(records: tl.tensor, totals: tl.tuple, k_start: tl.tensor) -> None:
     """The list's length, and its empty request, whose row of the block table can be read."""
-    field = tl.arange(0, FIELDS)
-    last = tl.where(field == FIRST_BLOCK, totals[1], tl.where(field == FIRST_TILE, totals[2], 0))
-    tl.store(record_of(records, totals[0]) + field, tl.where(field == 1, k_start, last))
     tl.store(records, totals[0])
+    fields = (0, k_start, 0, 0, 0, 0, totals[1], totals[2], totals[3])
+    for i in tl.static_range(FIELDS):
+        tl.store(record_of(records, totals[0]) + i, fields[i])
 
 
 _SETTINGS = ("k_scale", "k_stride", "v_scale", "v_stride", "heads_k", "group", "left", "right")
-_SIZES = ("most_long", "least_q", "least_k", "least_work", "block_m", "long_rows", "short_rows")
+_SIZES = (
+    "most_long",
+    "least_q",
+    "least_k",
+    "least_work",
+    "block_m",
+    "pooled_keys",
+    "long_rows",
+    "short_rows",
+)
 
 
 @triton.jit(do_not_specialize=(*_TABLES, "batch", *_SETTINGS, *_SIZES))
@@ -208,12 +210,14 @@ def list_requests(
     least_k: tl.int64,
     least_work: tl.int64,
     block_m: tl.tensor,
+    pooled_keys: tl.tensor,
     long_rows: tl.tensor,
     short_rows: tl.tensor,
 ) -> None:
     """Write the two `Ragged` lists, which leave out what is bad or has no queries.
 
     A long request's tiles are those that prediction scores, and a short one's those that attend.
+    A pooled tile stands for `pooled_keys` keys.
     """
     places, found = tl.arange(0, _CHUNK), tl.zeros([_CHUNK], tl.int32)
     for start in range(0, batch, _CHUNK):
@@ -229,7 +233,7 @@ def list_requests(
     tl.store(faults + batch, worst)
 
     table = tl.zeros([], tl.int64) if block_table is None else block_table.to(tl.int64)
-    longs, shorts = (0, 0, 0), (0, 0, 0)
+    longs, shorts = (0, 0, 0, 0), (0, 0, 0, 0)
     for start in range(0, tl.where(worst == _BAD_BATCH, 0, batch), _CHUNK):
         requests = start + places
         sound = tl.load(faults + requests, requests < batch, _BAD_REQUEST) == _SOUND
@@ -243,11 +247,10 @@ def list_requests(
         is_long &= (seq_q > 0) & (seq_k > 0) & (most_long > 0)
         queries = seq_q.to(tl.int32)
         blocks = tl.cdiv(queries, block_m)
-        longs = _append(
-            long_records, longs, fields, blocks, tl.cdiv(blocks * group, long_rows), is_long
-        )
-        tiles = tl.cdiv(queries * group, short_rows)
-        shorts = _append(short_records, shorts, fields, blocks, tiles, (seq_q > 0) & ~is_long)
+        sizes = blocks, tl.cdiv(blocks * group, long_rows), tl.cdiv(seq_k, pooled_keys).to(tl.int32)
+        longs = _append(long_records, longs, fields, sizes, is_long)
+        sizes = blocks, tl.cdiv(queries * group, short_rows), tl.zeros_like(blocks)
+        shorts = _append(short_records, shorts, fields, sizes, (seq_q > 0) & ~is_long)
     _close(long_records, longs, table)
     _close(short_records, shorts, table)
 

@@ -20,6 +20,9 @@ from sparge_rocm.backends.triton.sm90.ring_buffer import Ring
 from sparge_rocm.backends.triton.tiles import page_of
 
 JOB_SLOTS = gl.constexpr(2)
+_LONG_LIST = gl.constexpr(256)
+"""Where rows are uneven, none is claimed behind one so long, which may outlast all the others."""
+
 STRIP = gl.constexpr(64)
 """In shared memory a tile of 16-bit tokens is strips of so many channels, one after another."""
 
@@ -121,6 +124,8 @@ def schedule(
                 )
             n += 1
             ring_buffer.wait_for_room(jobs.ring, n)
+            if lead is not None and listed >= _LONG_LIST:
+                ring_buffer.wait_for_room(jobs.ring, n + 1)  # that is, until this job is done
         claim = gl.num_programs(0) + gl.atomic_add(work_counter, 1, sem="relaxed")
     _post(jobs, n, Job(-1, 0, 0, 0, 0, 0, 0))
     mbarrier.arrive(jobs.ring.filled.index(ring_buffer.slot_of(jobs.ring, n)))
