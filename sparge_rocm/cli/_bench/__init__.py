@@ -21,12 +21,13 @@ from sparge_rocm._core.checks import BACKENDS
 from sparge_rocm._core.files import write_files
 from sparge_rocm.cli import _outputs
 from sparge_rocm.cli._arguments import positive_integer
-from sparge_rocm.cli._bench import _contest
+from sparge_rocm.cli._bench import _contest, _serving
 from sparge_rocm.cli._bench._cases import BARE, DTYPES, SUITES, Case, sweep
 from sparge_rocm.cli._bench._contest import Referee
 from sparge_rocm.cli._bench._measure import SETTINGS, Row, measure
 
 _SHAPES = {"cuda": (2, 32, 16384, 128), "cpu": (1, 8, 8192, 64)}
+_SUITES: dict[str, Sequence[Case | _serving.Case]] = {**SUITES, "serving": _serving.CASES}
 _PATTERNS = ("backward", "ranges", "mla", "qsa", "host")  # modules here that have `contests`
 
 
@@ -44,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--suite",
         nargs="+",
-        choices=[*SUITES, "all"],
+        choices=[*_SUITES, "all"],
         help="fixed cases, those of docs/results/benchmarks.md, in place of a sweep",
     )
     source.add_argument(
@@ -100,14 +101,18 @@ def _measure_cases(
 ) -> Iterator[tuple[Sequence[Any], str]]:
     if args.suite:
         _refuse_settings(args, "--suite")
-        names = SUITES if "all" in args.suite else args.suite
-        cases = list(itertools.chain.from_iterable(SUITES[name] for name in names))
+        names = _SUITES if "all" in args.suite else args.suite
+        cases = list(itertools.chain.from_iterable(_SUITES[name] for name in names))
     else:
         cases = [_from_arguments(args, device)]
-    if args.no_flex or device.type == "cpu":
-        cases = [dataclasses.replace(case, flex=False) for case in cases]
     for case in tqdm(cases, desc="Measuring", unit="case", leave=False):
-        if rows := measure(case, device, args.backend, args.rounds, referee):
+        if isinstance(case, _serving.Case):
+            rows = _serving.measure(case, device, args.backend, args.rounds, referee)
+        else:
+            flex = case.flex and not args.no_flex and device.type != "cpu"
+            case = dataclasses.replace(case, flex=flex)
+            rows = measure(case, device, args.backend, args.rounds, referee)
+        if rows:
             yield rows, _table(rows)
 
 
