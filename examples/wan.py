@@ -63,13 +63,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("the real model needs a GPU; try --tiny")
 
     pipeline, request = tiny() if args.tiny else pretrained(args.model, args.prompt)
-    steps = request["num_inference_steps"] = args.steps or (5 if args.tiny else 50)
+    request["num_inference_steps"] = args.steps or (5 if args.tiny else 50)
     # The default rule would leave a video as small as the tiny one dense.
     topk = 0.4 if args.tiny and args.topk is None else args.topk
 
     # The first steps lay out the scene, so an error there changes the whole video.
     with sparge_rocm.integrations.diffusers.patch(
-        pipeline, topk=topk, dense_steps=steps // 5, dense_layers=[0], report=args.report
+        pipeline, topk=topk, dense_steps=0.2, dense_layers=[0], report=args.report
     ) as layers:
         video = generate("sparse", pipeline, **request)
 
