@@ -10,10 +10,11 @@ import msgpack
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
+from ._lds import workgroups_that_fit
+
 WAVE_SIZE = 64
 
 _MACHINES = {0x3F: "gfx90a", 0x4C: "gfx942", 0x4F: "gfx950"}  # EF_AMDGPU_MACH, in e_flags
-_LDS_PER_CU = {"gfx90a": 64 << 10, "gfx942": 64 << 10, "gfx950": 160 << 10}
 _SIMDS_PER_CU = 4
 _MAX_WAVES_PER_SIMD = 8
 _VECTOR_REGISTERS_PER_SIMD = 512  # VGPRs and AGPRs share one file
@@ -91,7 +92,7 @@ class Kernel:
         waves_per_simd = min(_MAX_WAVES_PER_SIMD, _VECTOR_REGISTERS_PER_SIMD // registers)
         groups = waves_per_simd * _SIMDS_PER_CU // waves_per_group
         if lds_bytes := self.lds_bytes + dynamic_lds_bytes:
-            groups = min(groups, _LDS_PER_CU[self.arch] // lds_bytes)
+            groups = min(groups, workgroups_that_fit(self.arch, lds_bytes))
         return groups
 
 

@@ -31,6 +31,7 @@ struct Runtime {
                      void* stream, void** parameters, void** extra);
     Status (*unload_module)(void* module);
     const char* (*describe)(Status status);
+    Status (*take_last_error)();
 
     explicit Runtime(const std::map<std::string, Address>& entry_points) {
         const auto bind = [&](auto*& function, const std::string& name) {
@@ -45,10 +46,12 @@ struct Runtime {
         bind(launch, "hipModuleLaunchKernel");
         bind(unload_module, "hipModuleUnload");
         bind(describe, "hipGetErrorString");
+        bind(take_last_error, "hipGetLastError");
     }
 
     void check(Status status, const char* action, const std::string& kernel) const {
         if (status != 0) {
+            take_last_error(); // from HIP 7 on it would stay, and torch's next launch would raise it
             const char* reason = describe(status);
             throw HipError("The HIP runtime could not " + (action + (" " + kernel)) + ": " +
                            (reason ? reason : "no reason given") + " (error " +

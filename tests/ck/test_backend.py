@@ -1,5 +1,6 @@
 """The ck back end around its kernels: refusals, loading, the self-check and the extension."""
 
+import ctypes
 import math
 import struct
 import subprocess
@@ -102,6 +103,7 @@ def test_the_extension_reports_what_the_runtime_refuses():
         _C.Kernel(runtime, b"not a code object", "name")
     with pytest.raises(_C.HipError, match="could not find other: named symbol not found"):
         _C.Kernel(runtime, _build.build(_prediction.KeyBitsSpec()), "other")
+    assert ctypes.CFUNCTYPE(ctypes.c_int)(gpu.entry_points["hipPeekAtLastError"])() == 0
 
 
 def test_the_workspace_holds_pooled_keys_and_the_block_table_only():

@@ -10,6 +10,7 @@ _ENTRY_POINTS = (
     "hipModuleLaunchKernel",
     "hipModuleUnload",
     "hipGetErrorString",
+    "hipGetLastError",
 )
 
 # A look-up in torch's own library searches its dependencies, and so finds the runtime that made
@@ -29,6 +30,7 @@ def xcds(device: int) -> int:
     count = ctypes.c_int(0)
     ask = _required_runtime()["hipDeviceGetAttribute"]
     if status := ask(ctypes.byref(count), _NUMBER_OF_XCCS, device):
+        _required_runtime()["hipGetLastError"]()  # or torch's next launch would raise it
         raise RuntimeError(f"HIP could not count the XCDs of device {device} (error {status})")
     return max(count.value, 1)
 
