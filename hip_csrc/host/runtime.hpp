@@ -51,7 +51,8 @@ struct Runtime {
 
     void check(Status status, const char* action, const std::string& kernel) const {
         if (status != 0) {
-            take_last_error(); // from HIP 7 on it would stay, and torch's next launch would raise it
+            take_last_error(); // from HIP 7 on it would stay, and torch's next launch would raise
+                               // it
             const char* reason = describe(status);
             throw HipError("The HIP runtime could not " + (action + (" " + kernel)) + ": " +
                            (reason ? reason : "no reason given") + " (error " +

@@ -137,15 +137,16 @@ def test_a_bad_k_scale_spoils_every_row(scale):
     ],
     ids=["short", "exact", "causal", "full"],
 )
-def test_auto_picks_ck_after_one_trial_of_the_same_launches(options, families, notices):
+def test_auto_picks_ck_after_one_trial_of_its_kernels(options, families, notices):
     batch = Batch(SMALL)
     random_state = torch.get_rng_state()
     with emulate() as gpu:
         assert sparge_rocm.backend_for(**batch.paged(), **options) == "ck"
-        checked = [launch.kernel for launch in gpu.launches]
+        checked = {launch.kernel for launch in gpu.launches}
+        gpu.launches.clear()
         sparge_rocm.attn_varlen(**Batch([(200, 500)]).paged(32), **options)
-    assert [launch.kernel for launch in gpu.launches] == 2 * checked
-    assert [kernel.split("_")[1] for kernel in checked] == families
+    assert {launch.kernel for launch in gpu.launches} < checked
+    assert [launch.kernel.split("_")[1] for launch in gpu.launches] == families
     assert gpu.findings == []
     assert torch.equal(torch.get_rng_state(), random_state)
     assert not any("slower back end" in record.message for record in notices.records)
@@ -160,10 +161,10 @@ def test_auto_picks_ck_after_one_trial_of_the_same_launches(options, families, n
         {"config": SpargeConfig(topk=0.5, predictor="mean", sim_threshold=0.1, fill=False)},
     ],
 )
-def test_the_self_check_runs_exactly_the_batchs_instances(lengths, options):
+def test_the_self_check_runs_all_of_the_batchs_instances(lengths, options):
     with emulate():
         problem = parse_varlen(**of_lengths(lengths, heads=(4, 1)), **options)
-        assert VarlenTrial.like(problem).specs() == VarlenLaunches(problem).specs
+        assert set(VarlenTrial.like(problem).specs()) >= set(VarlenLaunches(problem).specs)
 
 
 @pytest.mark.parametrize("stage", ["mean_query", "groups", "probe"])

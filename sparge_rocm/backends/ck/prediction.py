@@ -45,7 +45,7 @@ def sizes_of(problem: BlockProblem, stages: Stages) -> _C.Problem:
     sizes.given_lut = given = problem.q_to_kv is not None
     sizes.has_key_mask = problem.key_mask is not None and not given
     sizes.builds_lut = problem.v is not None and options.pipeline == "vsa" and not given
-    sizes.tilts = _tilts(problem, stages)
+    sizes.tilts = tilts(problem, stages)
     for name, needed in stages._asdict().items():
         setattr(sizes, name, needed)
     return sizes
@@ -92,7 +92,7 @@ def pre_passes(
         yield "v_amax", v_stats
         yield "v_scale", _prediction.VScaleSpec(head_dim)
         yield "v_quantise", v_stats
-    if _tilts(problem, stages):
+    if tilts(problem, stages):
         yield "mean_query", _prediction.TiltSpec(dtype, head_dim, ragged=ragged)
     if stages.fills:
         yield "groups", _prediction.GroupsSpec(dtype, head_dim, ragged=ragged)
@@ -111,5 +111,6 @@ def is_kept(kinds: torch.Tensor) -> torch.Tensor:
     return (kinds != _DROPPED) & (kinds != _FILLED)
 
 
-def _tilts(problem: BlockProblem, stages: Stages) -> bool:
+def tilts(problem: BlockProblem, stages: Stages) -> bool:
+    """Whether a mean query is needed, to weight the keys of a group or for their spread."""
     return stages.fills and (problem.mean_query_scale != 0 or stages.surveys or stages.spreads)

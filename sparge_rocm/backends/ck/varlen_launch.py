@@ -20,11 +20,11 @@ class VarlenLaunches:
 
     def __init__(self, problem: VarlenProblem, ordered: bool | None = None) -> None:
         """`ordered` says whether to sort the rows by length. None means where that pays."""
-        longest, cache = _longest(problem), CACHE_NAMES.get(problem.k.dtype, "none")
-        self.stages = Stages.of(longest)
-        self.sizes = sizes = _sizes(problem, prediction.sizes_of(longest, self.stages), cache)
+        longest, cache = longest_call(problem), CACHE_NAMES.get(problem.k.dtype, "none")
+        stages = Stages.of(longest)
+        self.sizes = sizes = _sizes(problem, prediction.sizes_of(longest, stages), cache)
         if ordered is None:
-            ordered = self.stages.selects and placement.is_crowded(
+            ordered = stages.selects and placement.is_crowded(
                 problem.q.device, sizes.workgroups(), longest.seq_k
             )
         sizes.orders_rows = ordered
@@ -33,7 +33,7 @@ class VarlenLaunches:
         dtype, capped = DTYPE_NAMES[problem.q.dtype], problem.options.softcap != 0
         self._mean_query_scale = longest.mean_query_scale
         self._pre_passes = list(
-            prediction.pre_passes(longest, self.stages, cache) if self.stages.selects else ()
+            prediction.pre_passes(longest, stages, cache) if stages.selects else ()
         )
         self._attend = VarlenSpec(dtype, problem.head_dim, cache, capped)
         self._row_order = RaggedRowOrderSpec() if ordered else None
@@ -111,7 +111,7 @@ class VarlenLaunches:
         return device, plan, tables.tensors
 
 
-def _longest(problem: VarlenProblem) -> BlockProblem:
+def longest_call(problem: VarlenProblem) -> BlockProblem:
     """The long requests as a call in which each has the most tokens. Only the shapes are real."""
     q, count = problem.q, problem.long_requests
     options = problem.options._replace(pipeline="vsa")

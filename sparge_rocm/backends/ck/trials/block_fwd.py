@@ -19,6 +19,7 @@ from sparge_rocm._validate import parse
 from sparge_rocm.backends.ck.launch import Launches
 from sparge_rocm.backends.ck.limits import DTYPES
 from sparge_rocm.backends.ck.placement import orders_rows
+from sparge_rocm.backends.ck.prediction import tilts
 from sparge_rocm.backends.ck.trials import Outcome, Size, judge, poisoned_workspace
 from sparge_rocm.codegen import _attention, _prediction
 from sparge_rocm.codegen._attention import AttentionSpec
@@ -77,7 +78,7 @@ class BlockTrial:
             pv_skip=pv_skip,
             quant=options.quant,
             remaps=pv_skip != "none" and False in skips,
-            windowed=problem.masked and not (stages.surveys or stages.spreads),
+            windowed=problem.masked and not tilts(problem, stages),
             padded=problem.key_mask is not None,
             rule=options.rule if stages.selects else "pattern",
             predictor="probe" if stages.probes else "mean",

@@ -11,6 +11,7 @@ import torch
 
 from sparge_rocm import reference
 from sparge_rocm._core.config import SpargeConfig
+from sparge_rocm._core.problem import Stages
 from sparge_rocm._core.util import cdiv
 from sparge_rocm._core.varlen import PAGE_MULTIPLE, VarlenProblem
 from sparge_rocm._patterns.block_pattern import BlockPattern
@@ -18,7 +19,7 @@ from sparge_rocm._validate.varlen import parse_varlen
 from sparge_rocm.backends.ck.limits import CACHE_NAMES, DTYPES
 from sparge_rocm.backends.ck.trials import Outcome, Size, judge, poisoned_workspace
 from sparge_rocm.backends.ck.trials.block_fwd import MAX_LSE_ERROR, NEAR_TIE
-from sparge_rocm.backends.ck.varlen_launch import VarlenLaunches
+from sparge_rocm.backends.ck.varlen_launch import VarlenLaunches, longest_call
 from sparge_rocm.codegen import _attention, _prediction
 from sparge_rocm.codegen._attention import VarlenSpec
 from sparge_rocm.codegen._prediction import RAGGED_BLOCK, value_dim
@@ -48,15 +49,12 @@ class VarlenTrial:
     fill: bool = False
     tests_similarity: bool = False
     smooth_k: bool = False
-    ordered: bool = False  # the rows are sorted by length, though they are too few to gain by it
-    splits: bool = False
     size: Size = "small"
 
     @classmethod
     def like(cls, problem: VarlenProblem) -> "VarlenTrial":
-        """The trial that runs exactly the batch's instances."""
-        options, launches = problem.options, VarlenLaunches(problem)
-        stages = launches.stages
+        """It sorts rows and splits blocks even if the batch does not, as a server's next may."""
+        options, stages = problem.options, Stages.of(longest_call(problem))
         return cls(
             dtype=problem.q.dtype,
             head_dim=problem.head_dim,
@@ -69,20 +67,20 @@ class VarlenTrial:
             fill=stages.fills,
             tests_similarity=stages.tests_similarity,
             smooth_k=stages.centres_k,
-            ordered=launches.sizes.orders_rows,
-            splits=launches.sizes.most_splits() > 1,
         )
 
     def specs(self) -> list[KernelSpec]:
         with torch.device("meta"):
             requests = list(self._requests(None))
-        return VarlenLaunches(self._problem(requests, torch.device("meta")), self.ordered).specs
+        return VarlenLaunches(
+            self._problem(requests, torch.device("meta")), ordered=self.predictor is not None
+        ).specs
 
     def run(self, device: torch.device) -> Outcome:
         with torch.device("cpu"):
             requests = list(self._requests(torch.Generator().manual_seed(0)))
         problem = self._problem(requests, device)
-        launches = VarlenLaunches(problem, self.ordered)
+        launches = VarlenLaunches(problem, ordered=self.predictor is not None)
         workspace = poisoned_workspace(launches.workspace_bytes, device)
         out = problem.q.new_full((*problem.q.shape[:2], problem.v.shape[-1]), math.nan)
         lse = problem.q.new_full(problem.q.shape[:2], math.nan, dtype=torch.float32)
@@ -151,10 +149,10 @@ class VarlenTrial:
 
     def _requests(self, generator: torch.Generator | None) -> Iterator[_Request]:
         """GQA, with ragged last blocks: a short chunk, a long one, no queries and a decode."""
-        lengths = [(17, 90), (270, 1100), (0, 20), (1, _SPLIT_KEYS if self.splits else 150)]
+        lengths = [(17, 90), (270, 1100), (0, 20), (1, _SPLIT_KEYS)]
         heads = 1
         if self.size == "large":
-            heads, last = 2, (390, _SPLIT_KEYS if self.splits else 4300)
+            heads, last = 2, (390, _SPLIT_KEYS)
             lengths = [(520, 520), *lengths, (150, 700), last]
 
         def tokens(heads: int, count: int, channels: int) -> torch.Tensor:
@@ -218,10 +216,9 @@ def trials_for(specs: Sequence[KernelSpec]) -> list[VarlenTrial]:
     left.difference_update(*(trial.specs() for trial in trials))
     for spec in _attention.varlen_instances():
         if left and isinstance(spec, VarlenSpec):
-            stages = dict.fromkeys(
-                ("fill", "tests_similarity", "smooth_k", "ordered", "splits"), True
+            trial = replace(
+                _trial_of(spec), causal=False, fill=True, tests_similarity=True, smooth_k=True
             )
-            trial = replace(_trial_of(spec), causal=False, **stages)  # type: ignore[arg-type]
             if not left.isdisjoint(covered := trial.specs()):
                 trials.append(trial)
                 left.difference_update(covered)
@@ -242,6 +239,4 @@ def _trial_of(spec: VarlenSpec) -> VarlenTrial:
         predictor="probe",
         rule=draw.choice(("topk", "cdf")),
         fill=draw.random() < 0.8,
-        ordered=draw.random() < 0.5,
-        splits=draw.random() < 0.3,
     )
