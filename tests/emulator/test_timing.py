@@ -19,6 +19,7 @@ from sparge_rocm.emulator._timing._parameters import ATOMIC_REQUEST_CYCLES
 
 MFMA = "v_mfma_f32_16x16x16_f16 a[0:3], v[2:3], v[4:5], 0;"
 LONG_MFMA = "v_mfma_f32_32x32x8_f16 a[0:15], v[2:3], v[4:5], 0;"
+WIDE_MFMA = "v_mfma_f32_32x32x16_f16 a[0:15], v[8:11], v[12:15], 0;"
 FMA = "v_fma_f32 v6, v7, v7, v7;"
 EXP = "v_exp_f32 v6, v7;"
 PACKED = "v_pk_fma_f32 v[6:7], v[8:9], v[8:9], v[8:9];"
@@ -26,12 +27,11 @@ DOT = "v_dot2_f32_f16 v6, v7, v7, v7;"
 POINTER = "s_load_dwordx2 s[4:5], s[0:1], 0; s_waitcnt lgkmcnt(0);"
 
 
-def timing_of(body, tensor=None, *, waves=4, resident=1, groups=1, controls=None):
+def timing_of(body, tensor=None, *, waves=4, resident=1, groups=1, controls=None, arch="gfx942"):
     """LDS lets `resident` workgroups share the unit."""
-    more_lds = (64 << 10) // resident - LDS_BYTES
-    device = emulate_with(controls) if controls else emulate(timing=True)
+    device = emulate_with(controls) if controls else emulate(arch, timing=True)
     with device as gpu, gpu.memory([], [] if tensor is None else [tensor]):
-        code = assemble(f"{body}; s_endpgm")
+        code, more_lds = assemble(f"{body}; s_endpgm", arch), gpu.lds_bytes // resident - LDS_BYTES
         gpu.launch(code, "snippet", (groups, 1, 1), 64 * waves, more_lds, [pointer(tensor)] * 2)
     return gpu.launches[0].timing
 
@@ -72,6 +72,38 @@ def test_the_streams_that_were_timed_on_hardware(stream, measured):
 )
 def test_what_fits_behind_an_mfma_and_what_holds_a_wave(stream, cycles):
     assert period(stream) == pytest.approx(cycles, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("stream", "cycles"),
+    [
+        (WIDE_MFMA + 6 * FMA, 32),
+        (WIDE_MFMA + 7 * FMA, 36),
+        (WIDE_MFMA + 3 * EXP, 32),
+        (WIDE_MFMA + 4 * EXP, 40),
+        (WIDE_MFMA + PACKED, 44),
+        (LONG_MFMA + 7 * FMA, 32),
+        ("v_mfma_i32_16x16x64_i8 a[0:3], v[8:11], v[12:15], 0;", 16),
+        ("v_mfma_f32_32x32x64_f8f6f4 a[0:15], v[8:15], v[16:23], 0;", 64),
+        ("v_mfma_f32_32x32x64_f8f6f4 a[0:15], v[8:11], v[16:19], 0 cbsz:4 blgp:4;", 32),
+    ],
+)
+def test_what_fits_behind_gfx950s_mfmas(stream, cycles):
+    assert period(stream, arch="gfx950") == pytest.approx(cycles, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("read", "stride", "cycles"),
+    [
+        ("ds_read_b128 v[4:7], v1", 16, 16),
+        ("ds_read_b128 v[4:7], v1", 32, 32),
+        ("ds_read_b64 v[4:5], v1", 8, 8),
+        ("ds_read_b64_tr_b16 v[4:5], v1", 8, 8),
+    ],
+)
+def test_the_published_intervals_of_gfx950s_lds_reads_on_four_simds(read, stride, cycles):
+    setup = f"v_mul_u32_u24 v1, {stride}, v0;"
+    assert period(f"{read};", setup, arch="gfx950") == pytest.approx(cycles, rel=0.02)
 
 
 def test_a_second_workgroup_fills_the_first_ones_gaps():
@@ -292,7 +324,7 @@ def test_report_models_any_other_instance_in_its_trial(capsys):
     [
         ([FILLING, "--kept", "0"], "kept=0.0 must be a share"),
         ([FILLING, "--skipped", "nan"], "skipped=nan must be a share"),
-        ([FILLING, "--cycles", "--arch", "gfx950"], "need --arch gfx942"),
+        ([FILLING, "--cycles", "--no-counts"], "--no-counts"),
         (["keybits", "--backend", "triton"], "no attention instance"),
         (["keybits", "--cycles", "--tiles", "3"], "no attention instance"),
         (["keybits", "--call", "mla_8"], "--call fixes the instances"),
