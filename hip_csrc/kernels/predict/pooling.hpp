@@ -80,8 +80,7 @@ struct KeyBlockPlace {
                                  const Source& source) const {
         const uint32_t batch = sequence / args.heads_k;
         const RealKeys real(args.key_bits, batch, args.keys, source.first_real);
-        const auto tokens =
-            source.template tokens<T>(tensor, batch, sequence % args.heads_k, first_key);
+        auto tokens = source.template tokens<T>(tensor, batch, sequence % args.heads_k, first_key);
         return TokenBlock<Slice, decltype(tokens)>(tokens, rows,
                                                    ~real.of_block(args.keys.block_of(first_key)));
     }
