@@ -133,7 +133,7 @@ class Log:
     ) -> SpargeConfig | None:
         """Note a call, and give the config to run it with. Its mask is at most key padding."""
         name, config = layer.name, layer.full_config()
-        if config is not None and self.records:
+        if config is not None and self._record is not False:
             wanted = self._record is True or self._calls[name] in self._record
             if wanted and not self._is_repeat():
                 copies = (x.to("cpu", copy=True).contiguous() for x in checks.autocast(q, k, v))

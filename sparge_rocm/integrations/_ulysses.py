@@ -76,7 +76,7 @@ def attend(
         padding = attn_mask
         if padding is not None:
             padding = shares.by_rank(F.pad(padding, (0, shares.length - trade.length)), -1)
-        settings = {"config": config, "backend": layer.backend, "scale": scale}
+        settings: dict[str, Any] = {"config": config, "backend": layer.backend, "scale": scale}
         costs = kept_blocks(q, k, padding, group=group, shards=shares.tokens, **settings)
         if ring is None:
             return costs

@@ -163,7 +163,7 @@ class _Ranks(NamedTuple):
     def attend(
         self, call: Call, layer: Layer, sequence: Sequence, balance: Balance
     ) -> torch.Tensor | None:
-        from xfuser.core.distributed import get_sp_group
+        from xfuser.model_executor.layers import usp
 
         q, k, v = call[:3]
         if self.joint:
@@ -181,10 +181,10 @@ class _Ranks(NamedTuple):
 
         mask, group, ring = call.attn_mask, None, None
         if self.ranks > 1:
-            groups = get_sp_group()
-            group = groups.ulysses_group
-            if groups.ring_world_size > 1:
-                ring = _Ring.of(groups.ring_group, shares, layer, words if self.joint else 0)
+            groups = usp.PROCESS_GROUP
+            group = groups.ULYSSES_PG
+            if usp.get_ring_parallel_world_size() > 1:
+                ring = _Ring.of(groups.RING_PG, shares, layer, words if self.joint else 0)
         pads = mask is not None or length < shares.length
         if (pads and ring) or not shares.runs[-1][-1].start <= length <= shares.length:
             warn_once("calls with padding run dense in a ring, or if several ranks hold it")

@@ -106,6 +106,18 @@ def test_a_pipeline_is_left_as_it_was():
     assert exact.psnr > 70 and "No block was dropped" in str(exact)
 
 
+@pytest.mark.parametrize("nothing", [None, ([None],)], ids=str)
+def test_a_rank_that_gets_no_frames_still_has_its_times(nothing, monkeypatch):
+    pipeline, request = flux()
+    call = type(pipeline).__call__
+    monkeypatch.setattr(type(pipeline), "__call__", lambda *x, **y: call(*x, **y) and nothing)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    found = compare(pipeline, request, topk=0.3)
+    assert "attention" in str(found) and "PSNR" not in str(found)
+    with pytest.raises(ValueError, match="last rank"):
+        found.picture()
+
+
 def test_the_picture_shows_the_worst_frame_beside_its_original():
     dense = torch.rand(1, 9, 3, 256, 256)
     sparse = dense.clone()

@@ -243,7 +243,10 @@ def check_a_copy_keeps_its_patch_and_unpatch_restores_xdit():
 
     code, (model, run) = USP.__code__, tiny("wan")
     dense = run()
-    patch(types.SimpleNamespace(pipe=types.SimpleNamespace(transformer=model)), config=PER_HEAD)
+    loaded = types.SimpleNamespace(pipe=types.SimpleNamespace(transformer=model))
+    with pytest.raises(ValueError, match="initialize"):
+        patch(types.SimpleNamespace(model=loaded, is_initialized=False))
+    patch(types.SimpleNamespace(model=loaded, is_initialized=True), config=PER_HEAD)  # a runner
     sparse, copies = run(), [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
     for other in (model, *copies):
         assert torch.equal(run(model=other), sparse)
@@ -258,6 +261,17 @@ def check_a_compiled_model():
         expected = [run(9), run(8)]
         model.compile(backend="eager")
         assert_close([run(9), run(8)], expected)
+
+
+def check_key_padding_follows_its_tokens():
+    xdit.start(**ULYSSES)
+    real = torch.arange(TEXT + IMAGE).view(1, 1, 1, -1) % 5 > 0
+    text, image = real.split([TEXT, IMAGE], 3)
+    by_rank = [x for pair in zip(text.chunk(2, 3), image.chunk(2, 3), strict=True) for x in pair]
+    model, qkv, run = joint(attention_kwargs={"attn_mask": torch.cat(by_rank, 3)})
+    expected = attn(*qkv, real, config=replace(PER_HEAD, dense_tokens=(0, TEXT)))
+    with patched(model, config=PER_HEAD):
+        assert_close(run(), mine(expected, True, True))
 
 
 def check_what_cannot_be_right_is_refused():
@@ -317,6 +331,7 @@ def test_a_calibration_carries_over(ranks, tmp_path):
         check_dense_calls_stay_on_the_chosen_back_end,
         check_heads_are_dealt_by_density,
         check_padding_and_padded_heads,
+        check_key_padding_follows_its_tokens,
         check_a_copy_keeps_its_patch_and_unpatch_restores_xdit,
         check_a_compiled_model,
         check_what_cannot_be_right_is_refused,
