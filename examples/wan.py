@@ -7,8 +7,8 @@ It needs `pip install diffusers transformers`, and for the real model also `acce
 """
 
 import argparse
-import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,14 +40,6 @@ def tiny() -> tuple[WanPipeline, dict[str, Any]]:
     return pipeline, {**text, "height": 256, "width": 256, "num_frames": 5}
 
 
-def generate(label: str, pipeline: WanPipeline, **request: Any) -> torch.Tensor:
-    """[frames, channels, height, width], from 0 to 1."""
-    started, generator = time.perf_counter(), torch.Generator().manual_seed(0)
-    video = pipeline(**request, generator=generator, output_type="pt").frames[0].float().cpu()
-    print(f"{label}: {time.perf_counter() - started:.1f} s")
-    return video
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="Wan-AI/Wan2.1-T2V-1.3B-Diffusers")
@@ -55,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, help="default: 50, or 5 with --tiny")
     parser.add_argument("--topk", type=float, help="keep this share of blocks (default: by mass)")
     parser.add_argument("--report", action="store_true", help="print each layer's density")
-    parser.add_argument("--compare", action="store_true", help="also run dense, and print PSNR")
+    parser.add_argument("--compare", action="store_true", help="also run dense, and show both")
     parser.add_argument("--tiny", action="store_true", help="a small random model on the CPU")
     parser.add_argument("--output", default="wan.gif")
     args = parser.parse_args(arguments)
@@ -68,19 +60,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
     topk = 0.4 if args.tiny and args.topk is None else args.topk
 
     # The first steps lay out the scene, so an error there changes the whole video.
-    with sparge_rocm.integrations.diffusers.patch(
-        pipeline, topk=topk, dense_steps=0.2, dense_layers=[0], report=args.report
-    ) as layers:
-        video = generate("sparse", pipeline, **request)
-
-    frames = pipeline.video_processor.numpy_to_pil(video.permute(0, 2, 3, 1).numpy())
-    print("wrote", export_to_gif(frames, args.output, fps=16))
-    if args.report:
-        for name, density in layers.densities.items():
-            print(f"{name}: {density:.0%} of blocks kept")
+    settings = {"topk": topk, "dense_steps": 0.2, "dense_layers": [0]}
+    request["output_type"] = "pt"
     if args.compare:
-        error = (video - generate("dense", pipeline, **request)).square().mean()
-        print(f"PSNR: {-10 * error.log10():.1f} dB")
+        found = sparge_rocm.integrations.compare(pipeline, request, **settings)
+        print(found)
+        found.save_picture(Path(args.output).with_suffix(".png"))
+        video = found.sparse.frames[0]
+    else:
+        layers = sparge_rocm.integrations.diffusers.patch(pipeline, report=args.report, **settings)
+        video = pipeline(**request, generator=torch.Generator().manual_seed(0)).frames[0]
+        for name, density in layers.densities.items() if args.report else ():
+            print(f"{name}: {density:.0%} of blocks kept")
+
+    pixels = video.float().cpu().permute(0, 2, 3, 1).numpy()
+    print(
+        "wrote", export_to_gif(pipeline.video_processor.numpy_to_pil(pixels), args.output, fps=16)
+    )
 
 
 if __name__ == "__main__":

@@ -115,8 +115,8 @@ class Schedule:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy begins a request of its own."""
-        fresh = {"dense": self._first > 0, "position": None, "_kept": {}, "_pipeline": None}
-        return {**vars(self), **fresh}
+        fresh = {"dense": self._first > 0, "position": None, "_pipeline": None}
+        return {**vars(self), **fresh, "_kept": {}}
 
     def _lasting(self, kept: Kept) -> tuple[bool, bool]:
         """Whether its pattern, and its orders, are young enough."""

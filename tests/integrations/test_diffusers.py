@@ -174,10 +174,10 @@ def test_compiled_blocks_share_a_graph_for_dense_steps_and_one_for_sparse():
 
 def test_the_wan_example_runs(tmp_path, capsys):
     output = tmp_path / "wan.gif"
-    options = ["--tiny", "--steps", "2", "--compare", "--report", "--output", str(output)]
-    runpy.run_path(EXAMPLE)["main"](options)
-    printed = capsys.readouterr().out
-    assert output.read_bytes().startswith(b"GIF")
-    densities = [int(x) for x in re.findall(r"(\d+)% of blocks", printed)]
+    main, options = runpy.run_path(EXAMPLE)["main"], ["--tiny", "--output"]
+    main([*options, str(output), "--steps", "3", "--report"])
+    densities = [int(x) for x in re.findall(r"(\d+)% of blocks", capsys.readouterr().out)]
     assert densities[0] == 100 and max(densities[1:]) < 80
-    assert re.search(r"PSNR: \d", printed)  # neither NaN nor the dense video
+    main([*options, str(tmp_path / "both.gif"), "--steps", "2", "--compare"])
+    assert re.search(r"PSNR \d", capsys.readouterr().out)  # neither NaN nor the dense video
+    assert output.read_bytes().startswith(b"GIF") and (tmp_path / "both.png").exists()

@@ -12,6 +12,7 @@ import torch
 if torch.cuda.is_available():  # `make test` installs it, but a GPU machine may be offline
     pytest.importorskip("diffusers")
 
+import diffusers
 from diffusers.models import attention_dispatch as dispatch
 from tiny_diffusers import IMAGE, SPARSE, TEXT, cogvideox, flux, tiny, wan
 
@@ -71,6 +72,18 @@ def test_a_call_that_we_cannot_serve_runs_on_the_chosen_back_end(notices):
         assert torch.equal(run(**bias), dense) and "other than key padding" in notices.text
         model.set_attention_backend("native")
         assert not torch.equal(run(**bias), dense)
+
+
+def test_ring_attention_is_left_to_the_chosen_back_end(aiter, notices):
+    model, run = tiny(wan)
+    model.set_attention_backend(AITER)
+    ring = diffusers.ContextParallelConfig(ring_degree=2)
+    for block in model.blocks:
+        block.attn1.processor._parallel_config = diffusers.ParallelConfig(ring)
+    with patch(model, config=SPARSE, report=True) as layers:
+        run()
+    assert aiter == [IMAGE, TEXT] * 2 and set(layers.densities.values()) == {1.0}
+    assert "ulysses_degree" in notices.text
 
 
 def test_other_models_and_the_registry_are_left_alone(aiter, monkeypatch):
