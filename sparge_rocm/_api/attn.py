@@ -160,16 +160,16 @@ def predict(
             f"attn_mask is {request.general_mask.dtype} {tuple(request.general_mask.shape)}; "
             "predict takes only key padding, a bool [B, 1, 1, Sk] mask"
         )
-    return _pattern_of(request.problem)
+    return pattern_of(request.problem)
 
 
 def used_pattern(*arguments: Any, **options: Any) -> BlockPattern:
     """The blocks that `attn` predicts for these arguments, regrouped wherever it regroups."""
     problem = prepare(*arguments, **options).problem
-    return _pattern_of(problem._replace(q=problem.q.detach(), k=problem.k.detach(), v=None))
+    return pattern_of(problem._replace(q=problem.q.detach(), k=problem.k.detach(), v=None))
 
 
-def _pattern_of(problem: BlockProblem) -> BlockPattern:
+def pattern_of(problem: BlockProblem) -> BlockPattern:
     problem, options = block.with_orders(problem), problem.options
     block_mask, visible = block.predict(problem)
     lengths = problem.seq_q, problem.seq_k

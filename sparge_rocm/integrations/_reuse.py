@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sparge_rocm._api.attn import _pattern_of, attn, prepare
+from sparge_rocm._api.attn import attn, pattern_of, prepare
 from sparge_rocm._core.util import warn_once
 from sparge_rocm._patterns.block_pattern import BlockPattern
 from sparge_rocm._validate import Request
@@ -46,6 +46,6 @@ class Reuse(NamedTuple):
         if old is not None and old.pattern is not None:
             return old.pattern
         orders = None if old is None else old.orders
-        pattern = _pattern_of(problem._replace(q=q, k=k, v=None, orders=orders))
+        pattern = pattern_of(problem._replace(q=q, k=k, v=None, orders=orders))
         self.schedule.keep(call, pattern, old)
         return pattern
