@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from . import _attention, _backward, _gather, _prediction
+from . import _attention, _backward, _gather, _prediction, _sets
 from ._spec import KernelSpec
 
 
@@ -24,8 +24,8 @@ def select(filters: Iterable[str]) -> list[KernelSpec]:
     """The instances that pass the filters; all, if there are none.
 
     `field=value,value` removes the instances that have that field with another value, so
-    "dtype=fp16" leaves everything that fp16 calls need. Any other filter is a part of a name, with
-    shell wildcards. An instance must match one of those, if there are any.
+    "dtype=fp16" leaves everything that fp16 calls need. Any other filter is the name of a set, or a
+    part of an instance's, with shell wildcards. An instance must match one of those, if any.
     """
     filters, everything = list(filters), instances()
     chosen = everything
@@ -33,14 +33,14 @@ def select(filters: Iterable[str]) -> list[KernelSpec]:
         if "=" in term:
             field, values = _parse(term, everything)
             chosen = [spec for spec in chosen if _fields(spec).get(field, values[0]) in values]
-    if patterns := [f"*{term}*" for term in filters if "=" not in term]:
-        for pattern in patterns:
-            if not any(fnmatchcase(spec.name, pattern) for spec in everything):
+    if names := [term for term in filters if "=" not in term]:
+        for name in names:
+            if not any(_matches(spec, name) for spec in everything):
                 raise ValueError(
-                    f"No instance's name contains {pattern[1:-1]!r}; "
-                    "`sparge-rocm codegen list` shows the names"
+                    f"No instance's name contains {name!r}; `sparge-rocm codegen list` shows the "
+                    f"names, and the sets are {' and '.join(_sets.NAMES)}"
                 )
-        chosen = [spec for spec in chosen if any(fnmatchcase(spec.name, p) for p in patterns)]
+        chosen = [spec for spec in chosen if any(_matches(spec, name) for name in names)]
     if not chosen:
         raise ValueError(f"No instance passes all of {' '.join(filters)}; drop one of the filters")
     return chosen
@@ -53,6 +53,10 @@ def choices(specs: Iterable[KernelSpec]) -> dict[str, list[str]]:
         for field, value in _fields(spec).items():
             seen.setdefault(field, {})[value] = None
     return {field: list(values) for field, values in seen.items()}
+
+
+def _matches(spec: KernelSpec, name: str) -> bool:
+    return _sets.holds(name, spec) if name in _sets.NAMES else fnmatchcase(spec.name, f"*{name}*")
 
 
 def _fields(spec: KernelSpec) -> dict[str, str]:
