@@ -14,7 +14,6 @@ from typing import TypeVar
 
 _Result = TypeVar("_Result")
 
-# `os._exit` skips the runtime's shutdown, which may hang after a fault.
 _CHILD = """
 import os, pickle, sys
 sys.path[:] = pickle.load(sys.stdin.buffer)
@@ -24,8 +23,9 @@ except Exception as error:
     outcome = None, (type(error).__name__, str(error))
 with open(sys.argv[1], "wb") as file:
     pickle.dump(outcome, file)
-os._exit(0)
 """
+# It skips the runtime's shutdown, which may hang after a fault. A profiler writes its files then.
+_ABRUPT_END = "os._exit(0)"
 
 
 class ChildError(RuntimeError):
@@ -44,7 +44,7 @@ def run_isolated(
         path = Path(directory, "outcome")
         try:
             child = subprocess.run(
-                [*under, sys.executable, "-c", _CHILD, path],
+                [*under, sys.executable, "-c", _CHILD + ("" if under else _ABRUPT_END), path],
                 input=pickle.dumps(sys.path) + pickle.dumps(function),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
