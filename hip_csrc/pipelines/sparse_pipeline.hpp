@@ -238,15 +238,14 @@ private:
 #pragma unroll
         for (int row = 0; row < Shape::kRows; ++row) {
             if (job_.has_row(row, thread)) {
-                job_.store_lse(row, thread, lse[row]);
-                store_row(row, thread);
+                store_row(row, thread, lse[row]);
             }
         }
     }
 
-    CK_TILE_DEVICE void store_row(int row, uint32_t thread) const {
+    CK_TILE_DEVICE void store_row(int row, uint32_t thread, float lse) const {
         using T = typename C::Element;
-        const auto write = job_.output_writer(row, thread);
+        const auto write = job_.output_writer(row, thread, lse);
 #pragma unroll
         for (int panel = 0; panel < ValueSide<C>::kChannelPanels; ++panel) {
 #pragma unroll

@@ -91,13 +91,16 @@ public:
         return [=](int byte) { return rows.load<4>(Shape::row(row) * rows.pitch + byte); };
     }
 
-    // Gives a function that stores as many. Its bytes count from the lane's first column.
-    CK_TILE_DEVICE auto output_writer(int row, uint32_t thread) const {
+    // Stores the row's lse, and gives a function that stores 16 bytes of its output. They count
+    // from the lane's first column.
+    CK_TILE_DEVICE auto output_writer(int row, uint32_t thread, float lse) const {
+        store_lse(row, thread, lse);
         const Rows rows = own_rows<typename C::Element, kValueDim>(args_.out);
         const int start = Shape::row(row, thread) * rows.pitch + Shape::first_column(thread) * 2;
         return [=](int byte, Words<4> words) { rows.store(start + byte, words); };
     }
 
+private:
     CK_TILE_DEVICE void store_lse(int row, uint32_t thread, float lse) const {
         const int64_t own = token(query(row, thread));
         if (C::kInt8 && args_.row_bias && lse != -INFINITY) {
@@ -109,7 +112,6 @@ public:
         }
     }
 
-private:
     CK_TILE_DEVICE int64_t map_row() const { return query_head() * blocks_q_ + work_.q_block; }
     CK_TILE_DEVICE int64_t token(int query) const { return query_head() * args_.seq_q + query; }
     CK_TILE_DEVICE int64_t query_head() const {

@@ -97,27 +97,33 @@ public:
 
     // Spare rows repeat the last one.
     CK_TILE_DEVICE auto query_reader(int /*row*/) const {
-        const uint32_t own = ck::min(pair(threadIdx.x), pairs_ - 1);
-        const T* start =
-            TokenRows<T>(args_.q, 0, head_of(own))[request_.first_query + query_of(own)];
+        const auto [place, head] = row_of(ck::min(pair(threadIdx.x), pairs_ - 1));
+        const T* start = TokenRows<T>(args_.q, 0, head)[first_token() + place];
         return [=](int byte) { return load_words<4>(start + byte / sizeof(T)); };
     }
 
-    CK_TILE_DEVICE auto output_writer(int /*row*/, uint32_t thread) const {
-        const TokenRows<T> rows(results().out, 0, head_of(pair(thread)),
-                                Shape::first_column(thread));
-        T* start = rows[result_token(thread)];
+    CK_TILE_DEVICE auto output_writer(int /*row*/, uint32_t thread, float lse) const {
+        const auto [place, head] = row_of(pair(thread));
+        const bool split = work_.block.splits > 1;
+        const VarlenResults whole = args_.results, partial = args_.partials;
+        const int token =
+            (split ? work_.first_partial(request_, work_.block.split) : first_token()) + place;
+        if (Shape::first_column(thread) == 0) {
+            (split ? partial : whole).lse[int64_t{token} * args_.heads_q + head] = lse;
+        }
+        T* start = TokenRows<T>((split ? partial : whole).out, 0, head,
+                                Shape::first_column(thread))[token];
         return [=](int byte, Words<4> words) { store_words<4>(start + byte / sizeof(T), words); };
     }
 
-    CK_TILE_DEVICE void store_lse(int /*row*/, uint32_t thread, float lse) const {
-        if (Shape::first_column(thread) == 0) {
-            results().lse[int64_t{result_token(thread)} * args_.heads_q + head_of(pair(thread))] =
-                lse;
-        }
-    }
-
 private:
+    struct Row {
+        int place; // of its query in the block
+        int head;
+    };
+
+    CK_TILE_DEVICE int first_token() const { return request_.first_query + work_.first_query(); }
+
     static CK_TILE_DEVICE float scalar_float(float value) {
         return ck::bit_cast<float>(scalar(ck::bit_cast<int32_t>(value)));
     }
@@ -131,27 +137,25 @@ private:
     CK_TILE_DEVICE uint32_t pair(uint32_t thread) const {
         return first_pair_ + thread / kWaveSize * kPanel + Shape::row(0, thread);
     }
-    CK_TILE_DEVICE int query_of(uint32_t pair) const {
-        return work_.first_query() + pair / fresh_heads();
-    }
-    CK_TILE_DEVICE int head_of(uint32_t pair) const { return first_head_ + pair % fresh_heads(); }
 
-    // As with `fresh_thread`, no register is then set aside for its reciprocal.
-    CK_TILE_DEVICE uint32_t fresh_heads() const {
+    // The query of a pair, within the block. As with `fresh_thread`, no register is set aside for
+    // the divisor's reciprocal.
+    CK_TILE_DEVICE uint32_t place_of(uint32_t pair) const {
         uint32_t heads = scalar(heads_);
+        if (heads == 1) {
+            return pair;
+        }
         asm volatile("" : "+s"(heads));
-        return heads;
+        return pair / heads;
     }
 
-    CK_TILE_DEVICE VarlenResults results() const {
-        const VarlenResults whole = args_.results, partial = args_.partials;
-        return work_.block.splits > 1 ? partial : whole;
+    CK_TILE_DEVICE int query_of(uint32_t pair) const {
+        return work_.first_query() + place_of(pair);
     }
 
-    CK_TILE_DEVICE int result_token(uint32_t thread) const {
-        const int first = work_.block.splits > 1 ? work_.first_partial(request_, work_.block.split)
-                                                 : request_.first_query + work_.first_query();
-        return first + pair(thread) / fresh_heads();
+    CK_TILE_DEVICE Row row_of(uint32_t pair) const {
+        const uint32_t place = place_of(pair);
+        return {int(place), int(first_head_ + pair - place * heads_)};
     }
 
     // The places of a long request's row in its tables.

@@ -51,8 +51,12 @@ public:
 
 private:
     CK_TILE_DEVICE void share(uint32_t tiles, const VarlenBlock& block) {
-        position_ = scalar(tiles * block.split / block.splits) - 1;
-        end_ = scalar(tiles * (block.split + 1) / block.splits);
+        position_ = -1;
+        end_ = tiles;
+        if (block.splits > 1) [[unlikely]] {
+            position_ += scalar(tiles * block.split / block.splits);
+            end_ = scalar(tiles * (block.split + 1) / block.splits);
+        }
     }
 
     const int32_t* list_ = nullptr;
