@@ -38,41 +38,39 @@ public:
                 .load(0);
         };
         const int64_t head_offset = int64_t{sequence} * kHeadDim;
-        // Only the rows that fill a group in may notice that it is not finite, so its bias alone
-        // says so. Far from the centre, such a group or an empty one would coarsen int8's scale.
-        const auto store_nothing = [&](float bias) {
-            const auto key = args.centre ? Slice::load_channels(args.centre + head_offset)
-                                         : filled<PerChannel>(0.0f);
-            store(args, item, key, filled<typename ValueSlice::PerChannel>(0.0f), bias);
-        };
-        if (real == 0) [[unlikely]] {
-            store_spread(args, item, 0.0f);
-            return store_nothing(-kInfinity);
+        const auto no_value = filled<typename ValueSlice::PerChannel>(0.0f);
+        const auto no_key = filled<PerChannel>(0.0f);
+        if (first_key / kGroupKeys < source.first_real / kGroupKeys) {
+            return store(args, item, no_key, no_value, -kInfinity); // a window may leave very many
         }
 
         const auto keys = load(args.k, Slice{});
-        PerRow weights =
-            args.mean_query
-                ? Slice::dot_rows(keys, Slice::load_channels(args.mean_query + head_offset))
-                : filled<PerRow>(0.0f);
+        const auto mean_query =
+            Slice::load_channels(args.mean_query + head_offset, args.mean_query ? kHeadDim : 0);
+        PerRow weights = Slice::dot_rows(keys, mean_query);
         float bias = softmax(weights, real);
         PerChannel key = weighted_sum<Slice>(keys, weights);
         if (args.query_deviation) {
             const auto deviation = Slice::load_channels(args.query_deviation + head_offset);
             const float spread = spread_of(keys, weights, key, deviation);
             bias += args.adds_spread ? spread * log2e_v<float> : 0.0f;
-            store_spread(args, item, spread);
+            if (args.spreads && lane() == 0) {
+                args.spreads[item] = spread;
+            }
         }
-        const auto value = weighted_sum<ValueSlice>(load(args.v, ValueSlice{}), weights);
-        if (is_finite(bias) && all_finite(key) && all_finite(value)) [[likely]] {
-            store(args, item, key, value, bias);
-        } else {
-            store_nothing(kNan);
+        auto value = weighted_sum<ValueSlice>(load(args.v, ValueSlice{}), weights);
+        // Only the rows that fill a group in may notice that it is not finite, so its bias alone
+        // says so. Far from the centre, such a group or an empty one would coarsen int8's scale.
+        const bool usable = real != 0 && is_finite(bias) && all_finite(key) && all_finite(value);
+        if (!usable) {
+            value = no_value;
+            key = args.centre ? Slice::load_channels(args.centre + head_offset) : no_key;
         }
+        store(args, item, key, value, usable || real == 0 ? bias : kNan);
     }
 
 private:
-    // Turns the real keys' scores into weights, and returns their entropy.
+    // Turns the real keys' scores into weights, and returns their entropy: -inf if there is none.
     CK_TILE_DEVICE static float softmax(PerRow& scores, uint32_t real) {
         const auto is_real = [&](auto row) { return real >> Slice::row_number(row) & 1; };
         float row_max = -kInfinity, sum = 0.0f, moment = 0.0f;
@@ -89,7 +87,7 @@ private:
         // Each key was counted by kChannelLanes lanes.
         sum = wave_reduce(sum, Sum{}) / Slice::kChannelLanes;
         moment = wave_reduce(moment, Sum{}) / Slice::kChannelLanes;
-        const float inverse = __builtin_amdgcn_rcpf(sum);
+        const float inverse = real == 0 ? 0.0f : __builtin_amdgcn_rcpf(sum);
         tile_elementwise_inout([&](float& weight) { weight *= inverse; }, scores);
         return __builtin_amdgcn_logf(sum) - moment * inverse;
     }
@@ -114,12 +112,6 @@ private:
             variance += weights[row] * apart * apart;
         });
         return fminf(kSpreadShare * wave_reduce(variance, Sum{}), kMostSpread);
-    }
-
-    CK_TILE_DEVICE static void store_spread(const Args& args, uint32_t group, float spread) {
-        if (args.spreads && lane() == 0) {
-            args.spreads[group] = spread;
-        }
     }
 
     CK_TILE_DEVICE static void store(const Args& args, uint32_t group, const PerChannel& key,

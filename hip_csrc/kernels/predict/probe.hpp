@@ -76,8 +76,9 @@ public:
                                        }
                                    });
             if constexpr (kCapped) {
-                attention::TileCap<C>(call.softcap)
-                    .template apply<0, Scores::kElements>(scores.panels);
+                attention::TileCap<C> cap(call.softcap);
+                static_for<0, Scores::kElements, 1>{}(
+                    [&](auto i) { cap.template apply<i, i + 1>(scores.panels); });
                 static_for<0, 2 * kSteps, 1>{}(
                     [&](auto i) { mass.template behind<i / 2, i % 2>(scores); });
             }

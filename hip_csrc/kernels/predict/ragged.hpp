@@ -56,7 +56,7 @@ public:
         narrow_queries(call);
         narrow_window(call);
         call.seq_k = request_.seq_k;
-        call.softcap = Softcap::of_ratio(batch_.softcap / call.scale);
+        call.softcap = amd_wave_read_first_lane(Softcap::of_ratio(batch_.softcap / call.scale));
         args.key_bits = nullptr;
         args.block_m = kVarlenBlock;
         args.lse += rows_before(call) * batch_.most_blocks_k;

@@ -196,8 +196,9 @@ struct WaveTile {
                                 make_static_tile_distribution(Encoding{}));
     }
 
-    CK_TILE_DEVICE static PerChannel load_channels(const float* source) {
-        return load_tile(vector_window<kHeadDim, 0>(source, kHeadDim));
+    // Those from `count` on are not read, and are 0.
+    CK_TILE_DEVICE static PerChannel load_channels(const float* source, index_t count = kHeadDim) {
+        return load_tile(vector_window<kHeadDim, 0>(source, count));
     }
 
     template <typename T, typename Channels>
