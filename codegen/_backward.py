@@ -3,10 +3,9 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 from ._attention import PIPELINE_FLAGS
-from ._prediction import DTYPES, HEAD_DIMS
+from ._prediction import DTYPES, HEAD_DIMS, TemplateSpec
 from ._spec import KernelSpec, labelled
 
 _SPACE = "sparge::attention::backward"
@@ -43,16 +42,12 @@ class BackwardSpec(KernelSpec):
 
 
 @dataclass(frozen=True)
-class _TokenPassSpec(KernelSpec):
+class _TokenPassSpec(TemplateSpec):
     header = "kernels/backward/token_passes.hpp"
-    template: ClassVar[str]
+    space = _SPACE
 
     dtype: str
     head_dim: int = labelled("d")
-
-    @property
-    def kernel_type(self) -> str:
-        return f"{_SPACE}::{self.template}<ck_tile::{self.dtype}_t, {self.head_dim}>"
 
 
 @dataclass(frozen=True)

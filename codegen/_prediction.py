@@ -24,9 +24,10 @@ def value_dim(head_dim: int) -> int:
 
 
 @dataclass(frozen=True)
-class _PredictionSpec(KernelSpec):
+class TemplateSpec(KernelSpec):
     """The fields are the arguments of a C++ template, in order."""
 
+    space: ClassVar[str] = "sparge::prediction"
     template: ClassVar[str]
 
     @property
@@ -35,11 +36,11 @@ class _PredictionSpec(KernelSpec):
 
     def _type_with(self, values: tuple[str | int | bool, ...]) -> str:
         arguments = ", ".join(map(_in_cpp, values))
-        return f"sparge::prediction::{self.template}" + (f"<{arguments}>" if arguments else "")
+        return f"{self.space}::{self.template}" + (f"<{arguments}>" if arguments else "")
 
 
 @dataclass(frozen=True)
-class _RequestSpec(_PredictionSpec):
+class _RequestSpec(TemplateSpec):
     """A kernel that can also run on each long request of a ragged batch."""
 
     ragged: bool = field(default=False, kw_only=True)
@@ -63,7 +64,7 @@ def _in_cpp(value: str | int | bool) -> str:
 
 
 @dataclass(frozen=True)
-class KeyBitsSpec(_PredictionSpec):
+class KeyBitsSpec(TemplateSpec):
     family = "keybits"
     header = "kernels/predict/key_bits.hpp"
     template = "KeyBitsKernel"
@@ -90,7 +91,7 @@ class KMeanSpec(_RequestSpec):
 
 
 @dataclass(frozen=True)
-class VStatsSpec(_PredictionSpec):
+class VStatsSpec(TemplateSpec):
     family = "vstats"
     header = "kernels/predict/v_stats.hpp"
     template = "VStatsKernel"
@@ -100,7 +101,7 @@ class VStatsSpec(_PredictionSpec):
 
 
 @dataclass(frozen=True)
-class VScaleSpec(_PredictionSpec):
+class VScaleSpec(TemplateSpec):
     family = "vscale"
     header = "kernels/predict/v_scale.hpp"
     template = "VScaleKernel"
@@ -157,14 +158,14 @@ class BlockMapSpec(_RequestSpec):
 
 
 @dataclass(frozen=True)
-class RowOrderSpec(_PredictionSpec):
+class RowOrderSpec(TemplateSpec):
     family = "roworder"
     header = "kernels/predict/row_order.hpp"
     template = "RowOrderKernel<>"
 
 
 @dataclass(frozen=True)
-class RaggedRowOrderSpec(_PredictionSpec):
+class RaggedRowOrderSpec(TemplateSpec):
     family = "roworder_ragged"
     header = "kernels/varlen/row_order.hpp"
     template = "RowOrderKernel<sparge::varlen::RaggedRows>"
