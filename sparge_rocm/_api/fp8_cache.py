@@ -1,23 +1,13 @@
-"""The fp8 caches of `index_attn` and `sparse_mla`: plain ones with scales, and `fp8_ds_mla` rows.
-
-Such a row has 512 fp8 latent channels, an fp32 scale for each 128, and 64 bf16 positional ones.
-"""
+"""The fp8 caches of `index_attn` and `sparse_mla`: with scales, or as `fp8_ds_mla` rows."""
 
 from typing import Any
 
 import torch
 
 from sparge_rocm._core import checks
+from sparge_rocm._core.ds_mla import LATENT, POSITIONAL, ROW_BYTES, has_rows
 from sparge_rocm._core.problem import GatherProblem
 from sparge_rocm._core.scales import FP8, Scale, head_scales
-
-LATENT, POSITIONAL = 512, 64
-_ROW_PARTS = (LATENT, 16, 2 * POSITIONAL)  # in bytes
-_ROW_BYTES = sum(_ROW_PARTS)
-
-
-def has_rows(q: torch.Tensor, k: torch.Tensor) -> bool:
-    return k.itemsize == 1 and k.shape[-1:] == (_ROW_BYTES,) and q.shape[-1:] != (_ROW_BYTES,)
 
 
 def check_operands(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: str) -> None:
@@ -32,7 +22,7 @@ def check_operands(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: st
 
 
 def _check_rows(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, channels: int) -> None:
-    rows = f"k has fp8_ds_mla rows of {_ROW_BYTES} bytes"
+    rows = f"k has fp8_ds_mla rows of {ROW_BYTES} bytes"
     if k.dtype not in FP8:
         raise TypeError(
             f"{rows}, but its dtype {k.dtype} does not tell their format; pass k.view(dtype), with "
@@ -42,7 +32,7 @@ def _check_rows(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, channels: int
         raise TypeError(f"{rows}, whose positions are bfloat16, but q has {q.dtype}; use bfloat16")
     if q.shape[-1:] != (channels,):
         raise ValueError(f"{rows}, but q has shape {tuple(q.shape)}; use head size {channels}")
-    if v.shape[-1:] != (_ROW_BYTES,):
+    if v.shape[-1:] != (ROW_BYTES,):
         raise ValueError(f"{rows}, but v has shape {tuple(v.shape)}; pass the whole rows as v too")
     for name, x in (("k", k), ("v", v)):
         *outer, inner = x.stride()
@@ -68,29 +58,16 @@ def refuse_gradients(k: torch.Tensor, **inputs: Any) -> None:
 def with_scales(
     problem: GatherProblem, k_scale: Scale | None, v_scale: Scale | None
 ) -> GatherProblem:
-    """The problem as kernels take it, from one with the caller's checked tensors."""
+    """Checks the caller's scales, and adds them to a problem with its checked tensors."""
     given = {"k_scale": k_scale, "v_scale": v_scale}
     if has_rows(problem.q, problem.k):
         for name, scale in given.items():
             if scale is not None:
                 raise ValueError(f"{name} is given, but fp8_ds_mla rows hold theirs; leave it out")
-        return _with_rows_split(problem)
+        return problem
     cache, scales = problem.k.transpose(1, 2), {}
     for name, scale in given.items():
         if scale is not None and (of_heads := head_scales(name, scale, cache)) is not None:
-            scales[name] = of_heads[None, :, None, None]
+            dense = of_heads if of_heads.stride(0) <= 1 else of_heads.contiguous()
+            scales[name] = dense[None, :, None, None]  # a plan knows no other stride
     return problem._replace(k_scale=scales.get("k_scale"), v_scale=scales.get("v_scale"))
-
-
-def _with_rows_split(problem: GatherProblem) -> GatherProblem:
-    q, q_pe = problem.q, problem.q_pe
-    if q_pe is None:
-        q, q_pe = q.split([LATENT, POSITIONAL], 3)
-    k, k_scale, k_pe = _split(problem.k)
-    v, v_scale, _ = (k, k_scale, None) if problem.v is problem.k else _split(problem.v)
-    return problem._replace(q=q, k=k, v=v, q_pe=q_pe, k_pe=k_pe, k_scale=k_scale, v_scale=v_scale)
-
-
-def _split(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    latent, scales, positional = rows.split(list(_ROW_PARTS), 3)
-    return latent, scales.view(torch.float32), positional.view(torch.bfloat16)

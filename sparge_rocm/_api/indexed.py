@@ -7,7 +7,7 @@ import torch
 
 from sparge_rocm._api import fp8_cache
 from sparge_rocm._api.sinks import add_sinks, sink_logits
-from sparge_rocm._core import checks
+from sparge_rocm._core import checks, ds_mla
 from sparge_rocm._core.key_index import KeyIndex
 from sparge_rocm._core.options import GatherOptions, TileConfig
 from sparge_rocm._core.problem import GatherProblem
@@ -193,10 +193,10 @@ def _check_positional(
             f"with q's (B, H, S) = {tuple(q.shape[:3])}"
         )
     (batch, heads, tokens, _), channels = k.shape, qpe.shape[3]
-    if fp8_cache.has_rows(q, k):
-        if kpe is not None or channels != fp8_cache.POSITIONAL:
+    if ds_mla.has_rows(q, k):
+        if kpe is not None or channels != ds_mla.POSITIONAL:
             raise ValueError(
-                f"k has fp8_ds_mla rows, which hold {fp8_cache.POSITIONAL} positional channels; "
+                f"k has fp8_ds_mla rows, which hold {ds_mla.POSITIONAL} positional channels; "
                 f"pass kpe=None, and a qpe with so many (it has {channels})"
             )
         return

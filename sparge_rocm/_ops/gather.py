@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from sparge_rocm._core.ds_mla import with_rows_split
 from sparge_rocm._core.key_index import KeyIndex
 from sparge_rocm._core.options import GatherOptions
 from sparge_rocm._core.problem import GatherProblem, Grads, with_unit_stride, with_unit_strides
@@ -23,6 +24,8 @@ Tensors = tuple[torch.Tensor, torch.Tensor]
 
 def attend(problem: GatherProblem, repeat: Repeat | None) -> Tensors:
     """As `attn`. `repeat` is the call's, if every query has a list."""
+    if repeat is not None and problem.k.itemsize == 1:
+        problem = with_rows_split(problem)
     if repeat is None or (
         repeat.options is None and (not problem.covered or _kernel_problem(problem) is not problem)
     ):
@@ -76,6 +79,7 @@ def _kernel_problem(problem: GatherProblem) -> GatherProblem:
 
 
 def _attend(problem: GatherProblem) -> Tensors:
+    problem = with_rows_split(problem)  # inside the op, since Inductor would copy such views
     results, covered = _empty_results(problem), problem.covered
     if covered != problem.q.shape[2]:
         out, lse = map(problem.heads_first, results)
@@ -115,7 +119,7 @@ attn = define_op(
     GatherProblem,
     "(Tensor, Tensor)",
     _attend,
-    _empty_results,
+    lambda problem: _empty_results(with_rows_split(problem)),
     backward=_differentiate,
 )
 """(out, lse), both contiguous and differentiable."""

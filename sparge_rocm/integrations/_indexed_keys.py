@@ -93,6 +93,7 @@ def attend(
     no_positions = basis.new_zeros(*basis.shape[:3], k_rot.shape[3])
     to_keys, to_values = _own_expansion(type(module))(module, basis, no_positions)
     absorbed = torch.einsum("bhsd,hcd->bhsc", q_nope, to_keys[0, :, :, : q_nope.shape[3]])
+    latent = latent.to(absorbed.dtype)  # autocast would make two copies, which are both loaded
     out = sparse_mla(absorbed, latent, latent, lists, q_rot, k_rot, False, **options)
     return torch.einsum("bhsc,hcd->bhsd", out, to_values[0])
 

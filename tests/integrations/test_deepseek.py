@@ -141,6 +141,13 @@ def test_the_real_head_sizes_take_cks_latent_kernel(notices):
     assert gpu.findings == [] and not notices.records
 
 
+def test_another_model_with_an_indexer_is_refused():
+    register()
+    model = deepseek("axk2", index_topk=TOPK, index_n_heads=2, index_head_dim=16)
+    with pytest.raises(NotImplementedError, match="passed indices=, since the model chooses"):
+        model(**batch((0, 20), tokens=20))
+
+
 @pytest.mark.parametrize("kind", ["deepseek_v2", "deepseek_v3"])
 def test_earlier_models_have_their_blocks_predicted(kind, notices):
     sizes = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}

@@ -7,6 +7,7 @@ import torch
 from support.compiling import GFX942, SM90, assert_fit_gfx942, assert_fits_hopper, on_target
 from support.indices import assert_attends_densely, counts_of, unruly_rows
 from support.runners import Runner
+from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sparge_rocm import index_attn, sparse_mla
@@ -104,9 +105,11 @@ def test_separate_values_narrow_heads_and_a_scale_for_each_head(runner, stored):
     q = noise(QUERIES, 6, 104).half()
     k, v = cache_of(stored, KEYS, 2, 104), cache_of(stored, KEYS, 2, 72, seed=2)
     indices, counts = lists(QUERIES, 2)
-    scales = {"k_scale": torch.tensor([0.01, 0.03]), "v_scale": torch.tensor([0.5, 4.0])}
-    results = run(runner, index_attn, q, k, v, indices, **scales)
-    assert_attends_packed(results, q, k, v, counts, *scales.values())
+    for stride in (32, 48):  # as of a layer's column in a table
+        v_scale = torch.zeros(2, stride)[:, 0].copy_(torch.tensor([0.5, 4.0]))
+        scales = {"k_scale": torch.tensor([0.01, 0.03]), "v_scale": v_scale}
+        results = run(runner, index_attn, q, k, v, indices, **scales)
+        assert_attends_packed(results, q, k, v, counts, *scales.values())
 
 
 @each_format
@@ -157,6 +160,13 @@ def test_sparse_mla_decodes_a_batch_from_a_growing_cache(runner, form):
         results = run(runner, attend, q, cache[:, :, :keys].clone(), indices, **scales)
         seen, counts = k[:, :, :keys], counts.transpose(1, 2).tril(keys - QUERIES)
         assert_attends(results, q, seen, seen[..., :512], counts, *scales.values())
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(0, 3), (2, 0)])
+def test_empty_calls_with_rows(queries, keys):
+    q, rows = noise(queries, 4, 576).bfloat16(), ds_mla_rows(FN, 3, 1)[0][:keys]
+    out, lse = rows_attn(q, rows, torch.zeros(queries, 1, 2).int(), return_lse=True)
+    assert out.shape == (queries, 4, 512) and not out.any() and lse.isneginf().all()
 
 
 def test_a_long_list_is_split_and_a_sink_joins(runner):
@@ -218,8 +228,10 @@ def test_under_torch_compile(function):
     cache, scales = ds_mla_rows(FN, KEYS, 1)[0], {}
     if function is latent_attn:
         cache, scales = cache_of(FN, KEYS, 1, 576), {"k_scale": 0.01, "v_scale": torch.tensor(3.0)}
-    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    recorder = AotEagerAndRecordGraphs()
+    compiled = torch.compile(function, backend=recorder, fullgraph=True)
     assert torch.equal(compiled(q, cache, indices, **scales), function(q, cache, indices, **scales))
+    assert "view.dtype" not in recorder.fw_graphs[0].code, "Inductor would copy the cache"
 
 
 @pytest.mark.parametrize("name", ["q", "k", "k_scale", "qpe"])

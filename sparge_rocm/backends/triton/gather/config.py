@@ -26,7 +26,8 @@ def forward_config(problem: GatherProblem, device: Device, given: TileConfig) ->
         keys = 64 if widest <= 128 else 32 if widest <= 256 else 16
         warps, stages = 8 if padded > 64 else 4, 2
     elif widest > 256:
-        keys, warps, stages = 64 if problem.v_is_k else 32, 8 if padded >= 64 else 4, 3
+        light = problem.v_is_k and not problem.is_fp8  # 64 widened keys would spill
+        keys, warps, stages = 64 if light else 32, 8 if padded >= 64 else 4, 3
     elif padded > 64:
         keys, warps, stages = 64 if masked else 128, 8, 5
     else:
