@@ -1,6 +1,6 @@
 """Show each instance's registers, LDS, scratch and occupancy, beside CK's own dense kernel.
 
-For gfx942, also count in the emulator the instructions that attention executes for each tile,
+Also count in the emulator the instructions that attention executes for each tile,
 and model the cycles of one row of blocks, or of whole calls.
 """
 
@@ -17,8 +17,8 @@ from sparge_rocm.codegen import _build, _prediction
 from sparge_rocm.codegen._attention import AttentionSpec, StockDenseSpec
 from sparge_rocm.codegen._code_object import CodeObject
 from sparge_rocm.codegen._spec import KernelSpec
+from sparge_rocm.emulator import emulate
 from sparge_rocm.emulator._assembly import Category
-from sparge_rocm.emulator._program import ARCH as EMULATED_ARCH
 
 _BASELINE = StockDenseSpec()
 _SHAPES_OF_64_ROWS = (StockDenseSpec(64, mfma=32), StockDenseSpec(64, mfma=16))
@@ -43,20 +43,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    with emulate(args.arch):  # whose architecture the emulators within take
+        return _report(args)
+
+
+def _report(args: argparse.Namespace) -> int:
     row_of_blocks, chosen = _cycle_report.row_of(args), _selection.selected(args)
     if args.cycles or args.loop or args.call or args.backend == "triton":
-        if args.arch != EMULATED_ARCH or args.no_counts:
-            raise ValueError(
-                f"--cycles, --loop, --call and --backend need --arch {EMULATED_ARCH}, "
-                "without --no-counts"
-            )
+        if args.no_counts:
+            raise ValueError("--cycles, --loop, --call and --backend run kernels; drop --no-counts")
         print(_calls(args, row_of_blocks) if args.call else _cycles(args, chosen, row_of_blocks))
         return 0
 
     specs = [_BASELINE, *(_SHAPES_OF_64_ROWS if args.shapes else ()), *chosen]
     code_objects = _build.build_all(specs, args.arch, args.jobs)
     rows = [_resources(spec, code) for spec, code in zip(specs, code_objects, strict=True)]
-    if args.no_counts or args.arch != EMULATED_ARCH:
+    if args.no_counts:
         print(table([_RESOURCE_TITLES, *rows]))
         return 0
 
@@ -96,7 +98,7 @@ def _cycles(args: argparse.Namespace, chosen: list[KernelSpec], row: Row) -> str
             )
         others = []
     if args.backend != "triton":
-        _build.build_all([*attention, *others], jobs=args.jobs)
+        _build.build_all([*attention, *others], args.arch, args.jobs)
     parts = []
     if attention:
         parts.append(_cycle_report.alone(attention, row, args.backend or "ck", args.loop))

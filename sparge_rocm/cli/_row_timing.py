@@ -11,7 +11,7 @@ import torch
 
 from sparge_rocm import BlockPattern, SpargeConfig, attn, attn_varlen
 from sparge_rocm.backends.ck import wave_shape
-from sparge_rocm.backends.ck.limits import DTYPES
+from sparge_rocm.backends.ck.limits import CACHE_NAMES, DTYPES
 from sparge_rocm.cli import _amd_assembly, _stock_dense
 from sparge_rocm.codegen._attention import AttentionSpec, StockDenseSpec, VarlenSpec
 from sparge_rocm.codegen._prediction import value_dim
@@ -31,7 +31,7 @@ _PV_THRESHOLD = 20.0
 
 _PAGE = 16
 _SOFTCAP = 50.0
-_FP8 = {"fn": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
+_FP8 = {name: dtype for dtype, name in CACHE_NAMES.items()}
 
 
 @dataclass(frozen=True)
