@@ -105,8 +105,8 @@ class VarlenLaunches:
             [(name, kernels[spec]) for name, spec in self._pre_passes],
             kernels[ScheduleSpec()],
             kernels[self._attend],
-            self._row_order and kernels[self._row_order],
-            self._combine and kernels[self._combine],
+            kernels[self._row_order] if self._row_order else None,
+            kernels[self._combine] if self._combine else None,
         )
         return device, plan, tables.tensors
 

@@ -244,9 +244,15 @@ def trials_for(specs: Sequence[KernelSpec]) -> list[BlockTrial]:
     trials = [_trial_of(spec) for spec in specs if isinstance(spec, AttentionSpec)]
     pre_passes = set(specs).intersection(_prediction.instances())
     left = pre_passes.difference(*(trial.specs() for trial in trials))
-    for trial in map(_trial_of, _attention.instances()):
-        if not left:
-            break
+    for spec in _attention.instances():
+        if not any(vars(x).get("head_dim", spec.head_dim) == spec.head_dim for x in left):
+            continue
+        trial = _trial_of(spec)
+        if spec.fill:  # with every stage that the instance allows
+            trial = replace(
+                trial, windowed=False, padded=True, tests_similarity=True, smooth_k=True
+            )
+            trial = replace(trial, rule="topk", round_up=False, predictor="probe", ordered=True)
         if not left.isdisjoint(covered := trial.specs()):
             trials.append(trial)
             left.difference_update(covered)

@@ -132,7 +132,7 @@ class VarlenTrial:
         config = SpargeConfig(
             topk=(0.35 if self.predictor else 1.0) if self.rule == "topk" else None,
             cdf=[0.4, 0.7] * (heads // 2) if self.rule == "cdf" else None,
-            predictor=self.predictor or "probe",
+            predictor="mean" if self.predictor == "mean" else "probe",
             fill=self.fill,
             sim_threshold=0.18 if self.tests_similarity else None,
             smooth_k=self.smooth_k,
