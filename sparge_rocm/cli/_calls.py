@@ -99,6 +99,19 @@ def _mla(heads: int, queries: int = _QUERIES) -> _Forward:
     return _Forward(attend, operands, queries * _LISTED / TILE)
 
 
+def _mla_fp8(heads: int, dtype: torch.dtype, rows: bool = False) -> _Forward:
+    """`rows` are those of `fp8_ds_mla`."""
+    indices = _choose(_QUERIES, _LISTED, _CACHED)[:, None]
+    q, keys = _noise((_QUERIES, heads, LATENT_DIM), (_CACHED, 1, LATENT_DIM))
+    k = keys.to(dtype)
+    v = k[..., :LATENT_VALUE_DIM]
+    if rows:
+        parts = v, torch.ones(_CACHED, 1, 4), keys[..., LATENT_VALUE_DIM:]
+        k = v = torch.cat([x.view(torch.uint8) for x in parts], 2).view(dtype)
+    attend = partial(sparge_rocm.index_attn, indices=indices)
+    return _Forward(attend, [q, k, v], _QUERIES * _LISTED / TILE)
+
+
 def _block_picks() -> _Forward:
     queries, heads, block = 2 * _QUERIES, _qsa.HEADS // _qsa.KV_HEADS, _qsa.BLOCK
     picks = _choose(queries, _LISTED // block, _CACHED // block)
@@ -201,6 +214,19 @@ CALLS: dict[str, Call] = {
             {"assembly": partial(_amd_mla, heads)} if heads in _amd_assembly.LATENT_HEADS else {},
         )
         for heads in (128, 16, 8)
+    },
+    **{
+        f"mla_{heads}_{name}": Call(
+            f"{heads} heads, {_LIST_TEXT}, in {text}",
+            _LISTED_KEYS,
+            _forward(partial(_mla_fp8, heads, dtype, name == "rows")),
+        )
+        for heads, name, dtype, text in (
+            (128, "fnuz", torch.float8_e4m3fnuz, "float8_e4m3fnuz"),
+            (128, "rows", torch.float8_e4m3fnuz, "fp8_ds_mla rows"),
+            (16, "fnuz", torch.float8_e4m3fnuz, "float8_e4m3fnuz"),
+            (16, "fn", torch.float8_e4m3fn, "float8_e4m3fn"),
+        )
     },
     "mla_decode": Call(
         f"one query, 16 heads, {_LIST_TEXT}, split by CK for 304 units and by Triton in two",

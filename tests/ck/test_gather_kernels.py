@@ -291,6 +291,13 @@ def test_the_matrix_pipes_are_busy(call, least_busy):
     assert timing.main.mfma_busy >= least_busy
 
 
+@pytest.mark.parametrize("heads", [128, 16])
+def test_widening_an_fp8_cache_adds_at_most_a_tenth(heads):
+    plain, widened = (time_call(f"mla_{heads}{cache}", "ck") for cache in ("", "_fnuz"))
+    assert widened.findings == []
+    assert widened.cycles <= 1.1 * plain.cycles
+
+
 @pytest.mark.parametrize("call", ["mla_8", "qsa", "sparse_load"])
 def test_at_most_half_of_tritons_cycles(call):
     """That is why `auto` prefers these kernels."""
