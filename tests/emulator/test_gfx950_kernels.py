@@ -126,39 +126,66 @@ def test_clangs_builtins_multiply_by_a_row_major_tile(gpu):
     assert torch.equal(out[32:], (expected[0] + expected[4]).expand(2, 32))
 
 
-@triton.jit
-def scaled_product(a, a_scales, b, b_scales, out, N: tl.constexpr, K: tl.constexpr):
-    """e4m3 [N, K] times e2m1 [K, N], which is stored transposed."""
-    rows, blocks = tl.arange(0, N)[:, None], tl.arange(0, K // 32)[None]
-    product = tl.dot_scaled(
-        tl.load(a + rows * K + tl.arange(0, K)[None]),
-        tl.load(a_scales + rows * (K // 32) + blocks),
-        "e4m3",
-        tl.load(b + rows * (K // 2) + tl.arange(0, K // 2)[None]).T,
-        tl.load(b_scales + rows * (K // 32) + blocks),
-        "e2m1",
+def launch_triton(gpu, function, tensors, *constants):
+    """The last tensor is written."""
+    kernel = compile_for(
+        GPUTarget("hip", "gfx950", 64), function, *tensors, *constants, num_warps=2
     )
-    tl.store(out + rows * N + tl.arange(0, N)[None], product)
-
-
-@pytest.mark.parametrize("size", [16, 32])
-def test_tritons_scaled_product_agrees_with_the_emulators_register_layout(size, gpu):
-    depth, generator = 256, torch.Generator().manual_seed(0)
-    a = torch.randn(size, depth, generator=generator).to(torch.float8_e4m3fn)
-    b = torch.randint(256, (size, depth // 2), generator=generator).byte()
-    a_scales, b_scales = torch.randint(124, 130, (2, size, depth // 32), generator=generator).byte()
-    out = torch.full((size, size), math.nan)
-    tensors = a.view(torch.uint8), a_scales, b, b_scales, out
-    target = GPUTarget("hip", "gfx950", 64)
-    kernel = compile_for(target, scaled_product, *tensors, size, depth, num_warps=2)
-    with gpu.memory(tensors, [out]):
-        arguments = [*map(pointer, (*tensors, None, None))]
+    arguments = [*map(pointer, (*tensors, None, None))]
+    with gpu.memory(tensors, tensors[-1:]):
         gpu.launch(
             kernel.asm["hsaco"], kernel.name, (1, 1, 1), 128, kernel.metadata.shared, arguments
         )
 
+
+@triton.jit
+def byte_product(a, b, out, N: tl.constexpr):
+    cells = N * tl.arange(0, N)[:, None] + tl.arange(0, N)[None]
+    tl.store(out + cells, tl.dot(tl.load(a + cells), tl.load(b + cells)))
+
+
+def test_tritons_int8_product_agrees_with_the_emulators_transposing_read(gpu):
+    a, b = torch.randint(-128, 128, (2, 64, 64), generator=torch.Generator().manual_seed(0))
+    out = torch.zeros(64, 64, dtype=torch.int32)
+    launch_triton(gpu, byte_product, (a.char(), b.char(), out), 64)
+    assert torch.equal(out.long(), a @ b)
+    assert "ds_read_b64_tr_b8" in executed(gpu)
+
+
+@triton.jit
+def scaled_product(
+    a, a_scales, b, b_scales, out, N: tl.constexpr, K: tl.constexpr, BY_K: tl.constexpr
+):
+    """e4m3 [N, K] times e2m1 [K, N]. With BY_K that is stored transposed, and packed along K."""
+    rows, blocks = tl.arange(0, N)[:, None], tl.arange(0, K // 32)[None]
+    if BY_K:
+        right = tl.load(b + rows * (K // 2) + tl.arange(0, K // 2)[None]).T
+    else:
+        right = tl.load(b + tl.arange(0, K)[:, None] * (N // 2) + tl.arange(0, N // 2)[None])
+    product = tl.dot_scaled(
+        tl.load(a + rows * K + tl.arange(0, K)[None]),
+        tl.load(a_scales + rows * (K // 32) + blocks),
+        "e4m3",
+        right,
+        tl.load(b_scales + rows * (K // 32) + blocks),
+        "e2m1",
+        rhs_k_pack=BY_K,
+    )
+    tl.store(out + rows * N + tl.arange(0, N)[None], product)
+
+
+@pytest.mark.parametrize(("size", "by_k"), [(16, True), (32, False)])
+def test_tritons_scaled_product_agrees_with_the_emulators_register_layout(size, by_k, gpu):
+    depth, generator = 256, torch.Generator().manual_seed(0)
+    a = torch.randn(size, depth, generator=generator).to(torch.float8_e4m3fn)
+    nibbles = torch.randint(16, (size, depth), generator=generator)
+    a_scales, b_scales = torch.randint(124, 130, (2, size, depth // 32), generator=generator).byte()
+    stored, out = nibbles if by_k else nibbles.T, torch.full((size, size), math.nan)
+    b = (stored[:, ::2] | stored[:, 1::2] << 4).byte().contiguous()
+    tensors = a.view(torch.uint8), a_scales, b, b_scales, out
+    launch_triton(gpu, scaled_product, tensors, size, depth, by_k)
+
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    nibbles = torch.stack([b & 15, b >> 4], 2).flatten(1).long()
     left, right = (
         values.double() * 2.0 ** (scales.double() - 127).repeat_interleave(32, 1)
         for values, scales in (
@@ -168,3 +195,4 @@ def test_tritons_scaled_product_agrees_with_the_emulators_register_layout(size, 
     )
     torch.testing.assert_close(out.double(), left @ right.T, atol=1e-3, rtol=1e-5)
     assert f"v_mfma_scale_f32_{size}x{size}x{2048 // size}_f8f6f4" in executed(gpu)
+    assert ("ds_read_b64_tr_b4" in executed(gpu)) != by_k

@@ -11,7 +11,8 @@ from support import random_qkv
 from support.cycles import prediction_cycles, row_of
 
 import sparge_rocm
-from sparge_rocm.cli import main
+from sparge_rocm.cli import _row_timing, main
+from sparge_rocm.cli._row_timing import Row
 from sparge_rocm.codegen._attention import AttentionSpec
 from sparge_rocm.emulator import emulate
 from sparge_rocm.emulator._device import Controls, emulate_with
@@ -292,6 +293,18 @@ def test_report_sets_cycles_beside_amds_assembly_and_stock_ck(capsys):
         assert float(cycles) * float(busy) / 100 == pytest.approx(4096, rel=0.002)
         assert sum(map(float, [busy, *stalls])) == pytest.approx(100, abs=0.4)
         assert findings == "0"
+
+
+def test_report_takes_gfx950(capsys):
+    instance = ["attention_vsa_bf16_d128_m128_masked_fill", "mfma16=false"]
+    assert main(["codegen", "report", *instance, "--cycles", "--tiles=6", "--arch=gfx950"]) == 0
+    _, _, cycles, *_, findings = capsys.readouterr().out.splitlines()[1].split()
+    spec, by_chip = AttentionSpec("vsa", "bf16", 128, 128, True, fill=True), {}
+    for arch in ("gfx942", "gfx950"):
+        with emulate(arch):
+            by_chip[arch] = f"{_row_timing.time_instance(spec, Row(6)).tile_cycles:.0f}"
+    assert by_chip["gfx942"] != cycles == by_chip["gfx950"]
+    assert findings == "0"
 
 
 def test_reports_listing_accounts_for_every_idle_cycle(capsys):
