@@ -216,7 +216,8 @@ def _kind_of_call(arguments: Any, options: dict[str, Any]) -> BlockProblem:
         k = q[:, : ragged.heads_k]
         return BlockProblem(q, k, k, None, None, ragged.options._replace(softcap=0.0))
     config = dataclasses.replace(options.get("config") or SpargeConfig(), min_tokens=0)
-    request = prepare(*arguments, **options | {"config": config})
+    options = {**options, "config": config}
+    request = prepare(*arguments, **options)
     if request.by_sdpa or request.pattern is not None or request.problem.options.keeps_all:
         raise ValueError(
             "tune=True times predicted sparsity, but this call has a pattern or keeps every block"

@@ -93,7 +93,7 @@ def _time_lengths(problem: BlockProblem) -> dict[int, float]:
     speedups: dict[int, float] = {}
     for tokens in _LENGTHS:
         timed = _like(problem, tokens, max(_KEPT, min(DEFAULT_LEAST_KEYS / tokens, 0.9)))
-        runs = {
+        runs: dict[str, Callable[[], object]] = {
             "dense": functools.partial(dense.plain_sdpa, timed),
             "sparse": functools.partial(block.attn, timed),
         }

@@ -40,7 +40,7 @@ def kind_of(dtype: torch.dtype, head_dim: int, options: Options) -> str:
 def choices(device: torch.device) -> dict[str, Choice]:
     """By kind. A process reads them once."""
     simulator = simulator_of(device)
-    return _read(device, simulator and simulator.arch)
+    return _read(device, None if simulator is None else simulator.arch)
 
 
 @run_while_tracing

@@ -100,10 +100,7 @@ def parse(
         *(tile_size or ()),
     )
     break_even = break_even or BreakEven.of_device(q, options)
-    is_long = break_even.is_reached(seq_q, k.shape[2])
-    if options.right != UNBOUNDED and not options.bottom_right:  # no query sees the later keys
-        is_long &= break_even.is_reached(seq_q, seq_q + options.right)
-    too_short = not is_long
+    too_short = break_even.keys > 0 and not _is_long(break_even, seq_q, k.shape[2], options)
     # Only where it matters, since each comparison of lengths splits a compiled graph in two.
     may_regroup = if_long is not None and v is not None and not too_short
     if may_regroup and seq_q >= REGROUP_FROM and k.shape[2] >= REGROUP_FROM:
@@ -124,6 +121,13 @@ def parse(
             "cannot honour; give one number"
         )
     return Request(problem, general_mask, dropout_p, too_short, pattern, element_masks, return_lse)
+
+
+def _is_long(break_even: BreakEven, seq_q: int, seq_k: int, options: Options) -> bool:
+    if options.right == UNBOUNDED or options.bottom_right:
+        return break_even.is_reached(seq_q, seq_k)
+    seen = seq_q + options.right  # no query sees the later keys
+    return break_even.is_reached(seq_q, seq_k) & break_even.is_reached(seq_q, seen)
 
 
 def _split_mask(

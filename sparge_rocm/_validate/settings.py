@@ -177,7 +177,7 @@ def window_sides(window: WindowSize | None) -> list[int]:
         return [UNBOUNDED, UNBOUNDED]
     sides = []
     for side in window if isinstance(window, list | tuple) and len(window) == 2 else ():
-        if side is None or (checks.is_integer(side) and side >= -1):
+        if side is None or ((type(side) is int or checks.is_integer(side)) and side >= -1):
             sides.append(UNBOUNDED if side is None else min(int(side), _INT32_MAX))
     if len(sides) != 2:
         raise ValueError(
