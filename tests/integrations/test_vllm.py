@@ -9,10 +9,13 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
+import triton
+from support.plans import planning_afresh
 
 from sparge_rocm import SpargeConfig, reference, save_configs
 from sparge_rocm._core.break_even import BreakEven
 from sparge_rocm._core.util import relative_l1
+from sparge_rocm.emulator import emulate
 from sparge_rocm.integrations import vllm as plugin
 from sparge_rocm.integrations.vllm import _batch
 from sparge_rocm.integrations.vllm._paged import PagedLayer
@@ -254,32 +257,65 @@ class TestSplit:
         assert too_short(GPU, Limits(tokens, 256, keys, 16), window) == cause
 
 
-@pytest.mark.parametrize("fp8", [None, torch.float8_e4m3fnuz])
-def test_a_layer_reads_vllms_cache_in_place_and_reports_its_density(fp8):
-    heads, dim, pages, lengths = 2, 32, 64, [(300, 1000), (700, 700)]
+HEADS, DIM, PAGES = 2, 64, 64
+
+
+def prefill_of(backend, *, fp8=None, window=None, report=False):
+    """For a stand-in for vLLM's `Attention`, with its cache."""
     scale = torch.tensor(1.0 if fp8 is None else 0.5)
     layer = SimpleNamespace(
         impl=SimpleNamespace(scale=0.2, logits_soft_cap=0, sinks=None),
         num_kv_heads=1,
-        head_size=dim,
-        head_size_v=dim,
-        sliding_window=900,
+        head_size=DIM,
+        head_size_v=DIM,
+        sliding_window=window,
         _k_scale=scale,
         _v_scale=scale,
     )
-    stored = torch.randn(2 * pages, 1, 16, 2 * dim).to(fp8 or torch.bfloat16)
-    batch, config = Batch.of(lengths, pages=pages), SpargeConfig(topk=0.3)
-    q = torch.randn(1000, heads, dim).bfloat16()
-    out, limits = torch.empty_like(q), Limits(1000, 2, 1024, 16)
-    choices = {"backend": "auto", "report": True}
-    prefill = SparsePrefill(PagedLayer(layer, fp8), config, GPU, limits, **choices)
-    prefill.attend(q, stored if fp8 is None else stored.view(torch.uint8), batch, out)
+    sizes = BreakEven(200, 200, 0), Limits(1024, 8, PAGES * 16, 16)
+    paged, config = PagedLayer(layer, fp8), SpargeConfig(topk=0.3)
+    cache = torch.randn(2 * PAGES, 1, 16, 2 * DIM).to(fp8 or torch.float16)
+    return SparsePrefill(paged, config, *sizes, backend=backend, report=report), cache
+
+
+@pytest.mark.parametrize("fp8", [None, torch.float8_e4m3fnuz], ids=str)
+def test_a_layer_reads_vllms_cache_in_place_and_reports_its_density(fp8):
+    prefill, cache = prefill_of("auto", fp8=fp8, window=900, report=True)
+    lengths = [(300, 1000), (700, 700)]
+    batch, q = Batch.of(lengths, pages=PAGES), torch.randn(1000, HEADS, DIM).half()
+    out = torch.empty_like(q)
+    prefill.attend(q, cache if fp8 is None else cache.view(torch.uint8), batch, out)
 
     masks = {"is_causal": True, "align": "bottom_right", "window": (899, 0), "scale": 0.2}
-    parts = (x.split([300, 700]) for x in (q, out))
+    held, parts = (
+        cache.half() * prefill.paged.layer._k_scale,
+        (x.split([300, 700]) for x in (q, out)),
+    )
     for (_, keys), table, own, found in zip(lengths, batch.block_table_tensor, *parts, strict=True):
-        k, v = (stored.float()[table].reshape(1, 1, -1, 2 * dim)[:, :, :keys] * scale).chunk(2, -1)
-        operands = own.transpose(0, 1)[None], k.bfloat16(), v.bfloat16()
-        expected, _ = reference.attn(*operands, config=config, **masks)
-        assert relative_l1(found, expected[0].transpose(0, 1)) < 0.01
+        k, v = held[table].reshape(1, 1, -1, 2 * DIM)[:, :, :keys].chunk(2, -1)
+        expected, _ = reference.attn(own.transpose(0, 1)[None], k, v, topk=0.3, **masks)
+        assert relative_l1(found, expected[0].transpose(0, 1)) < 2e-3
     assert prefill.tokens == 1000 and 0.5 < prefill.density < 0.97
+
+
+@pytest.mark.parametrize("backend", ["ck", "triton"])
+def test_after_the_rehearsal_no_batch_needs_another_kernel(backend, monkeypatch):
+    prefill, cache = prefill_of(backend)
+    compiled, compile = set(), triton.compile
+
+    def watched(*arguments, **options):
+        kernel = compile(*arguments, **options)
+        compiled.add((kernel.name, kernel.hash))
+        return kernel
+
+    monkeypatch.setattr(triton, "compile", watched)
+    with planning_afresh(), emulate("gfx942") as gpu:
+        prefill.rehearse(torch.zeros(1, HEADS, DIM).half(), cache, None)
+        ready = compiled | {launch.kernel for launch in gpu.launches}
+        for lengths in ([(256, 512)], [(201, 333), (215, 215)]):
+            batch = Batch.of(lengths, pages=PAGES)
+            q = torch.randn(batch.num_actual_tokens, HEADS, DIM).half()
+            prefill.attend(q, cache, batch, out := torch.full_like(q, torch.nan))
+            assert out.isfinite().all()
+    assert (compiled | {launch.kernel for launch in gpu.launches}) - ready == set()
+    assert gpu.findings == []
