@@ -29,9 +29,10 @@ test-vllm: export VLLM_HOST_IP = 127.0.0.1
 test-vllm: export GLOO_SOCKET_IFNAME = lo
 test-vllm: export VLLM_NO_USAGE_STATS = 1
 test-vllm: export VLLM_CPU_OMP_THREADS_BIND = nobind
+test-vllm: export OMP_NUM_THREADS ?= $(JOBS)
 test-vllm: export VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS = 3600
 test-vllm: $(SERVING_VENV)/.ready
-	$(SERVING_PYTEST) tests/serving/check_engine.py -rP --show-capture=stdout
+	$(SERVING_PYTEST) tests/serving/check_engine.py
 	$(SERVING_PYTEST) tests/serving/check_rocm.py
 	PYTHONPATH=$(abspath $(SERVING_VENV))/official $(SERVING_PYTEST) tests/serving/check_rocm.py
 
@@ -58,6 +59,6 @@ $(VENV)/.dev: $(INSTALL_INPUTS)
 	$(PYTHON) .ci/bootstrap.py $(VENV) demo doctor dev
 	@touch $@ $(VENV)/.demo
 
-$(SERVING_VENV)/.ready: pyproject.toml .ci/bootstrap_vllm.py
+$(SERVING_VENV)/.ready: pyproject.toml .ci/bootstrap.py .ci/bootstrap_vllm.py
 	$(PYTHON) .ci/bootstrap_vllm.py $(SERVING_VENV)
 	@touch $@

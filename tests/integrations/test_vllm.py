@@ -55,7 +55,7 @@ class TestSettings:
         }
         settings = Settings(option)
         (tmp_path / "configs.json").unlink()
-        in_a_worker = Settings(json.loads(json.dumps(settings.as_option()))["sparge_rocm"])
+        in_a_worker = Settings(json.loads(json.dumps(settings.as_option())))
         for found in (settings, in_a_worker):
             configs = [found.config_for(path_of(layer)) for layer in range(4)]
             assert configs == [SpargeConfig(topk=0.3, fill=False), named, named, None]
@@ -70,11 +70,11 @@ class TestSettings:
 
     @pytest.mark.parametrize(("option", "on"), [(None, 0), (False, 0), (True, 1), ({}, 1)])
     def test_the_switch(self, option, on):
-        assert (Settings.of(engine_config(option)) is not None) == on
+        assert Settings.is_given(engine_config(option)) == on
 
     def test_a_misspelt_switch_is_refused(self):
         with pytest.raises(ValueError, match="'sparge-rocm'; did you mean 'sparge_rocm'"):
-            Settings.of(SimpleNamespace(additional_config={"sparge-rocm": {}}))
+            Settings.is_given(SimpleNamespace(additional_config={"sparge-rocm": {}}))
 
     @pytest.mark.parametrize(
         ("option", "message"),

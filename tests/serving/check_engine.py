@@ -51,6 +51,15 @@ def generate(llm, prompts, tokens=4):
     return outputs, torch.tensor(logits)
 
 
+@pytest.fixture
+def show(capfd):
+    def show(line):
+        with capfd.disabled():
+            print(f"\n{line}", end=" ")
+
+    return show
+
+
 def reports(llm):
     return llm.collective_rpc("sparge_rocm_report")
 
@@ -96,28 +105,30 @@ class TestSmolLM:
         with self.start(None, CHUNK) as llm:
             return generate(llm, mixed)[1], generate(llm, questions)[1]
 
-    def test_with_all_blocks_kept_the_logits_are_the_stock_back_ends(self, mixed, stock):
+    def test_with_all_blocks_kept_the_logits_are_the_stock_back_ends(self, mixed, stock, show):
         with self.start({"topk": 1.0, "min_tokens": 0, "dense_layers": [3]}, 512) as llm:
             outputs, logits = generate(llm, mixed)
             (report,) = reports(llm)
         error = float((logits - stock[0]).abs().max())
-        print(f"logits differ by at most {error:.1e}, of {float(logits.abs().max()):.1f}")
-        print(f"{report['0']['tokens']} tokens of {sum(map(len, mixed))} ran on attn_varlen")
+        show(f"logits differ by at most {error:.1e}, of {float(logits.abs().max()):.1f}")
+        show(f"{report['0']['tokens']} tokens of {sum(map(len, mixed))} ran on attn_varlen")
         assert error < 1e-3
         assert outputs[3].num_cached_tokens == 512
         assert list(report) == [str(layer) for layer in range(30) if layer != 3]
         assert all(layer["tokens"] > 1400 for layer in report.values())
 
-    def test_by_default_it_recalls_planted_facts_as_stock_does(self, questions, stock, encode):
+    def test_by_default_it_recalls_planted_facts_as_stock_does(
+        self, questions, stock, encode, show
+    ):
         with self.start({"report": True}, CHUNK) as llm:
             outputs, logits = generate(llm, questions)
             (report,) = reports(llm)
         density = sum(layer["density"] for layer in report.values()) / len(report)
-        print(f"{report['0']['tokens']} tokens ran sparse, and kept {density:.1%} of their blocks")
+        show(f"{report['0']['tokens']} tokens ran sparse, and kept {density:.1%} of their blocks")
         for (word, _), ours, theirs in zip(FACTS.values(), logits, stock[1], strict=True):
             answer = encode(f" {word}")[0]
             p, stock_p = (float(x[0].softmax(0)[answer]) for x in (ours, theirs))
-            print(f"p({word}) = {p:.3f}, and {stock_p:.3f} on the stock back end")
+            show(f"p({word}) = {p:.3f}, and {stock_p:.3f} on the stock back end")
             assert ours[0].argmax() == theirs[0].argmax() == answer and p > stock_p / 2
         assert outputs[1].num_cached_tokens == SHARED
         # All of both last chunks, and so both questions.

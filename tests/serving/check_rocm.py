@@ -4,6 +4,7 @@ import mi300x  # isort: skip
 
 import dataclasses
 import itertools
+import pickle
 import sys
 from typing import NamedTuple
 from unittest import mock
@@ -13,7 +14,7 @@ import tiny
 import torch
 from vllm import EngineArgs, __version__
 from vllm._aiter_ops import rocm_aiter_ops
-from vllm.config import set_current_vllm_config
+from vllm.config import replace, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
@@ -209,6 +210,14 @@ def test_a_cache_that_cannot_be_read_is_refused(model, monkeypatch):
     rocm_aiter_ops.refresh_env_variables()
     with pytest.raises(NotImplementedError, match="VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT"):
         chosen(configured(model, {}))
+
+
+def test_the_settings_are_not_held_against_a_draft_model(model, tmp_path):
+    config = configured(model, {"dense_layers": [2], "config": sparge_rocm.SpargeConfig(topk=0.5)})
+    draft = configured(tiny.save(tmp_path, num_hidden_layers=1), None).model_config
+    copy = replace(pickle.loads(pickle.dumps(config)), model_config=draft)
+    assert copy.additional_config["sparge_rocm"]["dense_layers"] == [2]
+    assert config.compute_hash() != configured(model, None).compute_hash()
 
 
 def test_a_changed_layout_is_found_at_start_up(model, monkeypatch):

@@ -8,9 +8,13 @@ import importlib
 from typing import Any
 
 from sparge_rocm.integrations.vllm import _engine
-from sparge_rocm.integrations.vllm._settings import Settings
+from sparge_rocm.integrations.vllm._settings import KEY, Settings
 
 __all__ = ["register"]
+
+
+class _Checked(dict[str, Any]):
+    """vLLM copies a config for draft models and parts of a model, whose layers are not meant."""
 
 
 @functools.cache
@@ -27,13 +31,14 @@ def register() -> None:
 
     def check(config: Any) -> None:
         platform_check(config)
-        if (settings := Settings.of(config)) is None:
+        if not Settings.is_given(config) or isinstance(config.additional_config[KEY], _Checked):
             return
         if unfit is not None:
             raise NotImplementedError(unfit)
+        settings = Settings.of(config)
         _engine.check(config, settings, __version__)
         # With the file read, a worker needs neither it nor this working directory.
-        config.additional_config = {**config.additional_config, **settings.as_option()}
+        config.additional_config = {**config.additional_config, KEY: _Checked(settings.as_option())}
 
     current_platform.check_and_update_config = check
 

@@ -50,15 +50,12 @@ class Settings:
         if not isinstance(extra, dict):
             return False
         for key in extra:
-            if key != KEY and str(key).lower().startswith("sparge"):
+            if key != KEY and re.fullmatch(r"sparge(.?rocm)?", str(key), re.IGNORECASE):
                 raise ValueError(f"additional_config has the key {key!r}; did you mean {KEY!r}?")
         return extra.get(KEY) is not None and extra[KEY] is not False
 
     @classmethod
-    def of(cls, vllm_config: Any) -> "Settings | None":
-        """None where the plug-in is off."""
-        if not cls.is_given(vllm_config):
-            return None
+    def of(cls, vllm_config: Any) -> "Settings":
         try:
             return cls(vllm_config.additional_config[KEY])
         except (OSError, TypeError, ValueError) as error:
@@ -74,7 +71,7 @@ class Settings:
             "backend": self.backend,
             "report": self.report,
         }
-        return {KEY: settings}
+        return settings
 
     def require_layers(self, count: int) -> None:
         if unknown := sorted(number for number in self._named if number >= count):
