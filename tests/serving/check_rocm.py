@@ -15,6 +15,7 @@ import torch
 from vllm import EngineArgs, __version__
 from vllm._aiter_ops import rocm_aiter_ops
 from vllm.config import replace, set_current_vllm_config
+from vllm.config.utils import hash_factors
 from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
@@ -217,7 +218,15 @@ def test_the_settings_are_not_held_against_a_draft_model(model, tmp_path):
     draft = configured(tiny.save(tmp_path, num_hidden_layers=1), None).model_config
     copy = replace(pickle.loads(pickle.dumps(config)), model_config=draft)
     assert copy.additional_config["sparge_rocm"]["dense_layers"] == [2]
-    assert config.compute_hash() != configured(model, None).compute_hash()
+
+
+def test_the_settings_enter_the_key_of_vllms_compile_cache(model):
+    def key(option):
+        config = configured(model, option)
+        is_old = hasattr(config, "compute_hash")
+        return config.compute_hash() if is_old else hash_factors(config.compile_factors())
+
+    assert key({"config": sparge_rocm.SpargeConfig(topk=0.5)}) == key({"topk": 0.5}) != key(None)
 
 
 def test_a_changed_layout_is_found_at_start_up(model, monkeypatch):

@@ -109,7 +109,7 @@ class SparseImpl:
         ):
             return f"a {stored} cache for {layer.dtype} queries"
         if current_platform.is_cpu():
-            return getattr(super(), "obstacle", lambda layer: None)(layer)
+            return super().obstacle(layer)  # type: ignore[misc]
         if layer.dtype == torch.float32:
             return "float32 on a GPU"
         return f"head_size={layer.head_size}" if layer.head_size > _WIDEST_HEAD else None

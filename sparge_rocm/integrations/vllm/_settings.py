@@ -64,14 +64,13 @@ class Settings:
     def as_option(self) -> dict[str, Any]:
         """The same settings in full, without a file."""
         fields = dataclasses.asdict
-        settings = {
+        return {
             "config": fields(self._default),
             "configs": {str(key): fields(config) for key, config in self._named.items() if config},
             "dense_layers": [key for key, config in self._named.items() if config is None],
             "backend": self.backend,
             "report": self.report,
         }
-        return settings
 
     def require_layers(self, count: int) -> None:
         if unknown := sorted(number for number in self._named if number >= count):
