@@ -33,6 +33,7 @@ class Device:
         self.target, self.processors = target, processors
         self.is_amd = target.backend == "hip"
         self.is_gfx942 = target.arch == "gfx942"
+        self.is_instinct = target.arch in ("gfx942", "gfx950")
         self.is_hopper = target.backend == "cuda" and target.arch == 90
         self.name = f"sm{target.arch}" if target.backend == "cuda" else str(target.arch)
         nvidia = target.arch if target.backend == "cuda" else 0

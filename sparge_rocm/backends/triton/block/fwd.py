@@ -122,7 +122,8 @@ def _launch(
         Shape(*map(tl.constexpr, shape)),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
-        **({"waves_per_eu": 2, "kpack": 2} if paired else {}),
+        **({"waves_per_eu": 2} if paired else {}),
+        **({"kpack": 2} if paired and recorder.device.is_gfx942 else {}),  # gfx950 warns of it
     )
 
 

@@ -28,9 +28,9 @@ def tile_config(recorder: BlockRecorder, options: Options, listed: bool) -> Tile
 
 
 def pairs_waves(recorder: BlockRecorder, options: Options) -> bool:
-    """Whether a wave can do with 256 registers, so that each SIMD of a gfx942 runs two."""
+    """Whether a wave can do with 256 registers, so that each SIMD of an Instinct runs two."""
     is_lean = not (_pads_to_256(recorder) or options.skips)
-    return recorder.device.is_gfx942 and is_lean and all(map(is_aligned, recorder.inputs))
+    return recorder.device.is_instinct and is_lean and all(map(is_aligned, recorder.inputs))
 
 
 def _amd_tile(recorder: BlockRecorder, options: Options, rows: int) -> tuple[int, int]:
