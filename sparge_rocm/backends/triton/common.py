@@ -32,6 +32,12 @@ def is_aligned(x: torch.Tensor | None, step: int = 16) -> bool:
 
 
 @triton.jit
+def program_index() -> tl.tensor:
+    """In a grid that may have been folded into two dimensions."""
+    return tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+
+
+@triton.jit
 def split_index(
     index: tl.tensor, heads: tl.tensor, blocks: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:

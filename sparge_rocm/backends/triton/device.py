@@ -13,11 +13,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from sparge_rocm._core.device import SimulatedDevice, require_no_capture, simulator_of
+from sparge_rocm._core.util import cdiv
 from sparge_rocm.backends.triton import internals
 from sparge_rocm.backends.triton.late import STREAM, Late
 
 MAX_POSITION = 2**30 - 2**13  # kernels add two positions, or one and a window's offset, in 32 bits
 
+MAX_HIP_THREADS = 2**32 - 1
+"""In each dimension of a launch."""
+
+_MAX_LAYERS = 2**16 - 1
 _SCALAR_FORMATS = {"i32": "<i", "i64": "<q", "fp32": "<f"}
 
 _hook_lock = threading.RLock()  # Triton has one hook for all threads
@@ -33,6 +38,9 @@ class Device:
         self.target, self.processors = target, processors
         self.is_amd = target.backend == "hip"
         self.is_gfx942 = target.arch == "gfx942"
+        self.is_radeon = (
+            self.is_amd and target.warp_size == 32
+        )  # a wave has a quarter of the registers
         self.is_instinct = target.arch in ("gfx942", "gfx950")
         self.is_hopper = target.backend == "cuda" and target.arch == 90
         self.name = f"sm{target.arch}" if target.backend == "cuda" else str(target.arch)
@@ -54,9 +62,22 @@ class Device:
     def compile(self, kernel: Any, *arguments: Any, **options: Any) -> Any:
         return kernel.warmup(*arguments, grid=(1,), **options)
 
-    def launch_step(self, compiled: Any, programs: int, arguments: Sequence[Any]) -> Late:
+    def grid(self, programs: int, num_warps: int, folds: bool) -> tuple[int, int]:
+        """Exactly so many programs. Only a kernel that `folds` can have a second dimension."""
+        most = MAX_HIP_THREADS // (num_warps * self.target.warp_size)
+        if programs <= most or not self.is_amd:
+            return programs, 1
+        for layers in range(cdiv(programs, most), _MAX_LAYERS + 1) if folds else ():
+            if programs % layers == 0:
+                return programs // layers, layers
+        raise NotImplementedError(
+            f"the call needs {programs} workgroups, and HIP launches up to {most}; "
+            "pass fewer queries at a time"
+        )
+
+    def launch_step(self, compiled: Any, grid: tuple[int, int], arguments: Sequence[Any]) -> Late:
         """`arguments` are all of the kernel's, with addresses for its tensors."""
-        return internals.launch_step(compiled, programs, arguments)
+        return internals.launch_step(compiled, grid[0], arguments, grid[1])
 
 
 class _Simulated(Device):
@@ -74,13 +95,13 @@ class _Simulated(Device):
             raise triton.OutOfResources(compiled.metadata.shared, self._lds_bytes, "shared memory")
         return compiled
 
-    def launch_step(self, compiled: Any, programs: int, arguments: Sequence[Any]) -> Late:
+    def launch_step(self, compiled: Any, grid: tuple[int, int], arguments: Sequence[Any]) -> Late:
         scratch_pointers = [bytes(8)] * 2  # Triton appends two, which these kernels never use
         return Late(
             Late(getattr, STREAM, "launch"),
             compiled.asm["hsaco"],
             compiled.name,
-            (programs, 1, 1),
+            (*grid, 1),
             compiled.metadata.num_warps * self.target.warp_size,
             compiled.metadata.shared,
             (*_packed(compiled.src.signature.values(), arguments), *scratch_pointers),

@@ -48,11 +48,11 @@ def is_watched() -> bool:
     return bool(getattr(hook, "calls", hook))
 
 
-def launch_step(compiled: Any, programs: int, arguments: Sequence[Any]) -> Late:
+def launch_step(compiled: Any, programs: int, arguments: Sequence[Any], layers: int = 1) -> Late:
     """A launch of a compiled kernel on `STREAM`, with addresses for its tensors."""
-    runner = compiled[programs, 1, 1]  # this loads it, or raises OutOfResources
+    runner = compiled[programs, layers, 1]  # this loads it, or raises OutOfResources
     try:
-        return _direct_step(compiled, programs, arguments)
+        return _direct_step(compiled, (programs, layers, 1), arguments)
     except (AttributeError, ImportError, KeyError, TypeError):
         described = [
             Late(_Descriptor, Late(_Address, x.address), *x[1:])
@@ -67,7 +67,7 @@ def _run_on(runner: Callable[..., None], stream: int, *arguments: Any) -> None:
     runner(*arguments, stream=stream)
 
 
-def _direct_step(compiled: Any, programs: int, arguments: Sequence[Any]) -> Late:
+def _direct_step(compiled: Any, grid: Sequence[int], arguments: Sequence[Any]) -> Late:
     """The call into C that Triton's launcher would make, found by letting a copy of it make one."""
     metadata, launcher, seen = compiled.metadata, copy.copy(compiled.run), []
     if getattr(metadata, "global_scratch_size", 0) or getattr(metadata, "profile_scratch_size", 0):
@@ -77,7 +77,7 @@ def _direct_step(compiled: Any, programs: int, arguments: Sequence[Any]) -> Late
         launch = inspect.getclosurevars(launch).nonlocals["launcher"]
         arguments = list(_encode_descriptors(arguments, iter(metadata.tensordesc_meta)))
     target = (STREAM, compiled.function, compiled.packed_metadata)
-    launcher(programs, 1, 1, *target, None, None, None, *arguments)
+    launcher(*grid, *target, None, None, None, *arguments)
     return Late(launch, *seen[0])
 
 

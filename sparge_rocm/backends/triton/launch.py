@@ -89,14 +89,18 @@ class Recorder(Generic[_Problem]):
         return viewed
 
     def launch(self, kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
-        """As `kernel[(programs,)](*arguments, **options)`."""
+        """As `kernel[(programs,)](*arguments, **options)`.
+
+        With `folds=True` the kernel reads `common.program_index`, and may exceed HIP's grid.
+        """
+        grid = self.device.grid(programs, options.get("num_warps", 4), options.pop("folds", False))
         values = [evaluate(x, self.given) for x in arguments]
         if self._directly:
-            kernel[(programs,)](*values, **options)
+            kernel[grid](*values, **options)
             return
         compiled = self.device.compile(kernel, *values, **options)
         given = (*arguments, *(options[name] for name in kernel.arg_names[len(arguments) :]))
-        self.steps.append(self.device.launch_step(compiled, programs, list(map(self._bind, given))))
+        self.steps.append(self.device.launch_step(compiled, grid, list(map(self._bind, given))))
 
     def _distinct(self, value: Any, path: str) -> Any:
         """With one object for each tensor, even where the caller passed the same one twice."""

@@ -116,8 +116,10 @@ def apply_mask(
         WORDS: tl.constexpr = BLOCK_N // 32
         words = bitmasks + mask_id.to(tl.int64) * (BLOCK_M * WORDS) + first_key % BLOCK_N // 32
         words += queries % BLOCK_M * WORDS
-        for i in tl.static_range(columns.shape[0] // 32):
+        for i in tl.static_range((columns.shape[0] + 31) // 32):
             word = tl.load(words + i)[:, None] >> thread
+            if columns.shape[0] < 32:
+                word >>= first_key % 32
             seen &= (rest >> 5 != i) | (word & (1 << (rest & 31)) != 0)
     if not scores.dtype.is_int():
         scores += scores * 0.0  # or a score of -inf would pass for a hidden one

@@ -1,7 +1,7 @@
 """Tiles of a request's tokens, from a batch item, a packed tensor or a paged cache.
 
-A tile for the product of Q and K is a tuple of parts. There is one, unless the head size lies
-between 128 and 192, which is then 128 + 64 instead of being padded to 256.
+A tile for the product of Q and K is a tuple of parts: its first 128 channels, and any others. So
+192 channels are not padded to 256, and no part of 128 keys takes more than half of gfx942's LDS.
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from sparge_rocm.backends.triton.common import (
 )
 from sparge_rocm.backends.triton.request import Request, first_seen
 
-_MAIN, _REST = tl.constexpr(128), tl.constexpr(64)
+_MAIN = tl.constexpr(128)
 
 
 class Cache(NamedTuple):
@@ -114,12 +114,10 @@ def load_parts(
     CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> tl.tuple:
-    SPLIT: tl.constexpr = CHANNELS > _MAIN and CHANNELS <= _MAIN + _REST
-    parts: tl.tuple = (
-        load_tile(x, request, head, first, real, TOKENS, CHANNELS, _MAIN if SPLIT else DIM),
-    )
-    if SPLIT:
-        parts += (load_tile(x, request, head, first, real, TOKENS, CHANNELS, _REST, _MAIN),)
+    REST: tl.constexpr = 64 if CHANNELS <= _MAIN + 64 else 128
+    parts: tl.tuple = (load_tile(x, request, head, first, real, TOKENS, CHANNELS, min(DIM, _MAIN)),)
+    if CHANNELS > _MAIN:
+        parts += (load_tile(x, request, head, first, real, TOKENS, CHANNELS, REST, _MAIN),)
     return parts
 
 
@@ -135,13 +133,11 @@ def load_queries(
 ) -> tl.tuple:
     """The parts of scattered queries. If FINITE, what is not finite is read as 0."""
     tokens = request.q_start + queries
-    SPLIT: tl.constexpr = CHANNELS > _MAIN and CHANNELS <= _MAIN + _REST
-    parts: tl.tuple = (
-        load_rows(q, request.batch, heads, tokens, CHANNELS, _MAIN if SPLIT else DIM),
-    )
-    if SPLIT:
+    REST: tl.constexpr = 64 if CHANNELS <= _MAIN + 64 else 128
+    parts: tl.tuple = (load_rows(q, request.batch, heads, tokens, CHANNELS, min(DIM, _MAIN)),)
+    if CHANNELS > _MAIN:
         rest = Operand(q.data + _MAIN, q.batch_stride, q.head_stride, q.token_stride)
-        parts += (load_rows(rest, request.batch, heads, tokens, CHANNELS - _MAIN, _REST),)
+        parts += (load_rows(rest, request.batch, heads, tokens, CHANNELS - _MAIN, REST),)
     if FINITE:
         parts = [finite_or_zero(part) for part in parts]
     return parts

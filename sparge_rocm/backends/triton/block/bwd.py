@@ -55,6 +55,8 @@ def _describe(recorder: BlockRecorder) -> None:
 def _tile_config(device: Device, dim: int, block: int, by_key: bool) -> TileConfig:
     """`tile_m` tokens of the owner's block meet `tile_n` of the other side's in each step."""
     block = min(block, 128)
+    if device.is_radeon:
+        return TileConfig(16 if by_key and dim > 64 else 4096 // dim, 16, 1, 8, 1)
     if device.is_amd:
         return TileConfig(block if dim <= 128 else 32 if by_key else 64, 32, 1, 4, 1)
     if not device.is_hopper:  # other cards may have under 100 KiB of shared memory

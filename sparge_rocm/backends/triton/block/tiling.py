@@ -1,8 +1,13 @@
 """How the portable forward kernel divides its work, on each kind of GPU."""
 
+import triton
+
 from sparge_rocm._core.options import Options, TileConfig
 from sparge_rocm.backends.triton.block.plan import BlockRecorder
 from sparge_rocm.backends.triton.common import is_aligned
+
+_SPILLS_SOONER = not triton.__version__.startswith("3.6.")
+"""Triton 3.7 cannot keep 128 x 64 in 256 registers. In the timing model 128 x 32 is as fast."""
 
 
 def tile_config(recorder: BlockRecorder, options: Options, listed: bool) -> TileConfig:
@@ -11,6 +16,8 @@ def tile_config(recorder: BlockRecorder, options: Options, listed: bool) -> Tile
     A tile that is not `listed` may hold a single query's heads, and is better short.
     """
     device, rows, widest = recorder.device, min(options.block_m, 128), _widest(recorder)
+    if device.is_radeon:
+        return TileConfig(*_radeon_tile(recorder, options, rows), 1, 8, 1)
     if device.is_amd:
         return TileConfig(*_amd_tile(recorder, options, rows), 1, 4, 1)
     if options.skips:
@@ -44,7 +51,18 @@ def _amd_tile(recorder: BlockRecorder, options: Options, rows: int) -> tuple[int
     burdens = (_widest(recorder) > 128) + bool(options.softcap)
     if (k := recorder.inputs[1]).itemsize == 1:
         burdens += 1 if k.dtype == recorder.device.fp8 else 2
-    return rows if burdens < 2 else 64, 32 if burdens else 64
+    is_tight = burdens > 0 or (_SPILLS_SOONER and _widest(recorder) > 64)
+    return rows if burdens < 2 else 64, 32 if is_tight else 64
+
+
+def _radeon_tile(recorder: BlockRecorder, options: Options, rows: int) -> tuple[int, int]:
+    """For eight waves, each with room for 16 rows. RDNA 3 holds every operand twice."""
+    widest = _widest(recorder)
+    if options.skips:
+        return rows if widest <= 64 else 64, options.block_n
+    if widest > 128:
+        rows = 16 if recorder.device.name.startswith("gfx11") else 64
+    return rows, 32 if widest <= 64 else 16
 
 
 def _widest(recorder: BlockRecorder) -> int:
@@ -52,5 +70,5 @@ def _widest(recorder: BlockRecorder) -> int:
 
 
 def _pads_to_256(recorder: BlockRecorder) -> bool:
-    """Either product. Up to 192 channels, that of Q and K is split instead."""
+    """Either product. That of Q and K takes up to 192 channels as 128 + 64."""
     return recorder.problem.head_dim > 192 or recorder.channels_v > 128

@@ -40,7 +40,7 @@ def pool(recorder: BlockRecorder) -> None:
         ROWS=MEAN_QUERY_ROWS,
         **sizes,
     )
-    programs = kv_heads * groups
+    programs, widest = kv_heads * groups, max(recorder.dim, padded(recorder.channels_v))
     if recorder.ragged is not None:
         programs = min(programs, _PROGRAMS_EACH * recorder.device.processors)
     recorder.launch(
@@ -63,7 +63,7 @@ def pool(recorder: BlockRecorder) -> None:
         BLOCK_N=problem.options.block_n,
         CHANNELS_V=recorder.channels_v,
         DIM_V=padded(recorder.channels_v),
-        num_warps=max(1, recorder.dim // 128, padded(recorder.channels_v) // 128),
+        num_warps=max(1, widest // (32 if recorder.device.is_radeon else 128)),
         **sizes,
     )
 

@@ -46,7 +46,7 @@ def score_tiles(recorder: BlockRecorder, first: int, tiles: int) -> None:
         DIM=recorder.dim,
         BLOCK_M=options.block_m,
         BLOCK_N=options.block_n,
-        num_warps=4,
+        num_warps=32 if recorder.device.is_radeon else 4,
         num_stages=2 if recorder.device.is_hopper else 1,
     )
 

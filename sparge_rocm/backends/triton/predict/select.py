@@ -113,6 +113,7 @@ def _score_means(recorder: BlockRecorder) -> None:
         problem.heads_q // problem.heads_k,
         BLOCK_M=problem.options.block_m,
         TILE=MEAN_BLOCKS,
+        num_warps=16 if recorder.device.is_radeon else 4,
         DIM=recorder.dim,
     )
 

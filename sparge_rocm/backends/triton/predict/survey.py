@@ -14,7 +14,7 @@ from sparge_rocm.backends.triton.tiles import load_parts, load_queries, products
 _ROWS, _PROBES = tl.constexpr(options.SURVEY_ROWS), tl.constexpr(options.PROBE_ROWS)
 _WEIGHT = tl.constexpr(options.SURVEY_WEIGHT * options.PROBE_ROWS / options.SURVEY_ROWS)
 _TILE_BLOCKS = tl.constexpr(PROBE_BLOCKS)
-_BLOCKS, _GROUPS = tl.constexpr(4), tl.constexpr(64)  # of queries in a program, and keys in a step
+_BLOCKS = tl.constexpr(4)  # of queries in a program
 
 
 def run(recorder: BlockRecorder, first: int, tiles: int) -> None:
@@ -32,6 +32,8 @@ def run(recorder: BlockRecorder, first: int, tiles: int) -> None:
         DIM=recorder.dim,
         BLOCK_M=problem.options.block_m,
         EACH=problem.options.block_n // options.FILL_GROUP,
+        GROUPS=32 if recorder.device.is_radeon else 64,  # in a step
+        num_warps=16 if recorder.device.is_radeon else 4,
         num_stages=3 if recorder.device.is_hopper else 1,
     )
 
@@ -44,13 +46,14 @@ def _load_groups(
     kv_head: tl.tensor,
     start: tl.tensor,
     count: tl.tensor,
+    GROUPS: tl.constexpr,
     CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tensor]:
     first = tl.cast(start, tl.int32)
-    real = first + tl.arange(0, _GROUPS) < count
-    bias = tl.load(biases + first + tl.arange(0, _GROUPS), real, float("-inf"))
-    return load_parts(keys, request, kv_head, first, real, _GROUPS, CHANNELS, DIM), bias
+    real = first + tl.arange(0, GROUPS) < count
+    bias = tl.load(biases + first + tl.arange(0, GROUPS), real, float("-inf"))
+    return load_parts(keys, request, kv_head, first, real, GROUPS, CHANNELS, DIM), bias
 
 
 @triton.jit(do_not_specialize=("first_tile", "seq_q", "blocks_k", "bias_stride", "heads", "group"))
@@ -73,6 +76,7 @@ def survey_groups(
     DIM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     EACH: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:
     """One pass finds each query's sum over the groups, and a second adds up the shares of it.
 
@@ -95,8 +99,10 @@ def survey_groups(
 
     row_max = tl.full([_BLOCKS * _ROWS], softmax.LOWEST, tl.float32)
     row_sum = tl.zeros([_BLOCKS * _ROWS], tl.float32)
-    for start in range(0, groups, _GROUPS):
-        keys, bias = _load_groups(pooled_k, biases, request, kv_head, start, groups, CHANNELS, DIM)
+    for start in range(0, groups, GROUPS):
+        keys, bias = _load_groups(
+            pooled_k, biases, request, kv_head, start, groups, GROUPS, CHANNELS, DIM
+        )
         scores = products(queries, keys) * log2_scale + bias[None, :]
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         row_sum = row_sum * tl.exp2(row_max - new_max) + tl.sum(
@@ -117,14 +123,16 @@ def survey_groups(
     slots = slot + tl.arange(0, _BLOCKS)
     tl.store(pooled_masses + slots, tl.sum((filled * row_sum).reshape(_BLOCKS, _ROWS), 1))
 
-    for start in range(0, groups, _GROUPS):
-        keys, bias = _load_groups(pooled_k, biases, request, kv_head, start, groups, CHANNELS, DIM)
+    for start in range(0, groups, GROUPS):
+        keys, bias = _load_groups(
+            pooled_k, biases, request, kv_head, start, groups, GROUPS, CHANNELS, DIM
+        )
         turned = products(keys, queries) * log2_scale + bias[:, None]
-        numbers = start + tl.arange(0, _GROUPS)
+        numbers = start + tl.arange(0, GROUPS)
         spread = tl.load(spreads + numbers, numbers < groups, 0.0)
         shares = tl.exp2(tl.minimum(turned - row_max[None, :], 0.0))
         shares *= spread[:, None] * weights[None, :] - filled[None, :]
-        by_group = tl.sum(shares.reshape(_GROUPS, _BLOCKS, _ROWS), 2)
-        by_block = tl.sum(by_group.reshape(_GROUPS // EACH, EACH, _BLOCKS), 1)
-        columns = (start // EACH + tl.arange(0, _GROUPS // EACH))[:, None]
+        by_group = tl.sum(shares.reshape(GROUPS, _BLOCKS, _ROWS), 2)
+        by_block = tl.sum(by_group.reshape(GROUPS // EACH, EACH, _BLOCKS), 1)
+        columns = (start // EACH + tl.arange(0, GROUPS // EACH))[:, None]
         tl.store(results + slots[None, :] * blocks_k + columns, by_block, columns < blocks_k)

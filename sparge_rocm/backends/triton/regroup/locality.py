@@ -23,6 +23,7 @@ def run(recorder: BlockRecorder) -> None:
         recorder.buffers["counts"],
         *(problem.batch * problem.heads_q, problem.heads_q // problem.heads_k),
         DIM=recorder.dim,
+        num_warps=8 if recorder.device.is_radeon else 4,
         num_stages=1,
     )
 

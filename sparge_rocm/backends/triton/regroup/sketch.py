@@ -30,8 +30,9 @@ def run(recorder: BlockRecorder) -> None:
         find_directions,
         count,
         *(buffers["samples"], buffers["band_masses"], *basis, *sizes),
-        ROWS=rows,
+        ROWS=16 if recorder.device.is_radeon else rows,
         DIM=recorder.dim,
+        num_warps=8 if recorder.device.is_radeon else 4,
         num_stages=1,
     )
     tiles = cdiv(sequences.longest(problem), tile["ROWS"])
