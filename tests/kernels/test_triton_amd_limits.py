@@ -32,13 +32,20 @@ def train():
     out.backward(out)
 
 
+def gather(dim, dim_v):
+    q, k, indices = zeros(256, 128, dim), zeros(256, 1, dim), torch.zeros(256, 1, 64).int()
+    sparge_rocm.index_attn(q, k, k[..., :dim_v], indices, backend="triton")
+
+
 @pytest.mark.parametrize(
     ("target", "call"),
     [
         (RDNA3, serve),
+        (RDNA3, lambda: gather(128, 128)),
         (RDNA4, train),
+        (RDNA4, lambda: gather(576, 512)),
     ],
-    ids=["gfx1100-serving", "gfx1201-training"],
+    ids=["gfx1100-serving", "gfx1100-gather", "gfx1201-training", "gfx1201-mla"],
 )
 def test_radeon_kernels_use_wmma_and_do_not_spill(target, call):
     with on_target(target) as kernels:
@@ -65,6 +72,25 @@ def test_the_widest_probe_leaves_half_of_lds():
     q = zeros(1, 1, 1000, 256)
     kernels = compiled_kernels(GFX942, q, q, q, topk=0.3, only="probe_keys")
     assert kernels["probe_keys"].metadata.shared <= 32 * 1024
+
+
+def test_a_gather_beyond_hips_grid_is_folded(monkeypatch):
+    q, k, v = (x[0].transpose(0, 1) for x in random_qkv(15, 40, heads=(2, 1)))
+    indices = torch.randint(40, (15, 1, 8), generator=torch.Generator().manual_seed(0)).int()
+
+    def run():
+        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+        with planning_afresh(), sparge_rocm.emulator.emulate("gfx942") as gpu:
+            out = sparge_rocm.index_attn(*leaves, indices, backend="triton")
+            d_q = torch.autograd.grad(out, leaves, out)[0]
+        assert gpu.findings == []
+        return out, d_q, [x.grid[:2] for x in gpu.launches if x.kernel.startswith("gather")]
+
+    *whole, _ = run()
+    monkeypatch.setattr(device, "MAX_HIP_THREADS", 4 * 256)
+    *folded, grids = run()
+    assert grids == [(3, 5), (3, 5)]
+    assert all(map(torch.equal, whole, folded))
 
 
 def test_only_what_hip_cannot_launch_is_folded_or_refused():

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from sparge_rocm._core.problem import GatherProblem
 from sparge_rocm.backends.kernel import Plan
-from sparge_rocm.backends.triton.common import Operand
+from sparge_rocm.backends.triton.common import Operand, program_index
 from sparge_rocm.backends.triton.gather import cells, common, key_sums
 from sparge_rocm.backends.triton.gather.common import GEOMETRY, GatherRecorder, Params, Shape
 from sparge_rocm.backends.triton.gather.common import unsupported as unsupported
@@ -34,6 +34,7 @@ def _launch_pass(recorder: GatherRecorder, targets: key_sums.Targets, mode: int)
         common.shape_of(problem, device, tile, out, d_out),
         mode,
         device.is_amd,
+        folds=True,
     )
 
 
@@ -80,7 +81,7 @@ def gather_bwd(
         *(indices, groups, query_bits, box_ids, boxes, seq_q, seq_k, kv_heads, group, num_groups),
         *(group_size, tile_rows, width, diagonal, indices_batch, indices_group, indices_head),
     )
-    job = common.job_at(tl.program_id(0), p, S.run_length)
+    job = common.job_at(program_index(), p, S.run_length)
     rows = common.rows_at(tl.arange(0, S.tile_m), job, p)
     batch, lses = job.batch, Operand(lse, lse_batch, lse_head, lse_token)
     active, shift, delta = cells.row_terms(out, d_out, lses, d_lse, batch, rows, S)

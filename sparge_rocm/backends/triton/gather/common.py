@@ -156,10 +156,15 @@ def arguments(recorder: GatherRecorder, tile: TileConfig, lse: torch.Tensor) -> 
 
 
 def launch(
-    recorder: GatherRecorder, tile: TileConfig, kernel: Any, programs: int, *values: object
+    recorder: GatherRecorder,
+    tile: TileConfig,
+    kernel: Any,
+    programs: int,
+    *values: object,
+    folds: bool = False,
 ) -> None:
     """With the deepest pipeline, up to the tile's, that fits in shared memory."""
-    options = {"num_warps": tile.num_warps}
+    options: dict[str, Any] = {"num_warps": tile.num_warps, "folds": folds}
     if (
         recorder.device.is_amd and tile.tile_m <= 64
     ):  # at 32 rows a wave, some waves would have none

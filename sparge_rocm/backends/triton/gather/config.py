@@ -15,10 +15,14 @@ def forward_config(problem: GatherProblem, device: Device, given: TileConfig) ->
     most = 128 if widest <= 128 else 64 if widest <= 256 or roomy else 16
     if device.is_amd and problem.scales_by_token:  # more would spill
         most = 32
+    if device.is_radeon:
+        most = 64 if widest <= 128 else 32 if widest <= 256 else 16
     rows = given.tile_m or min(problem.key_index.group_size * problem.group, most)
     padded = padded_rows(rows)
     masked = problem.key_index.query_bits is not None or problem.key_index.boxes is not None
-    if device.is_amd:  # 64 KiB of LDS; more than four waves would halve each one's registers
+    if device.is_radeon:
+        keys, warps, stages = 32 if widest <= 256 else 16, 8, 1
+    elif device.is_amd:  # 64 KiB of LDS; more than four waves would halve each one's registers
         keys, warps, stages = 64 if widest <= 128 else 32, 4, 1
         if problem.is_fp8 and widest > 256 and padded > 16:  # widening takes registers
             keys = 16
@@ -53,6 +57,8 @@ def backward_config(problem: GatherProblem, device: Device) -> TileConfig:
         rows = min(rows, 128 if widest <= 128 else 64 if widest <= 256 else 32)
         warps = 8 if padded_rows(rows) * widest > 64 * 128 else 4
         return TileConfig(rows, 64 if widest <= 256 else 32, 1, warps, 5 if rows > 64 else 3)
+    if device.is_radeon:
+        return TileConfig(min(rows, 16), 16, 1, 8, 1)
     index, options = problem.key_index, problem.options
     assert problem.grads is not None
     if device.is_amd and has_wide_loads(problem, problem.grads.out, problem.grads.d_out):
@@ -82,6 +88,8 @@ def staged_config(problem: GatherProblem, device: Device) -> Stages:
 
     if device.is_hopper:  # with a gather in the loop, each buffer takes two stages
         return Stages(tile(128, 5), 32, tile(64, 3), tile(64, 5))
+    if device.is_radeon:
+        return Stages(tile(64, 1, warps=8), 32, tile(32, 1, warps=16), tile(32, 1, warps=16))
     if device.is_amd:
         return Stages(tile(128, 2), 32, tile(32, 2, warps=4), tile(32, 1, warps=4))
     return Stages(tile(64, 2), 32, tile(32, 2), tile(32, 2))

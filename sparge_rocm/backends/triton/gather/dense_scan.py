@@ -43,7 +43,7 @@ def unsupported(problem: GatherProblem) -> str | None:
     plain = index.groups is None and index.group_size == index.run_length == 1
     if not plain or options.softcap or options.tile != TileConfig():
         return "it takes one plain list for each query, and chooses its own tile"
-    if not (device.is_hopper or device.is_amd):
+    if not (device.is_hopper or device.is_amd) or device.is_radeon:
         return f"its tile does not fit {device.name}"
     if group not in (4, 8, 16, 32) or problem.widest > _MAX_CHANNELS or problem.v.shape[3] > _ROWS:
         return "it takes 4 to 32 narrow heads for each KV head"

@@ -9,7 +9,7 @@ from sparge_rocm._core.options import TileConfig
 from sparge_rocm._core.problem import GatherProblem
 from sparge_rocm.backends.kernel import Plan
 from sparge_rocm.backends.triton import softmax
-from sparge_rocm.backends.triton.common import Operand, token_pointer
+from sparge_rocm.backends.triton.common import Operand, program_index, token_pointer
 from sparge_rocm.backends.triton.device import Device, device_for
 from sparge_rocm.backends.triton.gather import cache, common, split_kv
 from sparge_rocm.backends.triton.gather.common import GEOMETRY, GatherRecorder, Params, Rows, Shape
@@ -53,6 +53,7 @@ def _attend(
             Operand.of(out),
             lse,
             common.shape_of(problem, device, tile),
+            folds=True,
         )
     except OutOfResources as error:
         if not problem.options.tile.tile_n:
@@ -112,8 +113,8 @@ def gather_fwd(
         *(group_size, tile_rows, width, diagonal, indices_batch, indices_group, indices_head),
     )
     job, split = (
-        common.job_at(tl.program_id(0) // num_splits, p, S.run_length),
-        tl.program_id(0) % num_splits,
+        common.job_at(program_index() // num_splits, p, S.run_length),
+        program_index() % num_splits,
     )
     rows = common.rows_at(tl.arange(0, S.tile_m), job, p)
     batch = job.batch
