@@ -20,7 +20,7 @@ _COMMANDS = {
     "compare": "run an image or video pipeline dense and sparse, and show the difference",
     "tune": "time the kernels on this GPU, and keep the fastest and the break-even",
     "codegen": "list, emit, build and measure the CK-tile kernels",
-    "doctor": "show the devices, runtime, compiler and cache",
+    "doctor": "show the devices, runtime, compiler and cache, or check and time a GPU",
 }
 _CODEGEN_COMMANDS = {
     "list": "show the instances and which are built",

@@ -1,20 +1,29 @@
-"""Ask the HIP runtime for its devices, through hip-python.
+"""Ask the HIP runtime for its devices, without torch, which may be what is broken.
 
-That happens in a child process, which runs this file. hip-python may open another copy of the
-runtime than torch's, and two in one process reject each other's streams. A driver that hangs or
-crashes then takes only the child with it.
+That happens in a child process. It may open another copy of the runtime than torch's, and two in
+one process reject each other's streams. A driver that hangs or crashes then takes only the child.
 """
 
+import ctypes
+import ctypes.util
 import importlib.util
-import json
 import os
-import subprocess
-import sys
+import struct
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from sparge_rocm._core.isolation import ChildError, run_isolated
 
 _LIBRARY = "libamdhip64.so"
+_PACKAGES = ("torch", "_rocm_sdk_core")  # that bundle one, on which torch then runs
 _TIMEOUT_SECONDS = 60
+
+# The function's suffix names the layout of hipDeviceProp_t, which is the same from HIP 6.0 on.
+_GET_PROPERTIES = "hipGetDevicePropertiesR0600"
+# name, totalGlobalMem, clockRate, multiProcessorCount and gcnArchName
+_PROPERTIES = struct.Struct("<256s32xQ52xi36xi768x256s56x")
 
 
 class Device(NamedTuple):
@@ -22,6 +31,7 @@ class Device(NamedTuple):
     arch: str
     compute_units: int
     memory_bytes: int
+    peak_kilohertz: int
 
 
 class Survey(NamedTuple):
@@ -31,26 +41,13 @@ class Survey(NamedTuple):
 
 
 def survey() -> Survey:
-    if importlib.util.find_spec("hip") is None:
-        return Survey(None, [], "looking for them needs `pip install hip-python`")
+    library = next(_libraries(), None)
+    if library is None:
+        return Survey(None, [], f"no {_LIBRARY} found; install a ROCm torch, or set ROCM_PATH")
     try:
-        child = subprocess.run(
-            [sys.executable, __file__],
-            env={**os.environ, **_prefer_runtime_of_torch()},
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_TIMEOUT_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return Survey(None, [], f"the HIP runtime did not answer in {_TIMEOUT_SECONDS} s")
-    # With AMD_LOG_LEVEL set, the runtime prints lines of its own.
-    answers = [line for line in child.stdout.splitlines() if line.startswith('{"survey"')]
-    if not answers:
-        reason = (child.stderr.strip().splitlines() or [f"status {child.returncode}"])[-1]
-        return Survey(None, [], f"asking the HIP runtime failed ({reason})")
-    runtime, devices, problem = json.loads(answers[0])["survey"]
-    return Survey(runtime, [Device(*device) for device in devices], problem)
+        return run_isolated(partial(_ask_runtime, library), _TIMEOUT_SECONDS)
+    except ChildError as error:
+        return Survey(None, [], f"asking the HIP runtime failed: {error}")
 
 
 def native_arch() -> str:
@@ -60,48 +57,41 @@ def native_arch() -> str:
     return found.devices[0].arch
 
 
-def _prefer_runtime_of_torch() -> dict[str, str]:
-    """The kernels will run on the runtime that a ROCm wheel of torch bundles, if it has one."""
-    torch = importlib.util.find_spec("torch")
-    root = Path(torch.origin).parent if torch and torch.origin else None
-    return {"ROCM_PATH": str(root)} if root and (root / "lib" / _LIBRARY).exists() else {}
+def rocm_root() -> Path:
+    return Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
 
 
-def _ask_runtime() -> Survey:
-    from hip import hip
+def _libraries() -> Iterator[str]:
+    specs = filter(None, map(importlib.util.find_spec, _PACKAGES))
+    bundles = [Path(folder) for spec in specs for folder in spec.submodule_search_locations or ()]
+    for root in (*bundles, rocm_root()):
+        yield from map(str, sorted(root.glob(f"lib/{_LIBRARY}*")))
+    yield from filter(None, [ctypes.util.find_library("amdhip64")])
 
-    def call(function: str, *arguments: int) -> Any:
-        status, value = getattr(hip, function)(*arguments)
-        if status != hip.hipError_t.hipSuccess:
-            raise RuntimeError(f"the HIP runtime says: {hip.hipGetErrorString(status)[1]}")
-        return value
 
+def _ask_runtime(library: str) -> Survey:
+    hip = ctypes.CDLL(library)
+
+    def call(function: str, *arguments: object) -> None:
+        if status := hip[function](*arguments):
+            hip.hipGetErrorString.restype = ctypes.c_char_p
+            raise RuntimeError(f"the HIP runtime says: {hip.hipGetErrorString(status).decode()}")
+
+    def integer(function: str) -> int:
+        value = ctypes.c_int()
+        call(function, ctypes.byref(value))
+        return value.value
+
+    def device(index: int) -> Device:
+        call(_GET_PROPERTIES, properties := ctypes.create_string_buffer(_PROPERTIES.size), index)
+        name, memory, clock, units, target = _PROPERTIES.unpack(properties.raw)
+        name, target = (x.partition(b"\0")[0].decode(errors="replace") for x in (name, target))
+        return Device(name, target.partition(":")[0], units, memory, clock)  # gfx942:sramecc+
+
+    version = integer("hipRuntimeGetVersion")
+    runtime = f"HIP {version // 10**7}.{version // 10**5 % 100}.{version % 10**5}, {library}"
     try:
-        version = call("hipRuntimeGetVersion")
-    except RuntimeError as error:
-        if "dlopen" not in str(error):
-            raise
-        return Survey(None, [], f"{_LIBRARY} cannot be loaded; install ROCm or set ROCM_PATH")
-    mappings = Path("/proc/self/maps").read_text().splitlines()
-    path = next(line.split(maxsplit=5)[-1] for line in mappings if _LIBRARY in line)
-    runtime = f"HIP {version // 10**7}.{version // 10**5 % 100}.{version % 10**5}, {path}"
-    try:
-        count = call("hipGetDeviceCount")
-        devices = [_describe(call("hipGetDeviceProperties", index)) for index in range(count)]
+        devices = [device(index) for index in range(integer("hipGetDeviceCount"))]
     except RuntimeError as error:
         return Survey(runtime, [], str(error))
     return Survey(runtime, devices, None if devices else "the HIP runtime lists none")
-
-
-def _describe(properties: Any) -> Device:
-    def text(value: Any) -> str:
-        return (value.decode() if isinstance(value, bytes) else str(value)).partition("\0")[0]
-
-    arch = text(properties.gcnArchName).partition(":")[0]  # as in gfx942:sramecc+:xnack-
-    return Device(
-        text(properties.name), arch, properties.multiProcessorCount, properties.totalGlobalMem
-    )
-
-
-if __name__ == "__main__":
-    print("\n" + json.dumps({"survey": _ask_runtime()}), flush=True)
