@@ -131,15 +131,17 @@ public:
         // A head with a threshold of its own may need no probing, unless it shares its workgroups.
         const bool apart = args.threshold.table && problem_.blocks_q() >= kProbedBlocks;
         args.shared_heads = apart ? 1 : group();
+        const int64_t runs = problem_.q_sequences() / args.shared_heads * args.runs();
         if (ragged_) { // whose requests may have only half of the blocks that there is room for
+            args.split_keys(kWanted);
+            const int64_t each = spread(std::min(runs * args.num_splits, 2 * kWanted));
             const int64_t least =
                 group() / args.shared_heads * cdiv(args.shared_heads, kProbedBlocks);
-            launch_ragged(kernel, args, std::max(spread(2 * kWanted), least), kProbeThreads);
-            return;
+            launch_ragged(kernel, args, std::max(each, least), kProbeThreads);
+        } else {
+            args.split_keys(kWanted / runs);
+            kernel.launch(args, runs * args.num_splits, kProbeThreads, call_.stream);
         }
-        const int64_t runs = problem_.q_sequences() / args.shared_heads * args.runs();
-        args.split_keys(kWanted / runs);
-        kernel.launch(args, runs * args.num_splits, kProbeThreads, call_.stream);
     }
 
     void block_map(const Kernel& kernel) const {
@@ -229,8 +231,7 @@ private:
     void launch_waves(const Kernel& kernel, const Args& args, int64_t waves) const {
         constexpr int64_t kMostWaves = 32768; // of a ragged batch, where many may find no work
         if (ragged_) {
-            const int64_t each = std::min(waves / problem_.k_sequences(), spread(kMostWaves));
-            launch_ragged(kernel, args, each, kWaveSize);
+            launch_ragged(kernel, args, spread(std::min(waves, kMostWaves)), kWaveSize);
         } else {
             kernel.launch(args, waves, kWaveSize, call_.stream);
         }
@@ -245,7 +246,8 @@ private:
 
     // What each long block and KV head of a ragged batch gets of so many workgroups.
     int64_t spread(int64_t workgroups) const {
-        return std::max<int64_t>(workgroups / problem_.ragged_blocks_q / problem_.heads_k, 1);
+        const int64_t shares = int64_t{problem_.ragged_blocks_q} * problem_.heads_k;
+        return (workgroups + shares - 1) / shares;
     }
 
     int32_t group() const { return problem_.heads_q / problem_.heads_k; }
