@@ -179,10 +179,14 @@ def test_an_instruction_that_differs_or_crashes_is_named(monkeypatch):
     assert next(launches, None) is None
 
 
-def test_a_timing_stands_beside_dense_attention():
-    result = _timings.time(SMALL, "torch", False, None, CPU)
+@pytest.mark.parametrize("work", [SMALL, _timings.WORKLOADS["paged prefill"]], ids=str)
+def test_a_timing_stands_beside_dense_attention(work):
+    result = _timings.time(work, "torch", False, None, CPU)
     assert result.state is State.PASSED
     assert [line.split()[0] for line in result.details] == ["method", "dense", "sparge"]
+
+
+def test_an_aiter_that_serves_nothing_is_a_failure():
     assert _timings.time(SMALL, "torch", True, None, CPU).summary.startswith("no kernel of aiter's")
 
 
