@@ -146,7 +146,7 @@ def _contents(document: object) -> tuple[int, dict[str, object]]:
             f"it has format version {version}, which is newer than the version {_VERSION} "
             "that this release reads; upgrade sparge_rocm"
         )
-    _require_keys("the file", document, _HEADER)
+    require_keys("the file", document, _HEADER)
     return document["version"], _object('"layers"', document["layers"])
 
 
@@ -160,7 +160,7 @@ def _config(name: str, saved: object, version: int) -> SpargeConfig:
                 f"give every layer {' and '.join(_SINCE_VERSION_2)}"
             )
         fields |= _SINCE_VERSION_2
-    _require_keys(subject, fields, _FIELDS)
+    require_keys(subject, fields, _FIELDS)
     fields["pv_threshold"] = _substitute(fields["pv_threshold"], _INFINITY, math.inf)
     try:
         return SpargeConfig(**fields)
@@ -174,7 +174,7 @@ def _object(subject: str, value: object) -> dict[str, Any]:
     return value
 
 
-def _require_keys(subject: str, found: Collection[str], expected: Collection[str]) -> None:
+def require_keys(subject: str, found: Collection[str], expected: Collection[str]) -> None:
     for key in found:
         if key not in expected:
             close = difflib.get_close_matches(key.lower(), expected, 1)

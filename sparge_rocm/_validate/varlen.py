@@ -87,7 +87,7 @@ def varlen_settings(
     Only q's heads, head size, dtype and device count.
     """
     if isinstance(config, SpargeConfig):
-        _check_config(config, topk is None and cdf is None)
+        check_config(config, topk is None and cdf is None)
     options, _, sign, break_even, _ = read_settings(
         *(0.0, is_causal, scale, True, Floats.of(topk), Floats.of(cdf), config),
         *(*window_sides(window), "bottom_right", backend, False, False),
@@ -99,7 +99,7 @@ def varlen_settings(
     return options, sign, break_even._replace(queries=max(break_even.queries, EXACT_ROWS + 1))
 
 
-def _check_config(config: SpargeConfig, has_its_rule: bool) -> None:
+def check_config(config: SpargeConfig, has_its_rule: bool) -> None:
     for refused, setting, remedy in (
         (config.quant != "none", f"quant={config.quant!r}", "quant='none', and an fp8 cache"),
         (config.regroup, "regroup=True", "regroup=None"),

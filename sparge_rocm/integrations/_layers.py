@@ -20,7 +20,7 @@ from sparge_rocm.integrations._log import Log, Masks, Tensors
 if TYPE_CHECKING:
     from sparge_rocm.integrations._reuse import Reuse
 
-_KEEP_ALL = SpargeConfig(topk=1.0, predictor="mean", fill=False)
+KEEP_ALL = SpargeConfig(topk=1.0, predictor="mean", fill=False)
 
 
 class Layer(NamedTuple):
@@ -98,7 +98,7 @@ class Layer(NamedTuple):
         return_lse: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """(out, lse) from our kernels, for a call that has been noted. No config keeps all."""
-        options = {"config": config or _KEEP_ALL, "backend": self.backend, **masks}
+        options = {"config": config or KEEP_ALL, "backend": self.backend, **masks}
         if tokens_first:
             q, k, v = (x.transpose(1, 2) for x in (q, k, v))
             options["layout"] = "bshd"

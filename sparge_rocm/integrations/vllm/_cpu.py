@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from vllm.v1.attention.backends import cpu_attn
 
-from sparge_rocm.integrations._layers import _KEEP_ALL
+from sparge_rocm.integrations._layers import KEEP_ALL
 from sparge_rocm.integrations.vllm._backend import paged_layer
 from sparge_rocm.integrations.vllm._batch import Requests
 
@@ -37,7 +37,7 @@ class CpuImpl(cpu_attn.CPUAttentionBackendImpl):  # type: ignore[misc]
         requests = Requests(*tables, batch.max_query_len, batch.max_seq_len)
         tokens = slice(batch.num_actual_tokens)
         paged_layer(layer).attend(
-            query[tokens], kv_cache, requests, output[tokens], config=_KEEP_ALL
+            query[tokens], kv_cache, requests, output[tokens], config=KEEP_ALL
         )
         return output
 

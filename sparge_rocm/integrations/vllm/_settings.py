@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sparge_rocm._calibration.config_file import _require_keys
+from sparge_rocm._calibration.config_file import require_keys
 from sparge_rocm._core import checks
 from sparge_rocm._core.config import RULES, SpargeConfig
 from sparge_rocm._core.util import warn_once
-from sparge_rocm._validate.varlen import _check_config
+from sparge_rocm._validate.varlen import check_config
 from sparge_rocm.integrations._layers import Layers
 
 KEY = "sparge_rocm"
@@ -120,7 +120,7 @@ def _number(key: str) -> int:
 
 
 def _require_known(subject: str, given: Mapping[Any, Any], known: Sequence[str]) -> None:
-    _require_keys(subject, [*map(str, given), *known], known)
+    require_keys(subject, [*map(str, given), *known], known)
 
 
 def _config(subject: str, fields: object) -> SpargeConfig:
@@ -140,7 +140,7 @@ def _config(subject: str, fields: object) -> SpargeConfig:
 
 def _served(subject: str, config: SpargeConfig, min_tokens: int | None) -> SpargeConfig:
     try:
-        _check_config(config, has_its_rule=True)
+        check_config(config, has_its_rule=True)
     except NotImplementedError as error:
         raise ValueError(f"in {subject}, {error}") from None
     return config if min_tokens is None else dataclasses.replace(config, min_tokens=min_tokens)
