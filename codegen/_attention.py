@@ -215,7 +215,7 @@ def lut_instances() -> Iterator[LutSpec]:
 
 
 def varlen_instances() -> Iterator[VarlenSpec | VarlenCombineSpec]:
-    for dtype in _CHOICES["dtype"]:
+    for dtype in ("fp16", "bf16"):
         for head_dim, cache, softcap in itertools.product((64, 128, 192), CACHES, (False, True)):
             yield VarlenSpec(dtype, head_dim, cache, softcap)
         for head_dim in (64, 128):
