@@ -21,7 +21,8 @@ from sparge_rocm.cli import _outputs
 from sparge_rocm.cli._arguments import positive_integer
 from sparge_rocm.cli._bench._cases import DTYPES
 from sparge_rocm.cli._bench._machine import describe_machine
-from sparge_rocm.integrations import Layers, _frames, compare
+from sparge_rocm.integrations import Layers, compare
+from sparge_rocm.integrations._diffusion import frames
 from sparge_rocm.integrations.diffusers import _transformers
 
 _REQUEST = {
@@ -85,7 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _outputs.check([("--picture", args.picture)], _inputs(args))
-    _frames.picture_format(args.picture)
+    frames.picture_format(args.picture)
     settings = {name: x for name in _SETTINGS if (x := getattr(args, name)) is not None}
     Layers(topk=args.topk, cdf=args.cdf, configs=args.configs)  # checked before the long load
     given = {to: x for name, to in _REQUEST.items() if (x := getattr(args, name)) is not None}

@@ -7,7 +7,7 @@ from sparge_rocm.integrations._layers import Layers
 from sparge_rocm.integrations._redirect import redirect_sdpa
 
 if TYPE_CHECKING:
-    from sparge_rocm.integrations._compare import Comparison, compare
+    from sparge_rocm.integrations._diffusion.compare import Comparison, compare
 
 __all__ = ["Comparison", "Layers", "compare", "redirect_sdpa"]
 
@@ -17,5 +17,5 @@ def __getattr__(name: str) -> Any:
     if name in ("diffusers", "transformers", "xdit"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in ("Comparison", "compare"):  # these import torch's compiler, and with it Triton
-        return getattr(importlib.import_module(f"{__name__}._compare"), name)
+        return getattr(importlib.import_module(f"{__name__}._diffusion.compare"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

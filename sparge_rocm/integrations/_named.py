@@ -14,7 +14,7 @@ from sparge_rocm._core import causal_bias
 from sparge_rocm._core.torch_internals import SET_GRAD_ENABLED, backward_pass
 from sparge_rocm._core.util import warn_once
 from sparge_rocm.integrations import _recompute, _sdpa
-from sparge_rocm.integrations._families import known_family, modules_by_path, uncompiled
+from sparge_rocm.integrations._diffusion.families import known_family, modules_by_path, uncompiled
 from sparge_rocm.integrations._layers import Layer, Layers
 from sparge_rocm.integrations._masks import Masks
 from sparge_rocm.integrations._reuse import Reuse

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from sparge_rocm.integrations._families import attention_modules, family_of, uncompiled
-from sparge_rocm.integrations._run import Run, run_of
+from sparge_rocm.integrations._diffusion.families import attention_modules, family_of, uncompiled
+from sparge_rocm.integrations._diffusion.run import Run, run_of
 from sparge_rocm.integrations._schedule import Schedule
 from sparge_rocm.integrations._scheduled import Scheduled
 from sparge_rocm.integrations._steps import Signature

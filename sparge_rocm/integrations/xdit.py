@@ -5,7 +5,8 @@ sparge_rocm.integrations.xdit.patch(pipeline, dense_steps=0.2)
 
 from typing import Any
 
-from sparge_rocm.integrations import _usp, diffusers
+from sparge_rocm.integrations import diffusers
+from sparge_rocm.integrations._diffusion import usp
 from sparge_rocm.integrations.diffusers import Patch
 
 __all__ = ["Patch", "patch", "reset", "unpatch"]
@@ -21,7 +22,7 @@ def patch(model: Any, **settings: Any) -> Patch:
         model: An initialised `xFuserModelRunner`, an `xDiTParallel`, a pipeline or a transformer.
         settings: Those of `sparge_rocm.integrations.diffusers.patch`.
     """
-    _usp.refuse_pipefusion()
+    usp.refuse_pipefusion()
     return diffusers.patch(_pipeline_of(model), **settings)
 
 

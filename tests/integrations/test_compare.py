@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from sparge_rocm.cli import main
-from sparge_rocm.integrations import _frames, compare
+from sparge_rocm.integrations import compare
+from sparge_rocm.integrations._diffusion import frames as _frames
 from sparge_rocm.integrations.diffusers import patch
 
 if torch.cuda.is_available():  # `make test` installs them, but a GPU machine may be offline

@@ -87,7 +87,7 @@ def test_ring_attention_is_left_to_the_chosen_back_end(aiter, notices):
 
 
 def test_other_models_and_the_registry_are_left_alone(aiter, monkeypatch):
-    monkeypatch.setattr("sparge_rocm.integrations._run._runs", set())
+    monkeypatch.setattr("sparge_rocm.integrations._diffusion.run._runs", set())
     (model, _), (other, run) = tiny(wan), tiny(wan)
     other.set_attention_backend(AITER)
     dense = run()

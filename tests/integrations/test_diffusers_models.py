@@ -14,7 +14,8 @@ import tiny_diffusers as models
 from tiny_diffusers import FAMILIES, IMAGE, SPARSE, TEXT, tiny
 
 from sparge_rocm import SpargeConfig
-from sparge_rocm.integrations import _families, _sdpa, redirect_sdpa
+from sparge_rocm.integrations import _sdpa, redirect_sdpa
+from sparge_rocm.integrations._diffusion import families
 from sparge_rocm.integrations.diffusers import patch, unpatch
 
 
@@ -45,7 +46,7 @@ def disguised(model):
 
 
 def test_every_row_of_the_table_is_tested():
-    assert {type(tiny(family)[0]).__name__ for family in FAMILIES} == set(_families.FAMILIES)
+    assert {type(tiny(family)[0]).__name__ for family in FAMILIES} == set(families.FAMILIES)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -12,7 +12,8 @@ from support.ranks import Ranks
 from sparge_rocm import SpargeConfig, attn
 from sparge_rocm.distributed._balance import Balance
 from sparge_rocm.distributed._joint import Shares, within
-from sparge_rocm.integrations import Layers, _layers, _ulysses
+from sparge_rocm.integrations import Layers, _layers
+from sparge_rocm.integrations._diffusion import ulysses
 
 TEXT, IMAGE = [30, 0, 41], [300, 333, 7]
 TOKENS = sum(TEXT + IMAGE)
@@ -39,7 +40,7 @@ def spread(tensors, config, first=True, replicated=False, balance=None, **option
     layer = Layers(config=config)._layer("")._replace(text=span(first))
     local = [mine(x, first, replicated) for x in tensors]
     balance = balance or Balance()
-    return _ulysses.attend(layer, *local, group=None, shares=shares, balance=balance, **options)
+    return ulysses.attend(layer, *local, group=None, shares=shares, balance=balance, **options)
 
 
 def span(first):
@@ -91,7 +92,7 @@ def check_heads_are_dealt_by_density_once():
     config = replace(SMALL, cdf=(0.99, 0.99, 0.99, 0.01, 0.01, 0.01))
     with (
         mock.patch.object(_layers, "attn", wraps=attn) as ran,
-        mock.patch.object(_ulysses, "kept_blocks", wraps=_ulysses.kept_blocks) as measured,
+        mock.patch.object(ulysses, "kept_blocks", wraps=ulysses.kept_blocks) as measured,
     ):
         for _ in range(2):
             spread(tensors, config, balance=balance)

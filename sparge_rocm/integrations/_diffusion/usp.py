@@ -21,10 +21,10 @@ from sparge_rocm._core.util import warn_once
 from sparge_rocm.distributed._balance import Balance
 from sparge_rocm.distributed._joint import Shares, within
 from sparge_rocm.distributed._shards import eager
-from sparge_rocm.integrations import _ulysses
+from sparge_rocm.integrations._diffusion import ulysses
+from sparge_rocm.integrations._diffusion.site import Sequence, current_site
 from sparge_rocm.integrations._layers import Layer
 from sparge_rocm.integrations._sdpa import Call
-from sparge_rocm.integrations._site import Sequence, current_site
 
 _MODULE = "xfuser.model_executor.layers.usp"
 _JOINT = ("joint_query", "joint_key", "joint_value")
@@ -198,7 +198,7 @@ class _Ranks(NamedTuple):
         extra = max(0, q.shape[1] - sequence.heads) if sequence.heads else 0
         if extra:
             q, k, v = (x[:, :-extra] for x in (q, k, v))
-        out = _ulysses.attend(
+        out = ulysses.attend(
             layer,
             q,
             k,

@@ -11,15 +11,16 @@ import torch
 
 from sparge_rocm._core.util import warn_once
 from sparge_rocm.distributed._balance import Balance
-from sparge_rocm.integrations import _backends, _masks, _recompute, _usp
-from sparge_rocm.integrations._families import Family, Locate, Spans, Text, uncompiled
+from sparge_rocm.integrations import _masks, _recompute
+from sparge_rocm.integrations._diffusion import backends, usp
+from sparge_rocm.integrations._diffusion.families import Family, Locate, Spans, Text, uncompiled
+from sparge_rocm.integrations._diffusion.site import Sequence, Site
+from sparge_rocm.integrations._diffusion.stopwatch import Stopwatch
 from sparge_rocm.integrations._layers import Layer
 from sparge_rocm.integrations._reuse import Reuse
 from sparge_rocm.integrations._schedule import Schedule
 from sparge_rocm.integrations._sdpa import save_redirects
-from sparge_rocm.integrations._site import Sequence, Site
 from sparge_rocm.integrations._steps import Signature
-from sparge_rocm.integrations._stopwatch import Stopwatch
 
 _ATTRIBUTE = "_sparge_rocm_patch"
 
@@ -108,8 +109,8 @@ class Run:
         if run_of(self._inner) is self:
             delattr(self._inner, _ATTRIBUTE)
         if not any(run.installed for run in _runs):
-            _backends.unwrap()
-            _usp.unwrap()
+            backends.unwrap()
+            usp.unwrap()
 
     def _begin(self, _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         _recompute.watch_functions()
@@ -147,7 +148,7 @@ class Run:
         sequence = self._sequence(
             covered, given, getattr(parallel, "context_parallel_config", None)
         )
-        if _usp.sequence_ranks() > 1:
+        if usp.sequence_ranks() > 1:
             sequence = sequence._replace(heads=getattr(module, "heads", 0))
             if origin != "diffusers":
                 self._require_own_share(covered, sequence)
@@ -200,8 +201,8 @@ class Run:
 
 
 def _catch_attention() -> None:
-    _backends.wrap()
-    _usp.wrap()
+    backends.wrap()
+    usp.wrap()
 
 
 def run_of(transformer: torch.nn.Module) -> Run | None:

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from sparge_rocm._core.util import warn_once
-from sparge_rocm.integrations._site import Group, current_site
+from sparge_rocm.integrations._diffusion.site import Group, current_site
 
 Backend = Callable[..., Any]
 

@@ -17,11 +17,11 @@ import torch
 from sparge_rocm._calibration.config_file import FilePath
 from sparge_rocm._core import checks
 from sparge_rocm._core.files import write_files
-from sparge_rocm.integrations import _frames
+from sparge_rocm.integrations._diffusion import frames as _frames
+from sparge_rocm.integrations._diffusion.run import Covered, Run, run_of
+from sparge_rocm.integrations._diffusion.stopwatch import Stopwatch
 from sparge_rocm.integrations._layers import Layer, Layers
 from sparge_rocm.integrations._log import Log
-from sparge_rocm.integrations._run import Covered, Run, run_of
-from sparge_rocm.integrations._stopwatch import Stopwatch
 from sparge_rocm.integrations.diffusers import _transformers, patch
 from sparge_rocm.integrations.xdit import _pipeline_of
 

@@ -14,12 +14,13 @@ from sparge_rocm._core.util import warn_once
 from sparge_rocm.distributed._balance import Balance
 from sparge_rocm.distributed._joint import Shares
 from sparge_rocm.distributed._shards import eager
-from sparge_rocm.integrations import _sdpa, _ulysses
-from sparge_rocm.integrations._families import Spans
+from sparge_rocm.integrations import _sdpa
+from sparge_rocm.integrations._diffusion import ulysses
+from sparge_rocm.integrations._diffusion.families import Spans
+from sparge_rocm.integrations._diffusion.stopwatch import Stopwatch
 from sparge_rocm.integrations._layers import Layer
 from sparge_rocm.integrations._masks import is_key_padding
 from sparge_rocm.integrations._sdpa import Call, Exact, ReadMask, Redirect
-from sparge_rocm.integrations._stopwatch import Stopwatch
 
 Dense = Callable[[], torch.Tensor]
 """Runs a call as it would without the patch, and gives [B, H, S, D]."""
@@ -183,7 +184,7 @@ def _ulysses_attend(
             dist.all_gather(parts, padded, group)
             mask = torch.cat([x[..., :n] for x, n in zip(parts, tokens, strict=True)], 3)
         mask = shares.in_order(mask, 3)
-    return _ulysses.attend(
+    return ulysses.attend(
         layer._replace(text=sequence.exact(sum(text))),
         *call[:3],
         group=group,
