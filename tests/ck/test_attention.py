@@ -33,6 +33,7 @@ COVERING = [
     AttentionSpec("vsa", "bf16", 128, 256, False, "none", "none", mfma16=True),
     AttentionSpec("jenga", "fp16", 64, 256, True, "block", "int8"),
     AttentionSpec("jenga", "fp16", 128, 64, True, "warp", "none", mfma16=True),
+    AttentionSpec("vsa", "fp16", 192, 128, False, "none", "none"),
 ]
 FILLING = [
     AttentionSpec("jenga", "bf16", 128, 128, True, "block", "none", fill=True, mfma16=True),
@@ -42,6 +43,7 @@ FILLING = [
     AttentionSpec("vsa", "fp16", 64, 128, True, "warp", "none", fill=True),
     AttentionSpec("vsa", "fp16", 64, 128, True, "none", "int8", fill=True),
     AttentionSpec("vsa", "fp16", 64, 128, True, "none", "int8_fp8", fill=True),
+    AttentionSpec("vsa", "bf16", 192, 128, True, "none", "none", fill=True),
 ]
 PLAIN = COVERING[0]
 MASKED = AttentionSpec(head_dim=64, masked=True)
@@ -58,7 +60,8 @@ def config_of(spec, **fields):
 
 
 def inputs(spec, *lengths, **options):
-    return random_qkv(*lengths, dim=spec.head_dim, dtype=DTYPES[spec.dtype], **options)
+    q, k, v = random_qkv(*lengths, dim=spec.head_dim, dtype=DTYPES[spec.dtype], **options)
+    return q, k, v[..., :128]
 
 
 def pattern_of(spec, kept):
