@@ -109,7 +109,7 @@ def _mla_fp8(heads: int, dtype: torch.dtype, rows: bool = False) -> _Forward:
         parts = v, torch.ones(_CACHED, 1, 4), keys[..., LATENT_VALUE_DIM:]
         k = v = torch.cat([x.view(torch.uint8) for x in parts], 2).view(dtype)
     attend = partial(sparge_rocm.index_attn, indices=indices)
-    return _Forward(attend, [q, k, v], _QUERIES * _LISTED / TILE)
+    return _Forward(attend, (q, k, v), _QUERIES * _LISTED / TILE)
 
 
 def _block_picks() -> _Forward:
