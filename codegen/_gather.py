@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from ._attention import PIPELINE_FLAGS
+from ._attention import CACHES, PIPELINE_FLAGS
 from ._prediction import DTYPES
 from ._spec import KernelSpec, labelled
 
 TALL = 128
 """With so many rows the waves divide those, as in the block kernel, and not the channels."""
 
-FP8_FORMATS = ("fn", "fnuz")
 _FORMS = ("none", "pe16", "rows")
 _UNUSED = ("rows", "fp16")  # the positions in such rows are bf16
 _WAVE_ROWS = 32
@@ -30,7 +29,7 @@ class Channels(NamedTuple):
 
     def choices(self, cache: str = "none", form: str = "none") -> tuple[int, ...]:
         """The rows that it exists with for a cache, as `GatherSpec` describes one."""
-        if cache not in FP8_FORMATS:
+        if cache not in CACHES[1:]:
             return self.rows if cache == form == "none" else ()
         if not {"none": True, "pe16": self.pe_dim > 0, "rows": self.latent}.get(form):
             return ()
@@ -121,7 +120,7 @@ class CombineSpec(KernelSpec):
 
 def instances() -> Iterator[KernelSpec]:
     for dtype, cache, form, ((head_dim, latent), channels) in itertools.product(
-        DTYPES, ("none", *FP8_FORMATS), _FORMS, CHANNELS.items()
+        DTYPES, CACHES, _FORMS, CHANNELS.items()
     ):
         for rows in channels.choices(cache, form) if (form, dtype) != _UNUSED else ():
             yield GatherSpec(dtype, head_dim, rows, latent, cache, form)

@@ -9,12 +9,10 @@ from sparge_rocm._core.problem import GatherProblem, strides_of
 from sparge_rocm._core.util import cdiv
 from sparge_rocm._core.workspace import Buffer, spans_of, total_bytes
 from sparge_rocm.backends.ck.device import Device, device_of
-from sparge_rocm.backends.ck.limits import DTYPE_NAMES
+from sparge_rocm.backends.ck.limits import CACHE_NAMES, DTYPE_NAMES
 from sparge_rocm.codegen._code_object import WAVE_SIZE
 from sparge_rocm.codegen._gather import CHANNELS, TALL, Channels, CombineSpec, GatherSpec
 from sparge_rocm.codegen._spec import KernelSpec
-
-FP8_NAMES = {torch.float8_e4m3fn: "fn", torch.float8_e4m3fnuz: "fnuz"}
 
 _NO_STRIDES = (0, 0, 0, 0)
 _TILE_COSTS = {16: 0.75, 32: 1.0, TALL: 3.5}  # modelled cycles for a tile of so many rows
@@ -25,7 +23,7 @@ _LEAST_SPLIT = 256  # keys; in a shorter split, starting and storing take a thir
 def spec_of(problem: GatherProblem) -> GatherSpec | None:
     """The cheapest instance that has room for the problem's channels."""
     rows = problem.key_index.group_size * problem.group
-    cache, form = FP8_NAMES.get(problem.k.dtype, "none"), _cache_form(problem)
+    cache, form = CACHE_NAMES.get(problem.k.dtype, "none"), _cache_form(problem)
     for (head_dim, latent), channels in CHANNELS.items():
         if _fits(problem, channels) and (sizes := channels.choices(cache, form)):
             size = min(sizes, key=lambda size: cdiv(rows, size) * _TILE_COSTS[size])

@@ -11,8 +11,8 @@ from sparge_rocm._core.block_lut import within_boxes
 from sparge_rocm._core.key_index import KeyIndex
 from sparge_rocm._core.options import GatherOptions, TileConfig
 from sparge_rocm._core.problem import SCALE_GROUP, GatherProblem
-from sparge_rocm.backends.ck.gather_launch import FP8_NAMES, GatherLaunches
-from sparge_rocm.backends.ck.limits import DTYPES
+from sparge_rocm.backends.ck.gather_launch import GatherLaunches
+from sparge_rocm.backends.ck.limits import CACHE_NAMES, DTYPES
 from sparge_rocm.backends.ck.trials import Outcome, Size, judge, poisoned_workspace
 from sparge_rocm.codegen._gather import CombineSpec, GatherSpec
 from sparge_rocm.codegen._spec import KernelSpec
@@ -24,7 +24,7 @@ _KEYS, _LISTED = 400, 200  # a list ends inside a tile
 _GROUP_SIZE, _RUN_LENGTH = 4, 8
 _SOFTCAP = 3.0
 _MAX_LSE_ERROR = 1e-3
-_FP8_DTYPES = {name: dtype for dtype, name in FP8_NAMES.items()}
+_FP8_DTYPES = {name: dtype for dtype, name in CACHE_NAMES.items()}
 _CACHE_SCALE = 2**-6  # so the keys of an fp8 cache reach from subnormals to its largest number
 
 
