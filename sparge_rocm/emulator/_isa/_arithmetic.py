@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 
@@ -39,11 +39,17 @@ def _low_24(values: Array) -> Array:
 
 def _permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
     first = selectors.item(0)
-    result: Array = _byte_shuffle(first)(high, low)
-    if np.count_nonzero(selectors != first):
-        for other in np.unique(selectors).tolist():
-            result = np.where(selectors == other, _byte_shuffle(other)(high, low), result)
-    return result
+    if not np.count_nonzero(selectors != first):
+        return _byte_shuffle(first)(high, low)
+    # Selectors may be data, so each byte chooses among all that a selector can mean.
+    choices = [_byte_shuffle(0x0C0C0C00 | selector)(high, low) for selector in range(14)]
+    return reduce(
+        operator.or_,
+        (
+            np.choose(np.minimum(selectors >> shift & 255, 13), choices) << shift
+            for shift in range(0, 32, 8)
+        ),
+    )
 
 
 @cache
