@@ -17,12 +17,14 @@ def unsupported(problem: BlockProblem) -> str | None:
         return reason
     if problem.options.backend != "auto":
         return None
-    trial = BlockTrial.like(problem) if problem.q_to_kv is None else LutTrial.like(problem)
+    if problem.q_to_kv is not None:
+        return self_check.fault(LutTrial.like(problem), problem.q.device)
+    trial = BlockTrial.like(problem, wave_shape.prefers_mfma16(problem))
     return self_check.fault(trial, problem.q.device)
 
 
 def plan(problem: BlockProblem) -> Plan:
-    launches = Launches(problem, prefers_mfma16=wave_shape.prefers_mfma16)
+    launches = Launches(problem, mfma16=wave_shape.prefers_mfma16(problem))
     return Plan(launches.workspace_bytes, launches.run)
 
 

@@ -1,6 +1,6 @@
 """Which instances a problem runs, and the one call into the extension that queues them all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,17 +32,9 @@ class Launches:
     """The kernels of all problems with one plan key. They are loaded by the first run."""
 
     def __init__(
-        self,
-        problem: BlockProblem,
-        ordered: bool | None = None,
-        mfma16: bool = False,
-        prefers_mfma16: Callable[[BlockProblem], bool] | None = None,
+        self, problem: BlockProblem, ordered: bool | None = None, mfma16: bool = False
     ) -> None:
-        """`ordered` says whether to sort the rows by length. None means where that pays.
-
-        `prefers_mfma16` is asked by the first run, since planning must not use the device.
-        """
-        self._prefers_mfma16 = prefers_mfma16
+        """`ordered` says whether to sort the rows by length. None means where that pays."""
         stages = Stages.of(problem)
         self._sizes = prediction.sizes_of(problem, stages)
         self._sizes.orders_rows = orders_rows(problem) if ordered is None else ordered
@@ -112,8 +104,6 @@ class Launches:
         """The device, the extension's plan, and the constant tables that it points to."""
         device, tables = device_of(problem.q.device), prediction.Tables(problem.q.device)
         assert device is not None
-        if self._prefers_mfma16 is not None and self._prefers_mfma16(problem):
-            self._groups = _head_groups(problem, Stages.of(problem).fills, mfma16=True)
         kernels = iter(device.kernels(self.specs))
         stages = [(name, next(kernels)) for name, _ in self._stages]
         groups = [
