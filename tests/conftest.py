@@ -33,6 +33,12 @@ def _untimed_device(tmp_path_factory):
         yield
 
 
+def pytest_runtest_teardown():
+    """Workers share a GPU, so none keeps the gigabytes that one test needed."""
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()
+
+
 def pytest_collection_modifyitems(items):
     gc.freeze()  # or every full collection walks all that the libraries have imported
     if not torch.cuda.is_available():
