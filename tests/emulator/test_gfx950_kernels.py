@@ -77,13 +77,23 @@ def test_tritons_backward_pass(gpu):
     assert_differentiates(attend, *random_qkv(128, 256), torch.ones(128, 256))
 
 
-def test_tritons_eight_bits(gpu):
+@pytest.mark.parametrize(
+    ("arch", "instructions"),
+    [
+        ("gfx950", {"v_mfma_i32_32x32x32_i8", "v_cvt_scalef32_pk_fp8_f32"}),
+        ("gfx942", {"v_mfma_i32_32x32x16_i8", "v_cvt_pk_fp8_f32"}),
+    ],
+    ids=["gfx950", "gfx942"],
+)
+def test_each_chip_gets_its_own_eight_bits_from_triton(arch, instructions):
     inputs = random_qkv(128, 256)
     config = SpargeConfig(topk=1.0, quant="int8_fp8", predictor="mean", fill=False)
-    out = sparge_rocm.attn(*inputs, config=config, backend="triton")
+    with emulate(arch) as gpu:
+        out = sparge_rocm.attn(*inputs, config=config, backend="triton")
+    assert gpu.findings == []
     expected, _ = reference.attn(*inputs, topk=1.0)
     assert (out - expected).abs().sum() <= 0.05 * expected.abs().sum()
-    assert {"v_mfma_i32_32x32x32_i8", "v_cvt_scalef32_pk_fp8_f32"} <= executed(gpu)
+    assert instructions <= executed(gpu)
 
 
 # out = a b for row-major fp16 a [32, 16] and b [16, 32], as docs/internals/gfx950.md lays it out

@@ -7,6 +7,7 @@ that is not there. Without it, the emulator leaves Triton's calls to another bac
 import contextlib
 import copy
 import functools
+import importlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -15,7 +16,10 @@ from typing import Any, NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 
+from sparge_rocm._core.isolation import run_isolated
 from sparge_rocm.backends.triton.late import STREAM, Late
+
+_COMPILE_SECONDS = 600
 
 
 class LateDescriptor(NamedTuple):
@@ -108,12 +112,25 @@ def compile_for(target: GPUTarget, kernel: Any, *arguments: Any, **options: Any)
     parsed, signature, constants, attributes = kernel._pack_args(
         backend, options, *bind(*arguments, **options)
     )
-    source = triton.compiler.ASTSource
+    source, described = triton.compiler.ASTSource, (signature, constants, attributes)
     if kernel.is_gluon():
         source = triton.experimental.gluon._runtime.GluonASTSource
-    return triton.compile(
-        source(kernel, signature, constants, attributes), target=target, options=parsed.__dict__
-    )
+    # Triton converts fp8 for every AMD chip as it did for a process's first. Here that is gfx942.
+    if target.backend == "hip" and target.arch != "gfx942" and "*fp8" in repr(signature):
+        name = kernel.__module__, kernel.__name__
+        apart = functools.partial(_compile_to_files, name, described, target, parsed.__dict__)
+        files, key = run_isolated(apart, _COMPILE_SECONDS)
+        return triton.compiler.CompiledKernel(source(kernel, *described), files, key)
+    return triton.compile(source(kernel, *described), target=target, options=parsed.__dict__)
+
+
+def _compile_to_files(
+    name: tuple[str, str], described: Sequence[Any], target: GPUTarget, options: dict[str, Any]
+) -> tuple[dict[str, str], str]:
+    kernel = getattr(importlib.import_module(name[0]), name[1])
+    source = triton.compiler.ASTSource(kernel, *described)
+    compiled = triton.compile(source, target=target, options=options)
+    return compiled.metadata_group, compiled.hash
 
 
 def interpreting() -> AbstractContextManager[Any]:
