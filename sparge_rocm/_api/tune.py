@@ -46,8 +46,7 @@ def tune_once(problem: BlockProblem) -> None:
     if kind in tuning.choices(q.device):
         return
     with taking_turns(tuning.path_of(q.device, kind), _PATIENCE_SECONDS):
-        tuning.forget()
-        dispatch.plan_slot.cache_clear()
+        _start_afresh()
         if kind not in tuning.choices(q.device):
             tune(problem)
 
@@ -57,24 +56,27 @@ def tune(problem: BlockProblem) -> tuple[Choice, Timings]:
     q = problem.q
     require_no_capture(q.device, "time its kernels")
     kind = tuning.kind_of(q.dtype, problem.head_dim, problem.options)
-
-    def keep(choice: Choice) -> Choice:
-        tuning.store(q.device, kind, choice)
-        dispatch.plan_slot.cache_clear()
-        return choice
-
     with torch.no_grad(), torch.cuda.device_of(q):
         kernels = _time_kernels(_like(problem, _KERNEL_TOKENS, _KEPT))
         usual, fastest = next(iter(kernels)), min(kernels, key=kernels.__getitem__)
         kernel = fastest if kernels[fastest] < (1 - _LEAST_GAIN) * kernels[usual] else usual
-        keep(Choice(kernel, None))
+        # In this process alone, since another would take half a choice for a whole one.
+        tuning.choices(q.device)[kind] = Choice(kernel, None)
+        dispatch.plan_slot.cache_clear()
         try:
             speedups = _time_lengths(problem)
-        except BaseException:  # or half a choice would pass for a whole one
-            tuning.path_of(q.device, kind).unlink()
-            tuning.forget()
-            raise
-    return keep(Choice(kernel, _break_even(speedups))), Timings(kernels, speedups)
+        finally:
+            _start_afresh()
+    choice = Choice(kernel, _break_even(speedups))
+    tuning.store(q.device, kind, choice)
+    _start_afresh()
+    return choice, Timings(kernels, speedups)
+
+
+def _start_afresh() -> None:
+    """Later calls follow what the cache now holds."""
+    tuning.forget()
+    dispatch.plan_slot.cache_clear()
 
 
 def _time_kernels(problem: BlockProblem) -> dict[str, float]:

@@ -54,7 +54,6 @@ def path_of(device: torch.device, kind: str) -> Path:
 
 def store(device: torch.device, kind: str, choice: Choice) -> None:
     _storage.write_atomically(path_of(device, kind), json.dumps(choice._asdict()).encode())
-    forget()
 
 
 def forget() -> None:

@@ -13,6 +13,7 @@ import sparge_rocm
 from sparge_rocm import SpargeConfig, attn, backend_for, cli, predict, warmup
 from sparge_rocm._api import tune
 from sparge_rocm._core import tuning
+from sparge_rocm._validate import parse
 from sparge_rocm.backends import dispatch
 from sparge_rocm.emulator import emulate
 
@@ -110,6 +111,25 @@ def test_an_interrupted_timing_keeps_nothing(clock, folder):
     with pytest.raises(IndexError):
         warmup(*qkv(10), tune=True)
     assert list(folder.rglob("*.json")) == []
+
+
+def test_other_processes_see_the_earlier_outcome_until_a_new_one_is_whole(
+    clock, folder, monkeypatch
+):
+    clock["sparse"] += [0.5, 0.5]
+    warmup(*qkv(10), tune=True)
+    (path,) = folder.rglob("*.json")
+    before = path.read_text()
+
+    def interrupted(problem):
+        assert path.read_text() == before
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tune, "_time_lengths", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tune.tune(parse(*qkv(10), config=SpargeConfig(min_tokens=0)).problem)
+    assert path.read_text() == before
+    assert backend_for(*qkv(256)) == "torch"
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"kernel": "x", "break_even": "8k"}'])
