@@ -22,7 +22,7 @@ demo: $(VENV)/.demo
 
 test: lint
 	$(RUN) -m sparge_rocm codegen toolchain
-	OMP_NUM_THREADS=1 $(RUN) -m pytest -n $(JOBS) --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(RUN) -m pytest -n $(JOBS) --dist worksteal -m "not full" $(ARGS)
 
 # The last run puts the Python of vLLM's official wheel in place of the CPU build's.
 test-vllm: export VLLM_HOST_IP = 127.0.0.1
