@@ -10,11 +10,7 @@ namespace sparge::attention {
 // and 0x7f and 0xff are NaN in `fn` and 240 and -240 in `fnuz`.
 enum class Fp8 { none, fn, fnuz };
 
-#ifdef __gfx950__
-constexpr Fp8 kHardwareFp8 = Fp8::fn;
-#else
-constexpr Fp8 kHardwareFp8 = Fp8::fnuz;
-#endif
+constexpr Fp8 kHardwareFp8 = kGfx950 ? Fp8::fn : Fp8::fnuz;
 
 // Makes elements of type `T` from bytes. Nothing is rounded, and NaN stays NaN, but a zero may lose
 // its sign. **The stored value is the widened one times `kFactor`**, which goes into its scale.

@@ -17,6 +17,8 @@ class GatherLoader : public Landing {
     static_assert(Landing::start_of(1).byte == 0, "a stage must hold whole keys");
 
 public:
+    static constexpr bool kDirect = false;
+
     CK_TILE_DEVICE GatherLoader(const AttentionOperand& operand, int batch, int head, int dim,
                                 const Tokens& tokens)
         : Landing(threadIdx.x), tokens_(tokens), source_(operand, batch, head, own_channel(dim)) {

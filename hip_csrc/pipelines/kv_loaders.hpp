@@ -1,52 +1,13 @@
-// The ways in which a tile of K or V gets from global memory into the stages, through registers.
+// The ways in which a tile of K or V gets from global memory into the stages.
 //
-// `request` starts one of a stage's loads. Once all have arrived, `land` writes one part to LDS.
+// `request` starts one of a stage's loads. Once all have arrived, `land` writes one part to LDS. A
+// direct loader's requests write there themselves, and `mend` follows their arrival.
 #pragma once
 
-#include "pipelines/lds_stage.hpp"
-#include "pipelines/rows.hpp"
+#include "pipelines/image_landing.hpp"
+#include "pipelines/tile_stages.hpp"
 
 namespace sparge::attention {
-
-// Where one of a thread's loads lies, from its stage's first row and byte.
-struct StagePlace {
-    uint32_t row;
-    uint32_t byte;
-};
-
-// Cuts a tile into stages of up to 2 KiB a wave, taking the panels key by key.
-// Where a stage has less, some waves repeat the work of others. At 192 channels it has 32 keys.
-template <class C, class T, bool RowsAreKeys, int MinStages = 1>
-struct TileStages {
-    using Config = C;
-    using Element = T;
-    using Tiles = std::conditional_t<RowsAreKeys, Blocks<T, C::kBlockN, C::kHeadDim>,
-                                     Blocks<T, C::kHeadDim, C::kBlockN>>;
-    using Layout = LdsStage<typename C::Shape>;
-
-    static constexpr int kPanelBytes = kPanel * kPanel * sizeof(T);
-    static constexpr int kPanels = C::kKeyPanels * C::kChannelPanels;
-    static constexpr bool kWide = C::kHeadDim > 128;
-    static constexpr int kStagePanels =
-        kWide ? C::kChannelPanels : ck::min(kPanels / MinStages, C::kWaves * 2048 / kPanelBytes);
-    static constexpr int kStages = kPanels / kStagePanels;
-    static constexpr int kStageSteps = kStagePanels * PanelGemm<T, typename C::Shape>::kSteps;
-    static constexpr int kLdsBytes = Layout::strip(kStagePanels * Layout::template kStrips<T>);
-
-    // A stage's extent, in panels.
-    static constexpr int kChannelSpan = ck::min(kStagePanels, C::kChannelPanels);
-    static constexpr int kKeySpan = kStagePanels / kChannelSpan;
-
-    static constexpr int kStageSlabs = kKeySpan * kPanel / kSlabKeys;
-
-    // Within its tile.
-    static constexpr StagePlace start_of(uint32_t stage) {
-        constexpr uint32_t kBytes = sizeof(T);
-        const uint32_t key = stage * kStagePanels / C::kChannelPanels * kPanel;
-        const uint32_t channel = stage * kStagePanels % C::kChannelPanels * kPanel;
-        return RowsAreKeys ? StagePlace{key, channel * kBytes} : StagePlace{channel, key * kBytes};
-    }
-};
 
 // Copies rows as they are. Neighbouring lanes take neighbouring pieces of 16 bytes.
 template <class C, class T, bool RowsAreKeys, int MinStages = 1>
@@ -245,6 +206,8 @@ private:
 template <class Landing>
 class TileLoader : public Landing {
 public:
+    static constexpr bool kDirect = Landing::kRowImage;
+
     CK_TILE_DEVICE TileLoader(const typename Landing::Tiles& tiles, uint32_t thread)
         : Landing(thread), tiles_(tiles), offsets_(thread, tiles.pitch()) {}
 
@@ -261,6 +224,10 @@ public:
     CK_TILE_DEVICE void request(typename Landing::Held& held, int part) {
         held.parts[part] =
             source_.template load<Landing::kWords>(offsets_.get(part, tiles_.pitch()));
+    }
+
+    CK_TILE_DEVICE void request(int part, LdsByte* slot) {
+        source_.load_to_lds(offsets_.get(part, tiles_.pitch()), this->chunk(part, slot));
     }
 
 private:
@@ -280,20 +247,25 @@ using TransposingLoader = TileLoader<TransposeLanding<C>>;
 struct NoLoader {
     using Tiles = Blocks<char, 1, 1>;
     static constexpr int kStages = 0, kStageSteps = 0, kLdsBytes = 0;
+    static constexpr bool kRowImage = false;
     struct Held {};
 
     NoLoader() = default;
     CK_TILE_DEVICE NoLoader(const Tiles&, uint32_t /*thread*/) {}
 };
 
-// Of the two, only SlabLanding divides 192 channels among the lanes.
-template <class C, int MinStages = 1>
-using KeyLoader = std::conditional_t<(C::kHeadDim > 128), TileLoader<SlabLanding<C, MinStages>>,
-                                     CopyingLoader<C, typename C::QkElement, true, MinStages>>;
-
 // fp8 V was transposed when it was quantised.
 template <class C>
-using ValueLoader =
-    std::conditional_t<C::kFp8, CopyingLoader<C, ck::fp8_t, false>, TransposingLoader<C>>;
+using ValueLoader = std::conditional_t<
+    C::kFp8, CopyingLoader<C, ck::fp8_t, false>,
+    std::conditional_t<kGfx950, TileLoader<ImageLanding<C, typename C::Element, true>>,
+                       TransposingLoader<C>>>;
+
+// What goes with those values. CopyLanding does not divide 192 channels among the lanes.
+template <class C, class Values, int MinStages = Values::kStages ? 1 : 2>
+using KeyLoader = TileLoader<
+    std::conditional_t<Values::kRowImage, ImageLanding<C, typename C::QkElement, false>,
+                       std::conditional_t<(C::kHeadDim > 128), SlabLanding<C, MinStages>,
+                                          CopyLanding<C, typename C::QkElement, true, MinStages>>>>;
 
 } // namespace sparge::attention

@@ -23,18 +23,18 @@ CK_TILE_DEVICE LdsByte* lds_slot(int stage) {
 }
 
 // While stage s is multiplied, stage s + 1 goes from registers to LDS and stage s + 3 is requested.
-// Fragments are read from LDS four steps ahead, so a stage's barrier comes while its last steps
+// With direct loaders all of those are in LDS, in four slots.
+// Fragments are read from LDS some steps ahead, so a stage's barrier comes while its last steps
 // still have their operands. The stages past a tile's last are the first of the next tile, wherever
 // that lies, so a jump adds no wait. Every wave must go through every step, in order.
-template <class C, class Values = ValueLoader<C>,
-          class Keys = KeyLoader<C, Values::kStages ? 1 : 2>, class Pages = NoPages>
+template <class C, class Values = ValueLoader<C>, class Keys = KeyLoader<C, Values>,
+          class Pages = NoPages>
 class KvPipeline {
-    using Layout = LdsStage<typename C::Shape>;
-
     static constexpr int kStages = Keys::kStages + Values::kStages;
     static constexpr int kInFlight = ck::min(2, kStages - 1); // stages
-    static constexpr int kReadAhead = 2;                      // fragments
-    static constexpr int kSlots = 2 + kStages % 2;
+    static constexpr int kReadAhead =                         // fragments
+        kGfx950 ? ck::clamp(Keys::kStageSteps / 4, 2, 4) : 2;
+    static constexpr int kSlots = Keys::kRowImage ? kInFlight + 2 : 2 + kStages % 2;
     static_assert(kStages % kSlots == 0);
 
     static constexpr bool kPaged = !std::is_same_v<Pages, NoPages>;
@@ -44,6 +44,7 @@ public:
     using QkGemm = PanelGemm<typename C::QkElement, typename C::Shape>;
     using PvGemm = PanelGemm<typename C::PvElement, typename C::Shape>;
 
+    static constexpr bool kDirect = Keys::kDirect;
     static constexpr int kKeySteps = Keys::kStages * Keys::kStageSteps;
     static constexpr int kValueSteps = Values::kStages * Values::kStageSteps;
 
@@ -64,9 +65,20 @@ public:
 
     // Before the first step.
     CK_TILE_DEVICE void start() {
-        ck::static_for<0, Keys::kParts, 1>{}([&](auto part) { land<0, part>({}); });
+        if constexpr (kDirect) {
+            await<0, parts_of(1) + parts_of(2)>({});
+        } else {
+            ck::static_for<0, Keys::kParts, 1>{}([&](auto part) { land<0, part>({}); });
+        }
         lds_barrier();
         ck::static_for<0, kReadAhead, 1>{}([&](auto fragment) { read<fragment>(); });
+    }
+
+    // After the last step. Even the requests for no tile write to LDS.
+    CK_TILE_DEVICE void finish() {
+        if constexpr (kDirect) {
+            ck::s_waitcnt<0>();
+        }
     }
 
     // products = Q K^T. `between(step, half)` is called twice behind each step.
@@ -163,10 +175,16 @@ private:
         constexpr int kRequested = kLanding + kInFlight;
         constexpr int kBegin = first_step(kStage), kEnd = first_step(kLanding);
         constexpr int kBarrier = kEnd - 2 * kReadAhead, kLanded = (kBegin + kEnd) / 2;
+        // A direct request needs no register that a landing must free first.
+        using Requests = Spread<parts_of(kRequested), (kDirect ? kBegin : kLanded) / 2, kEnd / 2>;
         if constexpr (kPaged && Step == 0) {
             pages_.look_up(tile.next_block);
         }
         if constexpr (Step == kBarrier) {
+            if constexpr (kDirect) {
+                constexpr int kLater = parts_of(kLanding + 1) + Requests::done_before(Step / 2);
+                await<kLanding % kStages, kLater>(tile.real);
+            }
             lds_barrier();
         }
         if constexpr (Step % 2 == 0) {
@@ -175,10 +193,11 @@ private:
                 read<kNext>();
             }
         } else {
-            Spread<parts_of(kLanding), kBegin / 2, kLanded / 2>::template at<Step / 2>(
-                [&](auto part) { land<kLanding % kStages, part>(tile.real); });
-            Spread<parts_of(kRequested), kLanded / 2, kEnd / 2>::template at<Step / 2>(
-                [&](auto part) { request<kRequested, part>(tile); });
+            if constexpr (!kDirect) {
+                Spread<parts_of(kLanding), kBegin / 2, kLanded / 2>::template at<Step / 2>(
+                    [&](auto part) { land<kLanding % kStages, part>(tile.real); });
+            }
+            Requests::template at<Step / 2>([&](auto part) { request<kRequested, part>(tile); });
         }
     }
 
@@ -194,8 +213,21 @@ private:
             } else if constexpr (Part == 0) {
                 loader.seek(block, stage);
             }
-            loader.request(held, Part);
+            if constexpr (kDirect) {
+                loader.request(Part, slot(Stage));
+            } else {
+                loader.request(held, Part);
+            }
         });
+    }
+
+    // Loads arrive in order, and `Later` have been requested since the stage's last.
+    template <int Stage, int Later>
+    CK_TILE_DEVICE void await(RealKeys real) {
+        keep_order();
+        ck::s_waitcnt<Later>();
+        with_loader<Stage>(
+            [&](auto& loader, auto&, int stage) { loader.mend(stage, real, slot(Stage)); });
     }
 
     template <int Stage, int Part>
@@ -217,8 +249,8 @@ private:
     template <int Fragment>
     CK_TILE_DEVICE void read() {
         constexpr int kStage = stage_of(2 * Fragment);
-        constexpr int kOffset = Layout::fragment_offset(Fragment - first_step(kStage) / 2);
-        fragments_[Fragment] = lds_words<4>(slot(kStage) + Layout::lane_offset() + kOffset);
+        using Loader = std::conditional_t<is_key(kStage), Keys, Values>;
+        fragments_[Fragment] = Loader::read(slot(kStage), Fragment - first_step(kStage) / 2);
     }
 
     static CK_TILE_DEVICE LdsByte* slot(int stage) {

@@ -7,8 +7,6 @@
 
 namespace sparge::attention {
 
-using LdsByte = __attribute__((address_space(3))) char;
-
 template <int N>
 CK_TILE_DEVICE __attribute__((address_space(3))) Words<N>& lds_words(LdsByte* address) {
     return *(__attribute__((address_space(3))) Words<N>*)address;

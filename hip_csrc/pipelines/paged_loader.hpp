@@ -81,6 +81,8 @@ class PagedLoader : public Landing {
     static_assert(Landing::start_of(1).byte == 0, "a stage must hold whole keys");
 
 public:
+    static constexpr bool kDirect = Landing::kRowImage && Format == Fp8::none;
+
     struct Held {
         Words<kLoadWords> parts[Landing::kParts];
     };
@@ -102,6 +104,10 @@ public:
 
     CK_TILE_DEVICE void request(Held& held, int part) {
         held.parts[part] = source_.template load<kLoadWords>(offsets_.get(part, pitch_));
+    }
+
+    CK_TILE_DEVICE void request(int part, LdsByte* slot) {
+        source_.load_to_lds(offsets_.get(part, pitch_), this->chunk(part, slot));
     }
 
     CK_TILE_DEVICE void land(Held& held, int part, int stage, RealKeys real, LdsByte* slot) {
@@ -135,9 +141,15 @@ template <class C, Fp8 Format, bool WithValues>
 struct PagedParts {
     static_assert(C::kBlockN == kVarlenBlock);
 
-    using Keys = PagedLoader<SlabLanding<C, WithValues ? 1 : 2>, Format>;
+    template <bool IsValues, class Otherwise>
+    using Loader =
+        PagedLoader<std::conditional_t<kGfx950 && WithValues,
+                                       ImageLanding<C, typename C::Element, IsValues>, Otherwise>,
+                    Format>;
+
+    using Keys = Loader<false, SlabLanding<C, WithValues ? 1 : 2>>;
     using Values =
-        std::conditional_t<WithValues, PagedLoader<TransposeLanding<C, true>, Format>, NoLoader>;
+        std::conditional_t<WithValues, Loader<true, TransposeLanding<C, true>>, NoLoader>;
     using Pages = PageWalk<Keys::kStageSlabs>;
     using Pipeline = KvPipeline<C, Values, Keys, Pages>;
 };

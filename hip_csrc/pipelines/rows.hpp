@@ -27,6 +27,21 @@ struct Rows {
         return ck::bit_cast<Words<N>>(ck::amd_buffer_load_impl<int32_t, N>(buffer(), offset, 0));
     }
 
+    // gfx950 only. Lane l's 16 bytes go to `target + 16 l`. Were this a builtin, the compiler would
+    // wait for all loads before any read of LDS. So it knows nothing of it: the caller counts the
+    // loads, and the no-op covers the wait states after a write to M0 or to the descriptor.
+    CK_TILE_DEVICE void load_to_lds(int offset, LdsByte* target) const {
+        Words<4> descriptor = buffer();
+#pragma unroll
+        for (int word = 0; word < 4; ++word) {
+            descriptor[word] = scalar(descriptor[word]);
+        }
+        asm volatile("s_nop 4\n\tbuffer_load_dwordx4 %0, %1, 0 offen lds"
+                     :
+                     : "v"(offset), "s"(descriptor), "{m0}"(scalar(uintptr_t(target)))
+                     : "memory");
+    }
+
     CK_TILE_DEVICE void store(int offset, Words<4> words) const {
         using Buffer = ck::thread_buffer<int32_t, 4>;
         ck::amd_buffer_store_impl<int32_t, 4>(ck::bit_cast<Buffer>(words), buffer(), offset, 0);

@@ -61,6 +61,12 @@ private:
     CK_TILE_DEVICE void visit(Tiles& tiles, IsPooled is_pooled) {
         // Were Q still in flight, the compiler would wait for it in the loop, on every tile.
         ck::s_waitcnt<0>();
+        if constexpr (Tiles::kDirect) { // no write to LDS keeps it from loading Q only after this
+#pragma unroll
+            for (const auto& panel : queries_) {
+                settle(ck::bit_cast<Words<sizeof(panel) / 4>>(panel));
+            }
+        }
         tiles.start();
         if constexpr (kElementMasks) {
             while (!iterator_.masked()) {
@@ -73,6 +79,7 @@ private:
                                                                                  is_pooled());
             tile_.block = tile_.next_block;
         }
+        tiles.finish();
     }
 
     template <class Entry, class Tiles>
@@ -204,8 +211,14 @@ private:
         if (tile_.block < 0) {
             return false;
         }
+        // Other waves may still be reading the slots, which direct requests write at once.
+        if constexpr (KvPipeline<C>::kDirect) {
+            lds_barrier();
+        }
         const KvPipeline<C> pooled = job_.pooled_keys(tile_.block);
-        lds_barrier(); // other waves may still be reading the slots
+        if constexpr (!KvPipeline<C>::kDirect) {
+            lds_barrier();
+        }
         use(pooled);
         return true;
     }

@@ -12,7 +12,11 @@ namespace sparge::attention {
 // Rounds two floats to nearest, in 16 bits.
 template <class T>
 CK_TILE_DEVICE int32_t round_pair(float low, float high) {
-    if constexpr (std::is_same_v<T, ck::fp16_t>) {
+    if constexpr (kGfx950) {
+        using Half = std::conditional_t<std::is_same_v<T, ck::fp16_t>, _Float16, __bf16>;
+        using Pair = Half __attribute__((ext_vector_type(2)));
+        return ck::bit_cast<int32_t>(__builtin_convertvector(ck::fp32x2_t{low, high}, Pair));
+    } else if constexpr (std::is_same_v<T, ck::fp16_t>) {
         // Only a product can be rounded straight into either half of a register, with no packing
         // step. The empty assembly keeps the compiler from dropping the factor.
         float one = 1;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ck_tile/core.hpp"
+#include "pipelines/chip.hpp"
 
 namespace sparge::attention {
 
