@@ -103,13 +103,14 @@ class GlobalRaces:
         touches = touches.select(np.argsort(touches.addresses, kind="stable"))
         touches = touches.select(_vary(_runs(touches.addresses), touches.effects, touches.waves))
         groups = touches.waves // self._waves_per_group
-        self._report(accesses, touches, _runs(touches.addresses), groups, report)
+        runs = _runs(touches.addresses)
+        self._report(accesses, touches, runs, groups, report)
 
         intervals = np.array([access.interval for access in accesses])[touches.positions]
-        order = np.lexsort((intervals, groups, touches.addresses))
+        places = (runs * (groups.max(initial=0) + 1) + groups) * (self._interval + 1) + intervals
+        order = np.argsort(places, kind="stable")
         touches = touches.select(order)
-        runs = _runs(touches.addresses, groups[order], intervals[order])
-        self._report(accesses, touches, runs, touches.waves, report)
+        self._report(accesses, touches, _runs(places[order]), touches.waves, report)
 
     def _report(
         self,
@@ -180,11 +181,10 @@ def _touches(accesses: Sequence[_Access]) -> _Touches:
     return _Touches(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _runs(*keys: Array) -> Array:
-    """Numbers the runs of neighbours that are equal in all keys."""
-    starts = np.zeros(len(keys[0]), bool)
-    for key in keys:
-        starts[1:] |= key[1:] != key[:-1]
+def _runs(keys: Array) -> Array:
+    """Numbers the runs of equal neighbours."""
+    starts = np.zeros(len(keys), bool)
+    starts[1:] = keys[1:] != keys[:-1]
     return starts.cumsum()
 
 

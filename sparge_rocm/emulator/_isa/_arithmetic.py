@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from functools import cache, reduce
+from functools import cache
 
 import numpy as np
 
@@ -41,15 +41,13 @@ def _permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
     first = selectors.item(0)
     if not np.count_nonzero(selectors != first):
         return _byte_shuffle(first)(high, low)
-    # Selectors may be data, so each byte chooses among all that a selector can mean.
-    choices = [_byte_shuffle(0x0C0C0C00 | selector)(high, low) for selector in range(14)]
-    return reduce(
-        operator.or_,
-        (
-            np.choose(np.minimum(selectors >> shift & 255, 13), choices) << shift
-            for shift in range(0, 32, 8)
-        ),
-    )
+    # Selectors may be data, so each lane gets a table of all the bytes that one can mean.
+    high, low, selectors = np.broadcast_arrays(high, low, selectors)
+    signs, constants = _byte_shuffle(0x0B0A0908)(high, low), np.full_like(low, 0xFFFFFF00)
+    tables = np.stack([low, high, signs, constants], axis=-1).view(np.uint8).ravel()
+    picks = np.minimum(selectors.ravel().view(np.uint8), 13)
+    starts = np.arange(0, len(tables), 16).repeat(4)
+    return tables.take(starts + picks).view(U32).reshape(low.shape)
 
 
 @cache
