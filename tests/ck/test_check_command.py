@@ -10,6 +10,7 @@ from sparge_rocm.backends.ck.trials.block_fwd import BlockTrial
 from sparge_rocm.cli import _check
 from sparge_rocm.codegen import _build, _catalog
 from sparge_rocm.codegen._attention import AttentionSpec
+from sparge_rocm.codegen._code_object import Kernel
 from sparge_rocm.codegen._errors import BuildError
 from sparge_rocm.emulator._device import Controls, emulate_with
 
@@ -76,6 +77,26 @@ def test_a_trial_notices_each_stage_of_probe_and_fill(stage, monkeypatch):
     trial = BlockTrial(torch.float16, 64, rule="cdf", predictor="probe", round_up=True, fill=True)
     with emulate_with(Controls()):
         assert trial.run(torch.device("cpu")).fault
+
+
+def test_workers_give_the_same_report(tmp_path, monkeypatch):
+    monkeypatch.setattr(_check, "_SIZES", _check._SIZES[:1])
+    monkeypatch.setattr(_check, "_TRIALS_PER_WORKER", 1)
+    specs = [SPEC, dataclasses.replace(SPEC, fill=True)]
+    reports = {jobs: tmp_path / f"{jobs}.txt" for jobs in (1, 2)}
+    for jobs, report in reports.items():
+        assert _check.check_kernels(report, emulate="gfx942", specs=specs, jobs=jobs) == 0
+    assert reports[1].read_text() == reports[2].read_text()
+
+
+def test_reports_an_instance_that_uses_scratch(tmp_path, monkeypatch):
+    in_scratch = property(lambda kernel: 16 * (SPEC.name in kernel.name))
+    monkeypatch.setattr(Kernel, "scratch_bytes", in_scratch)
+    monkeypatch.setattr(_check, "_SIZES", _check._SIZES[:1])
+    status, report = check(tmp_path)
+    assert status == 1
+    assert f"FAILED {SPEC.name}: it uses 16 bytes of scratch" in report
+    assert report.endswith("0 of 1 trials failed, and 1 of the instances use scratch\n")
 
 
 def test_reports_a_failed_build(tmp_path, monkeypatch):
