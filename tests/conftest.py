@@ -3,7 +3,7 @@ import os
 
 import pytest
 import torch
-from support.runners import GPU_RUNNERS, RUNNERS
+from support.runners import GPU_RUNNERS, RUNNERS, Runner
 from triton.runtime.jit import DependenciesFinder
 
 from sparge_rocm._core import tuning, util
@@ -39,12 +39,19 @@ def pytest_runtest_teardown():
         torch.cuda.empty_cache()
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     gc.freeze()  # or every full collection walks all that the libraries have imported
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.path.parent.name == "ck" or _emulated_runner(item):
+            item.add_marker("either_chip")
+
+
+def _emulated_runner(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return next((x for x in parameters if isinstance(x, Runner) and x.place == "emulator"), None)
 
 
 @pytest.fixture(params=RUNNERS, ids=str)

@@ -7,14 +7,14 @@ import math
 import pytest
 import torch
 from support import assert_attends, random_pattern, random_qkv, real_qkv, relative_l1
+from support.chip import ARCH, emulate, emulate_with, multiply_adds
 
 from sparge_rocm import BlockPattern, SpargeConfig, attn, reference
 from sparge_rocm.cli._row_timing import attend_as
 from sparge_rocm.codegen._attention import AttentionSpec, instances
 from sparge_rocm.codegen._build import build
 from sparge_rocm.codegen._code_object import CodeObject
-from sparge_rocm.emulator import emulate
-from sparge_rocm.emulator._device import Controls, emulate_with
+from sparge_rocm.emulator._device import Controls
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 MAX_RELATIVE_L1 = {"int8": 0.035, "int8_fp8": 0.05}
@@ -88,7 +88,7 @@ def check(spec, q, k, v, **arguments):
 
 @each(COVERING + FILLING)
 def test_no_scratch_and_two_waves_per_simd(spec):
-    kernel = CodeObject.parse(build(spec)).kernel()
+    kernel = CodeObject.parse(build(spec, ARCH)).kernel()
     assert kernel.scratch_bytes == 0
     assert kernel.occupancy() >= 2
 
@@ -219,10 +219,8 @@ def test_a_wave_that_skips_keeps_only_its_barriers(spec):
 
     skips = waves + (1 + (waves - 1) if spec.pv_skip == "warp" else 0)
     saved = steady - skipping
-    mfmas = sum(count for mnemonic, count in saved.items() if mnemonic.startswith("v_mfma"))
     exponentials = sum(count for mnemonic, count in saved.items() if mnemonic.startswith("v_exp"))
-    per_mfma = 32 * 32 * 8 * (2 if spec.quant == "int8_fp8" else 1) // (2 if spec.mfma16 else 1)
-    assert mfmas == skips * 32 * spec.block_n * spec.head_dim // per_mfma
+    assert multiply_adds(saved) == skips * 32 * spec.block_n * spec.head_dim
     # At most half of a lane's weights are computed before the vote.
     assert exponentials >= skips * spec.block_n // 4
     assert skipping["s_barrier"] == steady["s_barrier"]

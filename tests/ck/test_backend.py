@@ -12,6 +12,7 @@ import pytest
 import torch
 from hip_runtime import hip_runtime_library
 from support import assert_attends, key_padding, random_pattern, random_qkv
+from support.chip import ARCH, emulate
 
 import sparge_rocm
 from sparge_rocm import _C, SpargeConfig
@@ -23,7 +24,6 @@ from sparge_rocm.backends.ck.launch import Launches
 from sparge_rocm.backends.ck.trials.block_fwd import BlockTrial
 from sparge_rocm.codegen import _build, _prediction
 from sparge_rocm.codegen._errors import ToolchainError
-from sparge_rocm.emulator import emulate
 
 MEAN = SpargeConfig(topk=0.5, predictor="mean", fill=False)
 PROBE = SpargeConfig(predictor="probe", fill=True, min_tokens=0)
@@ -102,7 +102,7 @@ def test_the_extension_reports_what_the_runtime_refuses():
     with pytest.raises(_C.HipError, match="could not load name: device kernel image is invalid"):
         _C.Kernel(runtime, b"not a code object", "name")
     with pytest.raises(_C.HipError, match="could not find other: named symbol not found"):
-        _C.Kernel(runtime, _build.build(_prediction.KeyBitsSpec()), "other")
+        _C.Kernel(runtime, _build.build(_prediction.KeyBitsSpec(), ARCH), "other")
     assert ctypes.CFUNCTYPE(ctypes.c_int)(gpu.entry_points["hipPeekAtLastError"])() == 0
 
 
@@ -213,7 +213,7 @@ def without_a_compiler(code_object):
 @pytest.mark.parametrize(
     ("damage", "warning"),
     [
-        (with_a_wrong_constant, "disagree with the reference on this gfx942"),
+        (with_a_wrong_constant, f"disagree with the reference on this {ARCH}"),
         (without_a_compiler, "cannot be built or run: Cannot fetch clang"),
         (lambda code_object: code_object[4:], "device kernel image is invalid"),
     ],

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from support.chip import ARCH, emulate_with
 
 from sparge_rocm.backends.ck import prediction
 from sparge_rocm.backends.ck.trials.block_fwd import BlockTrial
@@ -12,14 +13,14 @@ from sparge_rocm.codegen import _build, _catalog
 from sparge_rocm.codegen._attention import AttentionSpec
 from sparge_rocm.codegen._code_object import Kernel
 from sparge_rocm.codegen._errors import BuildError
-from sparge_rocm.emulator._device import Controls, emulate_with
+from sparge_rocm.emulator._device import Controls
 
 SPEC = AttentionSpec(head_dim=64, masked=True)
 
 
 def check(tmp_path, spec=SPEC):
     report = tmp_path / "report.txt"
-    status = _check.check_kernels(report, emulate="gfx942", specs=[spec], preamble="A machine")
+    status = _check.check_kernels(report, emulate=ARCH, specs=[spec], preamble="A machine")
     return status, report.read_text()
 
 
@@ -43,7 +44,7 @@ def test_reports_a_sound_instance(fill, tmp_path):
     assert status == 0
     assert report.startswith("A machine\n")
     assert spec.name in report
-    assert report.endswith("in the gfx942 emulator: 0 of 2 trials failed\n")
+    assert report.endswith(f"in the {ARCH} emulator: 0 of 2 trials failed\n")
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_workers_give_the_same_report(tmp_path, monkeypatch):
     specs = [SPEC, dataclasses.replace(SPEC, fill=True)]
     reports = {jobs: tmp_path / f"{jobs}.txt" for jobs in (1, 2)}
     for jobs, report in reports.items():
-        assert _check.check_kernels(report, emulate="gfx942", specs=specs, jobs=jobs) == 0
+        assert _check.check_kernels(report, emulate=ARCH, specs=specs, jobs=jobs) == 0
     assert reports[1].read_text() == reports[2].read_text()
 
 

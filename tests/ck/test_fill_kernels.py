@@ -5,22 +5,20 @@ import math
 import pytest
 import torch
 from support import assert_attends, assert_selects, key_padding, random_qkv, relative_l1
+from support.chip import emulate, multiply_adds
 
 import sparge_rocm
 from sparge_rocm import SpargeConfig, reference
 from sparge_rocm._validate import parse
 from sparge_rocm.backends.ck.launch import Launches
-from sparge_rocm.emulator import emulate
 
 
 def config(**fields):
     return SpargeConfig(predictor="probe", fill=True, **fields)
 
 
-def mfmas(gpu, family):
-    launches = (launch for launch in gpu.launches if family in launch.kernel)
-    counts = (item for launch in launches for item in launch.instructions.items())
-    return sum(count for mnemonic, count in counts if mnemonic.startswith("v_mfma"))
+def work_of(gpu, family):
+    return sum(multiply_adds(x.instructions) for x in gpu.launches if family in x.kernel)
 
 
 @pytest.mark.parametrize("masks", [{}, {"window": (1500, 100)}], ids=str)
@@ -39,9 +37,9 @@ def test_a_head_that_keeps_everything_is_neither_probed_nor_filled():
     with emulate() as gpu:
         sparge_rocm.attn(q, k, v, config=config(topk=(1.0, 0.0)), backend="ck")
         kept = sparge_rocm.predict(q, k, config=config(topk=(1.0, 0.0)), backend="torch").to_mask()
-    per_product = 128 * 128 * 64 // (32 * 32 * 8)
-    assert mfmas(gpu, "probe") == 5 * per_product
-    assert mfmas(gpu, "attention") == (kept.sum() + 1) * 2 * per_product
+    per_product = 128 * 128 * 64
+    assert work_of(gpu, "probe") == 5 * per_product
+    assert work_of(gpu, "attention") == (kept.sum() + 1) * 2 * per_product
 
 
 def test_only_pooled_tiles_with_a_filled_block_are_visited():
@@ -58,7 +56,7 @@ def test_only_pooled_tiles_with_a_filled_block_are_visited():
     with emulate() as gpu:
         launches.run(problem, result, workspace)
     assert gpu.findings == []
-    assert mfmas(gpu, "attention") == 2 * (2 * 128 * 128 * 64 // (32 * 32 * 8))
+    assert work_of(gpu, "attention") == 2 * (2 * 128 * 128 * 64)
     assert_attends(result, q, k, v, chosen=sparge_rocm.BlockPattern.from_mask(nothing), **arguments)
 
 

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from support.chip import ARCH, emulate, emulate_with, multiply_adds
 from support.indices import assert_attends_densely, counts_of, unruly_rows
 from support.key_index import random_index
 from support.ops import attend_index
@@ -21,8 +22,7 @@ from sparge_rocm.cli._call_timing import time_call
 from sparge_rocm.codegen import _build, _gather
 from sparge_rocm.codegen._code_object import CodeObject
 from sparge_rocm.codegen._gather import CombineSpec, GatherSpec
-from sparge_rocm.emulator import emulate
-from sparge_rocm.emulator._device import Controls, emulate_with
+from sparge_rocm.emulator._device import Controls
 
 CK = Runner("ck", "emulator")
 CPU = torch.device("cpu")
@@ -70,7 +70,7 @@ def test_each_instance_passes_its_trial_without_scratch(trial):
     with CK.active():
         assert trial.run(CPU).fault is None
     for spec in trial.specs():
-        assert CodeObject.parse(_build.build(spec)).kernel().scratch_bytes == 0
+        assert CodeObject.parse(_build.build(spec, ARCH)).kernel().scratch_bytes == 0
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_skipped_entries_cost_no_products_and_the_latent_form_is_loaded_once():
     padded = torch.stack([listed, -torch.ones_like(listed), listed + 128], 3).flatten(2)
     for indices in (listed, padded):
         (launch,) = check(q, k, v, indices)
-        assert launch.instructions["v_mfma_f32_16x16x16_bf16"] == 32 * 128 * (576 + 512) // 16**3
+        assert multiply_adds(launch.instructions) == 32 * 128 * (576 + 512)
         rows = 32 + 128 + 32  # Q, K, and the tile that is requested after the last
         assert launch.instructions["global_load_dwordx4"] == rows * 512 * 2 // (64 * 16)
 

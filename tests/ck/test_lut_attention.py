@@ -7,13 +7,14 @@ import struct
 import pytest
 import torch
 from support import assert_attends, key_padding, random_qkv
+from support.chip import ARCH, emulate, emulate_with
 from support.gradients import dense_attention
 from support.ranges import counts_of, packed_qkv, random_slices
 from support.runners import Runner
 from torch.nn.attention.flex_attention import create_block_mask
 
 import sparge_rocm
-from sparge_rocm import BlockPattern, RangePlan, SpargeConfig, attn, range_attn
+from sparge_rocm import BlockPattern, RangePlan, SpargeConfig, attn, emulator, range_attn
 from sparge_rocm._core.device import Chip
 from sparge_rocm._patterns.lowering import Tiling
 from sparge_rocm.backends.ck.limits import DTYPES
@@ -21,8 +22,7 @@ from sparge_rocm.backends.ck.trials.lut_fwd import LutTrial
 from sparge_rocm.codegen import _build
 from sparge_rocm.codegen._attention import LutSpec, lut_instances
 from sparge_rocm.codegen._code_object import CodeObject
-from sparge_rocm.emulator import emulate
-from sparge_rocm.emulator._device import Controls, emulate_with
+from sparge_rocm.emulator._device import Controls
 
 CK = Runner("ck", "emulator")
 
@@ -94,7 +94,7 @@ def test_the_chosen_instances_have_every_form():
 
 @each(BOXES + BITMASKS)
 def test_passes_its_trial_with_no_scratch_and_two_waves_per_simd(spec):
-    kernel = CodeObject.parse(_build.build(spec)).kernel()
+    kernel = CodeObject.parse(_build.build(spec, ARCH)).kernel()
     assert kernel.scratch_bytes == 0
     assert kernel.occupancy() >= 2
     with CK.active():
@@ -196,7 +196,7 @@ def test_long_rows_go_first_even_if_they_list_a_block_many_times(spec):
 
 def cycles(function, *operands, **arguments):
     """Of the call's last launch."""
-    with emulate(timing=True) as gpu:
+    with emulator.emulate("gfx942", timing=True) as gpu:
         function(*operands, **arguments)
     return gpu.launches[-1].timing.total_cycles
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support import assert_attends, random_pattern, random_qkv
+from support.chip import emulate, emulate_with
 
 import sparge_rocm
 from plots._dispatch import ALONE, L2_TILES, UNITS, dispatch
@@ -18,8 +19,7 @@ from sparge_rocm.backends.ck import device as ck_device
 from sparge_rocm.backends.ck import hip
 from sparge_rocm.backends.ck.launch import Launches
 from sparge_rocm.backends.ck.trials.block_fwd import BlockTrial
-from sparge_rocm.emulator import emulate
-from sparge_rocm.emulator._device import Controls, emulate_with
+from sparge_rocm.emulator._device import Controls
 
 DENSITIES = [0.75, 0.16, 0.15, 0.09, 0.09, 0.62, 0.09, 0.09, 0.09]  # of SmolLM2's layer 19
 ROW_ORDER = "sparge_roworder"

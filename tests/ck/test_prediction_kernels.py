@@ -6,14 +6,14 @@ from unittest import mock
 import pytest
 import torch
 from support import assert_selects, key_padding, random_pattern, random_qkv
+from support.chip import ARCH, emulate, emulate_with
 
 import sparge_rocm
 from sparge_rocm import SpargeConfig, reference
 from sparge_rocm._ops.block import forward_problem
 from sparge_rocm._validate import parse
 from sparge_rocm.backends.ck import launch
-from sparge_rocm.emulator import emulate
-from sparge_rocm.emulator._device import Controls, emulate_with
+from sparge_rocm.emulator._device import Controls
 
 MEAN = {"predictor": "mean", "fill": False}
 UNFORCED = {"attention_sink": False, "keep_diagonal": False, **MEAN}
@@ -203,7 +203,8 @@ def test_8_bit_operands(dtype, dim, block_m, block_n):
     assert (scores - exact).norm() < 0.015 * exact.norm()
 
     values = torch.nn.functional.pad(v[0, 0].double() * real[:, None], (0, 0, 0, -390 % block_n))
+    fp8 = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}[ARCH]
     torch.testing.assert_close(v_scale, values.abs().amax(0) / 240, atol=0, rtol=1e-6)
-    v8 = buffers["v8"].view(torch.float8_e4m3fnuz).view(-1, dim, block_n).double().mT.flatten(0, 1)
-    half_step = torch.maximum(values.abs() / 16, v_scale / 2048)
+    v8 = buffers["v8"].view(fp8).view(-1, dim, block_n).double().mT.flatten(0, 1)
+    half_step = torch.maximum(values.abs() / 16, v_scale * torch.finfo(fp8).tiny / 16)
     assert ((v8 * v_scale - values).abs() <= 1.001 * half_step).all()

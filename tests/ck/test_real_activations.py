@@ -3,10 +3,10 @@
 import pytest
 import torch
 from support import assert_attends, assert_selects, real_qkv, relative_l1
+from support.chip import emulate
 
 import sparge_rocm
 from sparge_rocm import SpargeConfig, reference
-from sparge_rocm.emulator import emulate
 
 
 def test_picks_the_references_blocks_and_matches_its_output():

@@ -5,16 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.chip import ARCH, emulate, multiply_adds
 from support.varlen import Batch
 
 from sparge_rocm import attn_varlen, reference
 from sparge_rocm.codegen._attention import VarlenCombineSpec, VarlenSpec
 from sparge_rocm.codegen._build import build
 from sparge_rocm.codegen._code_object import CodeObject
-from sparge_rocm.emulator import emulate
 
 SPEC = VarlenSpec("fp16", 64)
-MFMAS_A_TILE = 2 * 128 * 128 * 64 // (32 * 32 * 8)
+MULTIPLY_ADDS_A_TILE = 2 * 128 * 128 * 64
 REFERENCE = SimpleNamespace(predict=reference.predict, warp_rows=32)
 
 
@@ -27,8 +27,7 @@ def attend(arguments, **options):
 
 
 def tiles_visited(launches):
-    counts = launches[SPEC.name].instructions
-    return sum(count for name, count in counts.items() if "mfma" in name) / MFMAS_A_TILE
+    return multiply_adds(launches[SPEC.name].instructions) / MULTIPLY_ADDS_A_TILE
 
 
 @pytest.mark.parametrize(("queries", "tiles"), [(1, 1), (18, 1), (19, 2), (128, 7)])
@@ -82,6 +81,6 @@ def test_pages_beyond_4_gib(far):
 
 
 def test_the_fullest_instance_has_no_scratch_and_two_waves_per_simd():
-    kernel = CodeObject.parse(build(VarlenSpec("bf16", 192, "fn", softcap=True))).kernel()
+    kernel = CodeObject.parse(build(VarlenSpec("bf16", 192, "fn", softcap=True), ARCH)).kernel()
     assert kernel.scratch_bytes == 0
     assert kernel.occupancy() >= 2

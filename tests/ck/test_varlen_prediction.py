@@ -4,13 +4,14 @@ import math
 
 import pytest
 import torch
+from support.chip import emulate_with
 from support.varlen import Batch
 
 import sparge_rocm
 from sparge_rocm import SpargeConfig
 from sparge_rocm._validate.varlen import parse_varlen
 from sparge_rocm.backends.ck.varlen_launch import VarlenLaunches
-from sparge_rocm.emulator._device import Controls, emulate_with
+from sparge_rocm.emulator._device import Controls
 
 LENGTHS = [(300, 1500), (1, 90), (129, 1025), (40, 40), (500, 420)]
 CAUSAL = {"is_causal": True}

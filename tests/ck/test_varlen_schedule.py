@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from support.chip import emulate, emulate_with
 from support.varlen import Batch
 
 import sparge_rocm
@@ -14,8 +15,7 @@ from sparge_rocm._validate.varlen import parse_varlen
 from sparge_rocm.backends.ck import prediction
 from sparge_rocm.backends.ck.trials.varlen_fwd import VarlenTrial
 from sparge_rocm.backends.ck.varlen_launch import VarlenLaunches
-from sparge_rocm.emulator import emulate
-from sparge_rocm.emulator._device import Controls, emulate_with
+from sparge_rocm.emulator._device import Controls
 
 SMALL = [(1, 70), (260, 700), (5, 21)]
 SPARSE = {"is_causal": True, "topk": 0.3}

@@ -3,10 +3,10 @@
 import pytest
 import torch
 from support import assert_attends, random_qkv
+from support.chip import emulate
 
 from sparge_rocm import attn
 from sparge_rocm.backends.ck import wave_shape
-from sparge_rocm.emulator import emulate
 
 
 def runs_mfma16():

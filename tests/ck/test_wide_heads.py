@@ -3,12 +3,12 @@
 import pytest
 import torch
 from support import assert_attends, assert_selects, key_padding, random_qkv
+from support.chip import emulate
 from support.gradients import assert_differentiates
 
 import sparge_rocm
 from sparge_rocm import BlockPattern, SpargeConfig
 from sparge_rocm._api.attn import used_pattern
-from sparge_rocm.emulator import emulate
 
 
 def wide_qkv(*lengths, **options):

@@ -9,6 +9,7 @@ import torch
 
 import sparge_rocm
 from support.assertions import assert_attends, assert_selects
+from support.chip import emulate
 from support.gradients import assert_differentiates
 from support.inputs import random_qkv
 from support.plans import without_hopper_kernels
@@ -39,7 +40,7 @@ class Runner:
     @contextlib.contextmanager
     def active(self):
         if self.place == "emulator":
-            with sparge_rocm.emulator.emulate("gfx942") as gpu:
+            with emulate() as gpu:
                 yield
             assert gpu.findings == []
         elif self.place == "portable":
