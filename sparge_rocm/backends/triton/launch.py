@@ -94,6 +94,7 @@ class Recorder(Generic[_Problem]):
         With `folds=True` the kernel reads `common.program_index`, and may exceed HIP's grid.
         """
         grid = self.device.grid(programs, options.get("num_warps", 4), options.pop("folds", False))
+        options.setdefault("enable_fp_fusion", True)  # Triton 3.10 turns it off by default
         values = [evaluate(x, self.given) for x in arguments]
         if self._directly:
             kernel[grid](*values, **options)
