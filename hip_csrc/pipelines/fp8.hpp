@@ -33,11 +33,13 @@ class Fp8Widener {
 public:
     static constexpr float kFactor = Format == Hardware ? 1 : Format == Fp8::fn ? 2 : 128;
 
-    // Four instructions in the hardware's own format, and 11 for `fn` on gfx942.
+    // In the hardware's own format, four instructions, or two on gfx950. 11 for `fn` on gfx942.
     // Another `pack` makes a word from two floats in its own way, as to scale them.
     template <class Pack = Truncate>
     static CK_TILE_DEVICE Words<2> widen(int32_t four, Pack pack = {}) {
-        if constexpr (Format == Fp8::fnuz && Hardware == Fp8::fn) {
+        if constexpr (kGfx950 && Format == Fp8::fn && std::is_same_v<Pack, Truncate>) {
+            return {convert_pair<false>(four), convert_pair<true>(four)};
+        } else if constexpr (Format == Fp8::fnuz && Hardware == Fp8::fn) {
             return {pack(through_fp16(four)), pack(through_fp16(four >> 16))};
         } else {
             const int32_t bytes = Format == Hardware ? four : halved_as_fnuz(four);
@@ -60,6 +62,15 @@ public:
 
 private:
     static constexpr uint32_t kEachByte = 0x01010101;
+
+    template <bool High>
+    static CK_TILE_DEVICE int32_t convert_pair(int32_t four) {
+        if constexpr (std::is_same_v<T, ck::fp16_t>) {
+            return ck::bit_cast<int32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(four, 1, High));
+        } else {
+            return ck::bit_cast<int32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(four, 1, High));
+        }
+    }
 
     // A byte of zeros where `bytes` has `value`, and of ones elsewhere. To v_perm_b32, the selector
     // 12 means zeros, a larger one ones, and a smaller one a part of its operands.

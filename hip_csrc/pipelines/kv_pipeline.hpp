@@ -32,8 +32,10 @@ template <class C, class Values = ValueLoader<C>, class Keys = KeyLoader<C, Valu
 class KvPipeline {
     static constexpr int kStages = Keys::kStages + Values::kStages;
     static constexpr int kInFlight = ck::min(2, kStages - 1); // stages
-    static constexpr int kReadAhead =                         // fragments
-        kGfx950 ? ck::clamp(Keys::kStageSteps / 4, 2, 4) : 2;
+    // Fragments. Wide MFMAs use them up sooner, but at 64 channels a third wave needs the
+    // registers.
+    static constexpr int kReadAhead =
+        kGfx950 && C::kHeadDim > 64 ? ck::clamp(Keys::kStageSteps / 4, 2, 4) : 2;
     static constexpr int kSlots = Keys::kRowImage ? kInFlight + 2 : 2 + kStages % 2;
     static_assert(kStages % kSlots == 0);
 

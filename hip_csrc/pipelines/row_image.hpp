@@ -64,13 +64,9 @@ private:
         return Shape::column_in_row(fragment * Shape::kSize);
     }
 
-    static CK_TILE_DEVICE Words<2> read_four_rows([[maybe_unused]] LdsByte* address) {
-#ifdef __gfx950__
+    static CK_TILE_DEVICE Words<2> read_four_rows(LdsByte* address) {
         using Four = __attribute__((address_space(3))) ck::ext_vector_t<int16_t, 4>;
         return ck::bit_cast<Words<2>>(__builtin_amdgcn_ds_read_tr16_b64_v4i16((Four*)address));
-#else
-        __builtin_trap();
-#endif
     }
 };
 

@@ -24,6 +24,8 @@ class SlicedPipeline {
     using Sums = Panel<float, Shape>;
     using Piece = ck::fp32x4_t;
 
+    static_assert(C::kForm != CacheForm::pe16 || C::kDim % 32 == 0, "k_pe starts a wide MFMA");
+
 public:
     CK_TILE_DEVICE SlicedPipeline(const GatherArgs& args, const GatherJob& job, KeyQueue<C>& queue)
         : args_(args), job_(job), queue_(queue), cache_(args, job),
@@ -119,9 +121,16 @@ private:
         }
     }
 
-    static CK_TILE_DEVICE void multiply(Piece& sums, Words<2> left, Words<2> right) {
-        Mfma{}(sums, ck::bit_cast<typename Mfma::AVecType>(left),
-               ck::bit_cast<typename Mfma::BVecType>(right));
+    // Adds product `i` of `count`. gfx950 does the second of each two together with the first.
+    template <class Left, class Right>
+    static CK_TILE_DEVICE void multiply(Piece& sums, int i, int count, Left left, Right right) {
+        if (!kGfx950 || (i % 2 == 0 && i == count - 1)) {
+            Mfma{}(sums, ck::bit_cast<typename Mfma::AVecType>(left(i)),
+                   ck::bit_cast<typename Mfma::BVecType>(right(i)));
+        } else if (i % 2 == 1) {
+            WideMfma<T, Shape::kSize>{}(sums, join(left(i - 1), left(i)),
+                                        join(right(i - 1), right(i)));
+        }
     }
 
     CK_TILE_DEVICE void pass_as_values(const Words<2>* keys, int strip) {
@@ -155,7 +164,9 @@ private:
                     if (C::kForm == CacheForm::pe16 && i == C::kDim / 16) {
                         sums *= cache_.main_factor();
                     }
-                    multiply(sums, keys[i], queries_[row].operand(i));
+                    multiply(
+                        sums, i, Channels::kOperands, [&](int j) { return keys[j]; },
+                        [&](int j) { return queries_[row].operand(j); });
                     if (row == 0 && i + kReady < Channels::kOperands) {
                         keep_order();
                         keys[i + kReady] = cache_.operand(keys_[strip], i + kReady);
@@ -192,8 +203,10 @@ private:
 #pragma unroll
             for (int row = 0; row < Shape::kRows; ++row) {
                 keep_order();
-                multiply(output(row, kChannel), operands[step],
-                         weights.operand(row * C::kStrips + kStrip));
+                multiply(
+                    output(row, kChannel), kStrip, C::kStrips,
+                    [&](int strip) { return operands[strip * Strip::kChunk + kChannel]; },
+                    [&](int strip) { return weights.operand(row * C::kStrips + strip); });
                 keep_order();
                 if constexpr (constexpr int kAhead = step + 2; kAhead < kSteps) {
                     operands[kAhead] = transposed(kAhead);
