@@ -23,7 +23,7 @@ CK_TILE_DEVICE LdsByte* lds_slot(int stage) {
 }
 
 // While stage s is multiplied, stage s + 1 goes from registers to LDS and stage s + 3 is requested.
-// With direct loaders all of those are in LDS, in four slots.
+// Direct loaders need no registers, and instead a slot of LDS for each of those four stages.
 // Fragments are read from LDS some steps ahead, so a stage's barrier comes while its last steps
 // still have their operands. The stages past a tile's last are the first of the next tile, wherever
 // that lies, so a jump adds no wait. Every wave must go through every step, in order.
@@ -32,8 +32,7 @@ template <class C, class Values = ValueLoader<C>, class Keys = KeyLoader<C, Valu
 class KvPipeline {
     static constexpr int kStages = Keys::kStages + Values::kStages;
     static constexpr int kInFlight = ck::min(2, kStages - 1); // stages
-    // Fragments. Wide MFMAs use them up sooner, but at 64 channels a third wave needs the
-    // registers.
+    // Wide MFMAs use up fragments sooner, but at 64 channels a third wave needs the registers.
     static constexpr int kReadAhead =
         kGfx950 && C::kHeadDim > 64 ? ck::clamp(Keys::kStageSteps / 4, 2, 4) : 2;
     static constexpr int kSlots = Keys::kRowImage ? kInFlight + 2 : 2 + kStages % 2;

@@ -74,7 +74,7 @@ template <class T, int Size>
 struct WideMfma {
     template <class Sums>
     CK_TILE_DEVICE void operator()(Sums& c, Words<4> a, Words<4> b) const {
-        if constexpr (std::is_same_v<T, int8_t>) { // CK's class for it does nothing
+        if constexpr (std::is_same_v<T, int8_t>) { // CK's class for it compiles to nothing
             static_assert(Size == 32);
             c = __builtin_amdgcn_mfma_i32_32x32x32_i8(a, b, c, 0, 0, 0);
         } else {

@@ -61,7 +61,7 @@ private:
     CK_TILE_DEVICE void visit(Tiles& tiles, IsPooled is_pooled) {
         // Were Q still in flight, the compiler would wait for it in the loop, on every tile.
         ck::s_waitcnt<0>();
-        if constexpr (Tiles::kDirect) { // no write to LDS keeps it from loading Q only after this
+        if constexpr (Tiles::kDirect) { // with no write to LDS in its way, it would load Q later
 #pragma unroll
             for (const auto& panel : queries_) {
                 settle(ck::bit_cast<Words<sizeof(panel) / 4>>(panel));

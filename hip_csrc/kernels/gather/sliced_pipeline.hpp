@@ -121,15 +121,19 @@ private:
         }
     }
 
-    // Adds product `i` of `count`. gfx950 does the second of each two together with the first.
+    // Adds product `i` of `count`. gfx950 does the first of each two together with the second, but
+    // not for 16 rows: those wait for LDS, and have no registers to spare.
     template <class Left, class Right>
     static CK_TILE_DEVICE void multiply(Piece& sums, int i, int count, Left left, Right right) {
-        if (!kGfx950 || (i % 2 == 0 && i == count - 1)) {
+        if (!kGfx950 || Shape::kRows == 1) {
             Mfma{}(sums, ck::bit_cast<typename Mfma::AVecType>(left(i)),
                    ck::bit_cast<typename Mfma::BVecType>(right(i)));
         } else if (i % 2 == 1) {
             WideMfma<T, Shape::kSize>{}(sums, join(left(i - 1), left(i)),
                                         join(right(i - 1), right(i)));
+        } else if (i ==
+                   count - 1) { // after a wide MFMA, clang 20 would start a narrow one too soon
+            WideMfma<T, Shape::kSize>{}(sums, join(left(i), 0), join(right(i), 0));
         }
     }
 
