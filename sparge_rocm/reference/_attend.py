@@ -17,12 +17,14 @@ def attend(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     cells = bias > -math.inf
     scores = (scores + bias).where(cells, -math.inf)
-    lse = scores.logsumexp(-1)
-    lse = lse.where(lse.isfinite() | ~cells.any(-1), math.nan)
-    out = (scores - lse[..., None]).exp().where(cells, 0) @ finite(v)
-    if not v.isfinite().all():  # it shows in the rows that see it, and in no others
-        out = out.where(cells.double() @ (~v.isfinite()).double() == 0, math.nan)
-    return out, lse
+    weights, (largest, top) = scores.softmax(-1), scores.max(-1, keepdim=True)
+    lse = largest - weights.gather(-1, top).log()  # logsumexp takes four times as long
+    lse = lse[..., 0].where(cells.any(-1), -math.inf)
+    weights = weights.where(cells, 0)
+    if v.sum().isfinite():
+        return weights @ v.double(), lse
+    spoilt = cells.double() @ (~v.isfinite()).double() > 0  # the rows that see it, and no others
+    return (weights @ finite(v)).masked_fill(spoilt, math.nan), lse
 
 
 def biases(
