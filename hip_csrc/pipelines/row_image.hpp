@@ -33,11 +33,22 @@ struct RowImage {
                lane * kPiece % kColumnWidth;
     }
 
+    // A lane's part of the addresses of the two reads below. A caller may add a slot's to it.
+    template <class T>
+    static CK_TILE_DEVICE int lane_offset(uint32_t thread = threadIdx.x) {
+        return offset(Shape::column_in_row(Shape::row(0, thread)),
+                      Shape::first_column(thread) * sizeof(T));
+    }
+    static CK_TILE_DEVICE int transposed_lane_offset(uint32_t thread = threadIdx.x) {
+        const uint32_t first_row = Shape::row(0, thread) / 16 * 16 + thread % 4 * 4;
+        return offset(Shape::first_column(thread) + thread % 16 / 4,
+                      2 * Shape::column_in_row(first_row));
+    }
+
     // A fragment of the panel that starts at that token and channel, with a row for each token.
     template <class T>
-    static CK_TILE_DEVICE Words<4> read(LdsByte* image, int token, int channel, int fragment) {
-        const int own =
-            offset(Shape::column_in_row(Shape::row(0)), Shape::first_column() * sizeof(T));
+    static CK_TILE_DEVICE Words<4> read(LdsByte* image, int token, int channel, int fragment,
+                                        int own = lane_offset<T>()) {
         const int byte = channel * sizeof(T);
         return lds_words<4>(image + own +
                             (Shape::kRows == 1 ? offset(token, byte + fragment * kPiece)
@@ -46,10 +57,8 @@ struct RowImage {
 
     // The same with a row for each channel, of 16 bits. Every lane must be active.
     static CK_TILE_DEVICE Words<4> read_transposed(LdsByte* image, int token, int channel,
-                                                   int fragment) {
-        const uint32_t first_row = Shape::row(0) / 16 * 16 + lane_id() % 4 * 4;
-        const int own =
-            offset(Shape::first_column() + lane_id() % 16 / 4, 2 * Shape::column_in_row(first_row));
+                                                   int fragment,
+                                                   int own = transposed_lane_offset()) {
         const auto four_tokens = [&](int first) {
             return read_four_rows(image + own +
                                   (Shape::kRows == 1

@@ -27,18 +27,23 @@ struct Rows {
         return ck::bit_cast<Words<N>>(ck::amd_buffer_load_impl<int32_t, N>(buffer(), offset, 0));
     }
 
-    // gfx950 only. Lane l's 16 bytes go to `target + 16 l`. Were this a builtin, the compiler would
+    // gfx950 only. Lane l's N words go to `target + 4 N l`. Were this a builtin, the compiler would
     // wait for all loads before any read of LDS. So it knows nothing of it: the caller counts the
     // loads, and the no-op covers the wait states after a write to M0 or to the descriptor.
+    template <int N = 4>
     CK_TILE_DEVICE void load_to_lds(int offset, LdsByte* target) const {
+        static_assert(N == 1 || N == 4);
         Words<4> descriptor = buffer();
 #pragma unroll
         for (int word = 0; word < 4; ++word) {
             descriptor[word] = scalar(descriptor[word]);
         }
-        asm volatile("s_nop 4\n\tbuffer_load_dwordx4 %0, %1, 0 offen lds"
+        asm volatile("s_nop 4\n"
+                     ".if %3 == 1\n buffer_load_dword %0, %1, 0 offen lds\n"
+                     ".else\n buffer_load_dwordx4 %0, %1, 0 offen lds\n"
+                     ".endif"
                      :
-                     : "v"(offset), "s"(descriptor), "{m0}"(scalar(uintptr_t(target)))
+                     : "v"(offset), "s"(descriptor), "{m0}"(scalar(uintptr_t(target))), "n"(N)
                      : "memory");
     }
 
