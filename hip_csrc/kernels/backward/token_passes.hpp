@@ -88,7 +88,8 @@ private:
         // Rounding to bf16 relies on a NaN without low bits.
         const auto tidy = [](float x) { return x == x ? x : NAN; };
         const float lse = args.lse[query];
-        const ck::fp32x2_t terms{tidy(-lse * float(M_LOG2E)), tidy(product - args.d_lse[query])};
+        const float shift = tidy(-lse * float(M_LOG2E)), delta = tidy(product - args.d_lse[query]);
+        const ck::fp32x2_t terms{shift, kGfx950 ? -delta : delta};
         reinterpret_cast<ck::fp32x2_t*>(args.terms)[query] =
             lse == -INFINITY ? ck::fp32x2_t{-INFINITY, 0} : terms;
     }

@@ -6,6 +6,7 @@
 #include "pipelines/backward/query_gradient.hpp"
 #include "pipelines/backward/score_gradients.hpp"
 #include "pipelines/backward/slab_buffer.hpp"
+#include "pipelines/backward/slab_images.hpp"
 #include "pipelines/backward/slab_iterator.hpp"
 #include "pipelines/backward/slab_mask.hpp"
 #include "pipelines/backward/slab_ring.hpp"
@@ -17,8 +18,8 @@ class BackwardPipeline {
     using T = typename C::Element;
     using Gemm = PanelGemm<T, typename C::Shape>;
     using Tile = OwnTile<C>;
-    using Pipeline = std::conditional_t<C::kFused, SlabBuffer<C>, SlabRing<C>>;
-    using TermSlabs = Blocks<float, kSlab, 2>;
+    using Pipeline = std::conditional_t<kGfx950, SlabImages<C>,
+                                        std::conditional_t<C::kFused, SlabBuffer<C>, SlabRing<C>>>;
 
     // What one query head's list is walked with.
     struct Walk {
@@ -61,6 +62,9 @@ private:
     CK_TILE_DEVICE void walk_list(int head) {
         const BackwardArgs& args = fresh_args();
         const int batch = tile_.batch, length = args.other.length;
+        if constexpr (kGfx950) { // or the terms' address is worked out in vector registers
+            __builtin_assume(length > 0);
+        }
         SlabIterator<C> slabs(args, tile_, head);
         const Slab first = slabs.next();
         if (first.number < 0) {
@@ -72,8 +76,11 @@ private:
                   {packed(args.terms, args.heads, length, 2), batch, head, length},
                   {args.other, batch, C::kByKey ? head : tile_.kv_head, first.number, lds()}};
         const auto sums = QueryGradient<C>::sums_of(args, batch, head);
-        request_terms(walk.terms[first.number]);
+        request_terms(walk, first.number);
         ck::s_waitcnt<0>(); // or the compiler would wait for the tile in the loop, on every slab
+        if constexpr (kGfx950) {
+            settle_tile();
+        }
         walk.pipeline.start();
         if constexpr (C::kFused) {
             query_gradient_.start();
@@ -86,7 +93,7 @@ private:
                     multiply_slab(walk);
                 } else {
                     walk.pipeline.request(walk.next.number);
-                    request_terms(walk.terms[walk.next.number]);
+                    request_terms(walk, walk.next.number);
                 }
                 query_gradient_.add(walk.slab.members, sums[walk.slab.number], walk.pipeline);
             } else {
@@ -94,6 +101,18 @@ private:
             }
             walk.slab = walk.next;
         } while (walk.slab.number >= 0);
+    }
+
+    // With no write to LDS ahead of the loop, nothing else keeps these loads before the wait.
+    CK_TILE_DEVICE void settle_tile() const {
+#pragma unroll
+        for (int panel = 0; panel < C::kChannelPanels; ++panel) {
+            settle(ck::bit_cast<Words<8>>(x_[panel]));
+            settle(ck::bit_cast<Words<8>>(y_[panel]));
+        }
+        if constexpr (!C::kByKey) {
+            settle(cells_.terms);
+        }
     }
 
     CK_TILE_DEVICE void multiply_slab(Walk& walk) {
@@ -112,28 +131,34 @@ private:
             real = real_others(args, slab.number);
             mask.prepare(args, slab.number, walk.slabs.mask_id(args, slab), tile_.token(),
                          tile_.real, real);
+            if constexpr (kGfx950) { // a later wait for the bitmask would cover the next slab too
+                mask.expand();
+            }
         });
         ck::static_for<0, C::kSteps, 1>{}([&](auto step) {
-            if constexpr (step == C::kWeightsBy) {
+            constexpr Cells kWeights = Cells::due(step, C::kWeightsBy, C::kWeightsGrace);
+            constexpr Cells kGradients = Cells::due(step, C::kDX, C::kGrace);
+            if constexpr ((C::kByKey && kWeights.any()) || kGradients.any()) {
                 if_masked([&] {
-                    mask.expand();
-                    mask.clear_hidden(C::kByKey ? cells_.weights : cells_.d_scores);
+                    if constexpr (!kGfx950 && step == C::kWeightsBy) {
+                        mask.expand();
+                    }
+                    mask.clear_hidden(cells_.weights, C::kByKey ? kWeights : Cells{});
+                    mask.clear_hidden(cells_.d_scores, kGradients);
                 });
-            } else if constexpr (step == C::kDX) {
-                if_masked([&] { mask.clear_hidden(cells_.d_scores); });
             }
             multiply<step>(walk.pipeline.template fragment<step>());
             keep_order();
             walk.pipeline.template move_data<step>(slab.number, walk.next.number, real);
-            cells_.template work<step>();
-            if constexpr (step == C::kSteps - 3) {
-                request_terms(walk.terms[walk.next.number]);
+            cells_.template work<step>(walk.pipeline);
+            if constexpr (step == (kGfx950 ? 2 : C::kSteps - 3)) {
+                request_terms(walk, walk.next.number);
             }
             if constexpr (C::kFused) {
                 if constexpr (step == C::kDX) {
                     place = query_gradient_.place();
                 }
-                Spread<kPerLane, C::kDX, C::kSteps - 2>::template at<step>(
+                Spread<kPerLane, C::kDX + C::kGrace, C::kSteps - 2>::template at<step>(
                     [&](auto cell) { query_gradient_.share(cells_.d_scores, cell, place); });
             }
             keep_order();
@@ -142,12 +167,12 @@ private:
 
     template <int Step>
     CK_TILE_DEVICE void multiply(Words<4> fragment) {
-        constexpr int kChannels = Step % C::kProductSteps / Gemm::kSteps;
+        constexpr int kChannels = C::panel_of(Step);
         const auto add = [&](auto& sums, const PackedPanel<T>& own) {
-            if constexpr (Step == C::kScores || Step == C::kDWeights) {
+            if constexpr (Step == C::kScores || (Step == C::kDWeights && !kGfx950)) {
                 sums = {};
             }
-            Gemm::template accumulate<Step % Gemm::kSteps, 0>(sums, own, fragment);
+            Gemm::template accumulate<C::turn_of(Step), 0>(sums, own, fragment);
         };
         if constexpr (Step < C::kDWeights) {
             add(cells_.scores[0], x_[kChannels]);
@@ -160,8 +185,11 @@ private:
         }
     }
 
-    CK_TILE_DEVICE void request_terms(Rows rows) {
-        if constexpr (C::kByKey) {
+    CK_TILE_DEVICE void request_terms(Walk& walk, int slab) {
+        if constexpr (C::kByKey && kGfx950) {
+            walk.pipeline.request_terms(walk.terms, slab);
+        } else if constexpr (C::kByKey) {
+            const Rows rows = walk.terms[slab];
             const uint32_t thread = fresh_thread();
             const int query = C::Shape::first_column(thread) + thread % kPerLane;
             const Words<2> words = rows.load<2>(query * sizeof(Terms));

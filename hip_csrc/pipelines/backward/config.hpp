@@ -14,6 +14,23 @@ enum class Pass { fused, keys, queries };
 // The other side comes in slabs of so many tokens.
 constexpr int kSlab = kPanel;
 
+// A query's shift and delta. On gfx950 delta is negated, since the sums of dP start from it.
+using Terms = ck::fp32x2_t;
+using TermSlabs = Blocks<float, kSlab, 2>;
+
+// Some of a lane's cells of a slab.
+struct Cells {
+    int begin = 0, end = 0;
+
+    // Those that `step` is the first to need, if their second half has `grace` steps more.
+    static constexpr Cells due(int step, int deadline, int grace) {
+        return {step == deadline ? 0 : kPerLane / 2,
+                step == deadline + grace ? kPerLane : kPerLane / 2};
+    }
+
+    constexpr bool any() const { return begin < end; }
+};
+
 template <class Element_, int HeadDim, int Tile, Pass Gradients, bool Capped>
 struct Config {
     using Element = Element_;
@@ -35,14 +52,17 @@ struct Config {
     static constexpr int kKeyPanels = 1;
     static constexpr bool kMasked = !kByKey;
 
-    // K, V and their gradients then take 192 of a wave's 256 registers. So the scores become
-    // rounded weights before dP is begun, while the SIMD's other wave multiplies.
-    static constexpr bool kLean = kByKey && HeadDim == 128;
+    // K, V and their gradients then take 192 of a wave's 256 registers.
+    static constexpr bool kCrowded = kByKey && HeadDim == 128;
+
+    // So the scores become rounded weights before dP is begun, while the SIMD's other wave
+    // multiplies. On gfx950 no slab passes through registers, so the plain `keys` can do without.
+    static constexpr bool kLean = kCrowded && (!kGfx950 || kFused || Capped);
 
     // The cap's slopes take eight more, so the loaders work out their offsets anew for each slab.
     static constexpr bool kLeanest = kLean && Capped;
 
-    // Every product takes so many MFMAs, or steps. These are their first steps.
+    // Every product takes so many steps, of PanelGemm's. These are their first ones.
     static constexpr int kProductSteps = HeadDim / 8;
     static constexpr int kScores = 0;
     static constexpr int kDWeights = kScores + kProductSteps;
@@ -51,6 +71,29 @@ struct Config {
     static constexpr int kSteps = kDX + kProductSteps;
 
     static constexpr int kWeightsBy = kLean ? kDWeights : kDY; // the step before which P is done
+
+    // A fragment lasts for two steps, and meets half of a lane's cells. On gfx950 the last two
+    // products take the first half with all channels, so the second is due so many steps later.
+    static constexpr int kGrace = kGfx950 ? kProductSteps / 2 : 0;
+    static constexpr int kWeightsGrace = kByKey && !kLean ? kGrace : 0;
+
+    // A step's panel of channels, and its number in the product of two panels.
+    static constexpr int panel_of(int step) {
+        return kGrace && step >= kDY ? step / 2 % kChannelPanels : step % kProductSteps / 4;
+    }
+    static constexpr int turn_of(int step) {
+        return kGrace && step >= kDY ? step % kProductSteps / kGrace * 2 + step % 2 : step % 4;
+    }
+};
+
+// Where a slab is loaded whole, team 0 of the waves moves x, and team 1 y.
+template <class C>
+struct Team : C {
+    static constexpr int kWaves = C::kWaves / 2;
+    static constexpr bool kSavesRegisters = kGfx950 && C::kCrowded;
+
+    static CK_TILE_DEVICE uint32_t own() { return ck::get_warp_id() >= kWaves; }
+    static CK_TILE_DEVICE uint32_t member() { return fresh_thread() % (kWaves * kWaveSize); }
 };
 
 // The kernel's argument, for code that runs seldom. The compiler cannot load from it ahead of a

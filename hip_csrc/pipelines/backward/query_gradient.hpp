@@ -36,8 +36,8 @@ public:
         return {packed(args.dq_sums, args.heads, length, C::kHeadDim), batch, head, length};
     }
 
-    // Neither registers nor LDS have room for K a second time, so the workgroup keeps it in global
-    // memory as [key panel, channel, key]. A wait and a barrier must follow.
+    // Neither registers nor gfx942's LDS have room for K a second time, so the workgroup keeps it
+    // in global memory as [key panel, channel, key]. A wait and a barrier must follow.
     CK_TILE_DEVICE void transpose_keys(const PackedPanel<T> (&keys)[C::kChannelPanels]) const {
         const int own = wave_ * kPanelBytes + C::Shape::first_column() * kRowBytes +
                         C::Shape::row(0) * sizeof(T);
@@ -139,13 +139,21 @@ private:
 
     static CK_TILE_DEVICE void multiply(ck::fp32x4_t (&outputs)[kOutputs],
                                         const Words<4> (&fragments)[kOutputs], Words<4> keys) {
+        if constexpr (kGfx950) {
 #pragma unroll
-        for (int step = 0; step < 2 * kOutputs; ++step) {
-            const auto operand = [word = step / kOutputs * 2](Words<4> words) {
-                return ck::bit_cast<typename Mfma::AVecType>(
-                    Words<2>{words[word], words[word + 1]});
-            };
-            Mfma{}(outputs[step % kOutputs], operand(fragments[step % kOutputs]), operand(keys));
+            for (int i = 0; i < kOutputs; ++i) {
+                WideMfma<T, Small::kSize>{}(outputs[i], fragments[i], keys);
+            }
+        } else {
+#pragma unroll
+            for (int step = 0; step < 2 * kOutputs; ++step) {
+                const auto operand = [word = step / kOutputs * 2](Words<4> words) {
+                    return ck::bit_cast<typename Mfma::AVecType>(
+                        Words<2>{words[word], words[word + 1]});
+                };
+                Mfma{}(outputs[step % kOutputs], operand(fragments[step % kOutputs]),
+                       operand(keys));
+            }
         }
     }
 

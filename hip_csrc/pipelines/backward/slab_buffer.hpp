@@ -1,18 +1,9 @@
-// How slabs reach a fused workgroup, which has the LDS to itself: a whole one at a time.
+// How slabs reach a fused workgroup on gfx942, which has the LDS to itself: a whole one at a time.
 #pragma once
 
 #include "pipelines/backward/slab_reader.hpp"
 
 namespace sparge::attention::backward {
-
-// Half of the waves move x, and half y.
-template <class C>
-struct Team : C {
-    static constexpr int kWaves = C::kWaves / 2;
-
-    using Copying = CopyingLoader<Team, typename C::Element, true>;
-    using Transposing = TransposingLoader<Team>;
-};
 
 template <class C>
 using BufferReader =
@@ -23,17 +14,17 @@ using BufferReader =
 template <class C>
 class SlabBuffer : public BufferReader<C> {
     using Reader = BufferReader<C>;
-    using Copying = typename Team<C>::Copying;
-    using Transposing = typename Team<C>::Transposing;
+    using Copying = CopyingLoader<Team<C>, typename C::Element, true>;
+    using Transposing = TransposingLoader<Team<C>>;
 
     static constexpr int kParts = Copying::kParts + Transposing::kParts;
 
 public:
     // Requests slab `first`.
     CK_TILE_DEVICE SlabBuffer(const Side& side, int batch, int head, int first, LdsByte* slots)
-        : Reader(slots), team_(ck::get_warp_id() >= Team<C>::kWaves),
-          slabs_(team_ ? side.y : side.x, batch, head, side.length), copying_(slabs_, member()),
-          transposing_(slabs_, member()) {
+        : Reader(slots), team_(Team<C>::own()),
+          slabs_(team_ ? side.y : side.x, batch, head, side.length),
+          copying_(slabs_, Team<C>::member()), transposing_(slabs_, Team<C>::member()) {
         request(first);
     }
 
@@ -73,15 +64,11 @@ public:
     }
 
 private:
-    static CK_TILE_DEVICE uint32_t member() {
-        return fresh_thread() % (Team<C>::kWaves * kWaveSize);
-    }
-
     CK_TILE_DEVICE void request(int slab, int part) {
         if (part == 0) {
             if constexpr (C::kLeanest) {
-                copying_ = {slabs_, member()};
-                transposing_ = {slabs_, member()};
+                copying_ = {slabs_, Team<C>::member()};
+                transposing_ = {slabs_, Team<C>::member()};
             }
             copying_.seek(slab, 0);
             transposing_.seek(slab, 0);

@@ -38,10 +38,10 @@ public:
     }
 
     // Clears bits rather than multiplies, since a hidden cell may hold anything.
-    CK_TILE_DEVICE void clear_hidden(PackedPanel<typename C::Element>& cells) const {
+    CK_TILE_DEVICE void clear_hidden(PackedPanel<typename C::Element>& cells, Cells which) const {
         constexpr uint32_t kSignsOfHalves = 0x09090808;
 #pragma unroll
-        for (int pair = 0; pair < kPerLane / 2; ++pair) {
+        for (int pair = which.begin / 2; pair < which.end / 2; ++pair) {
             const uint32_t signs = seen_ << (15 - 2 * pair);
             settle(cells.words[pair] &= __builtin_amdgcn_perm(signs, signs, kSignsOfHalves));
         }

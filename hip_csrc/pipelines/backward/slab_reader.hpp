@@ -1,5 +1,5 @@
-// A slab passes through LDS as x, y, y transposed (only for dV) and x transposed, each in one or
-// two stages. This reads the MFMAs' operands from them, in fragments that last for two steps.
+// On gfx942 a slab passes through LDS as x, y, y transposed (only for dV) and x transposed, each in
+// one or two stages. This reads the MFMAs' operands from them, in fragments that last two steps.
 #pragma once
 
 #include "pipelines/backward/config.hpp"

@@ -1,4 +1,4 @@
-// How slabs reach a workgroup that shares its compute unit: a stage at a time, with a barrier each.
+// How slabs reach a workgroup on gfx942 that shares its compute unit: a stage to each barrier.
 #pragma once
 
 #include "pipelines/backward/slab_reader.hpp"
