@@ -14,6 +14,8 @@ _TILES_EACH = 4  # of 128 keys; with fewer for each compute unit, the longest li
 # At d = 128, adding to a query's dQ takes 184 modelled cycles however many keys share it, and seven
 # products take one for each key. Five draw less power, so they run unless they are 10% behind.
 _LEAST_KEYS = 168
+# On gfx950 seven take 0.53 for each key, so not even 256 keys are enough; soft-capped, 0.81.
+_LEAST_CAPPED_KEYS_ON_GFX950 = 208
 
 
 def unsupported(problem: BlockProblem) -> str | None:
@@ -21,20 +23,24 @@ def unsupported(problem: BlockProblem) -> str | None:
         return reason
     if problem.options.backend != "auto":
         return None
-    return self_check.fault(BackwardTrial.like(problem, _may_fuse(problem)), problem.q.device)
+    may_fuse = _least_keys(problem) is not None
+    return self_check.fault(BackwardTrial.like(problem, may_fuse), problem.q.device)
 
 
 def plan(problem: BlockProblem) -> Plan:
-    least_keys = _LEAST_KEYS if _may_fuse(problem) else None
-    launches = BackwardLaunches(problem, _head_splits(problem), least_keys)
+    launches = BackwardLaunches(problem, _head_splits(problem), _least_keys(problem))
     return Plan(launches.workspace_bytes, launches.run)
 
 
-def _may_fuse(problem: BlockProblem) -> bool:
-    lut = problem.kv_to_q
-    assert lut is not None
-    is_possible = not problem.options.deterministic and lut.indices.numel() < 2**31
-    return is_possible and problem.seq_k > problem.options.block_n
+def _least_keys(problem: BlockProblem) -> int | None:
+    """That must share each addition to dQ for the fused kernel to run. None is never."""
+    lut, options, device = problem.kv_to_q, problem.options, device_of(problem.q.device)
+    assert lut is not None and device is not None
+    if options.deterministic or lut.indices.numel() >= 2**31 or problem.seq_k <= options.block_n:
+        return None
+    if device.arch == "gfx950":
+        return _LEAST_CAPPED_KEYS_ON_GFX950 if options.softcap else None
+    return _LEAST_KEYS
 
 
 def _head_splits(problem: BlockProblem) -> int:
