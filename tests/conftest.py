@@ -3,7 +3,8 @@ import os
 
 import pytest
 import torch
-from support.runners import GPU_RUNNERS, RUNNERS, Runner
+from support import selection
+from support.runners import GPU_RUNNERS, RUNNERS
 from triton.runtime.jit import DependenciesFinder
 
 from sparge_rocm._core import tuning, util
@@ -40,18 +41,15 @@ def pytest_runtest_teardown():
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     gc.freeze()  # or every full collection walks all that the libraries have imported
-    for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-        if item.path.parent.name == "ck" or _emulated_runner(item):
-            item.add_marker("either_chip")
-
-
-def _emulated_runner(item):
-    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    return next((x for x in parameters if isinstance(x, Runner) and x.place == "emulator"), None)
+    selection.mark_full(items, are_complete=not any("[" in x for x in config.args))
+    selection.mark_either_chip(items)
+    selection.mark_triton(items)
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
 @pytest.fixture(params=RUNNERS, ids=str)

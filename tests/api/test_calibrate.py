@@ -30,6 +30,7 @@ def worst_errors(samples, config, backend="auto", **masks):
     return torch.stack(errors).amax(0)
 
 
+@pytest.mark.default_cases("probe")
 @pytest.mark.parametrize("config", [MEAN, PROBE], ids=["mean", "probe"])
 def test_each_head_of_a_real_layer_uses_its_budget_and_no_more(config):
     samples = [real_qkv(1024, torch.float32)]

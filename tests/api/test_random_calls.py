@@ -132,6 +132,7 @@ def extreme(draw, x, largest):
     return x.clamp(-largest, largest)
 
 
+@pytest.mark.default_cases("int8_fp8")
 @pytest.mark.parametrize("quant", ["none", "int8_fp8"])
 def test_extreme_values_give_a_finite_average_of_values(runner, quant):
     for seed in seeds(runner, 0, 1, 4, 40):

@@ -18,6 +18,7 @@ def test_the_sparse_model_follows_its_dense_twin(on_gpu, monkeypatch, capsys):
     assert sparse == pytest.approx(dense, abs=1e-2 if on_gpu else 2e-4)  # bf16, or fp32
 
 
+@pytest.mark.full
 def test_a_step_runs_on_ck_in_the_emulator(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", [EXAMPLE.name, "--emulate", "--steps", "2", "--tokens", "256"])
     runpy.run_path(str(EXAMPLE), run_name="__main__")

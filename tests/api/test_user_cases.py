@@ -49,6 +49,7 @@ def test_short_and_ragged_lengths_inside_nan(runner):
         runner.check(*qkv(runner, seq_q, seq_k, batch=batch, heads=20, dtype=torch.half), topk=0.5)
 
 
+@pytest.mark.default_cases("int8_fp8")
 @pytest.mark.parametrize("quant", ["none", "int8_fp8"])
 def test_a_zero_channel_a_zero_query_block_and_constant_keys(runner, quant):
     q, k, v = qkv(runner, sized(runner, 130, 1024), sized(runner, 512, 1024), heads=2)
@@ -82,6 +83,7 @@ def test_prediction_and_fill_read_packed_views_past_32_bits(runner):
     torch.testing.assert_close(far, near, **EXACTLY)
 
 
+@pytest.mark.default_cases("bottom_right")
 @pytest.mark.parametrize("align", ["top_left", "bottom_right"])
 def test_predictor_and_kernel_share_the_diagonal_of_a_cached_prefix(runner, align):
     for seq_q, seq_k in itertools.permutations(sized(runner, (130, 390), (1560, 4680))):
@@ -118,6 +120,7 @@ def test_cross_attention_with_short_text_stays_dense_by_default(runner):
             assert runner.predict(q, k).density == 1
 
 
+@pytest.mark.default_cases(r"72|256")
 @pytest.mark.parametrize("dim", [40, 72, 80, 96, 160, 256])
 def test_head_sizes_from_40_to_256_run_sparse(runner, dim):
     if runner.place == "emulator" and (runner.backend == "ck" or dim != 80):
@@ -203,6 +206,7 @@ def test_a_users_block_mask_needs_no_token_mask(runner):
         runner.attn(q, k, v, pattern=transposed)
 
 
+@pytest.mark.default_cases("int8")
 @pytest.mark.parametrize(("quant", "bound"), [("none", 0), ("int8", 0.035)])
 def test_halves_with_different_means_merge_by_their_lse(runner, quant, bound):
     q, k, v = qkv(runner, sized(runner, 128, 4096), sized(runner, 512, 4096), heads=4)

@@ -48,10 +48,12 @@ FILLING = [
 PLAIN = COVERING[0]
 MASKED = AttentionSpec(head_dim=64, masked=True)
 JENGA = COVERING[3]
+BY_DEFAULT = {PLAIN, MASKED, JENGA, COVERING[2], COVERING[4], COVERING[8], FILLING[1], FILLING[6]}
 
 
 def each(specs):
-    return pytest.mark.parametrize("spec", specs, ids=lambda spec: spec.name.split("_", 2)[2])
+    cases = [pytest.param(x, marks=() if x in BY_DEFAULT else pytest.mark.full) for x in specs]
+    return pytest.mark.parametrize("spec", cases, ids=lambda spec: spec.name.split("_", 2)[2])
 
 
 def config_of(spec, **fields):
@@ -93,6 +95,7 @@ def test_no_scratch_and_two_waves_per_simd(spec):
     assert kernel.occupancy() >= 2
 
 
+@pytest.mark.full
 @each(FILLING[:3])
 def test_gfx950_builds_without_scratch(spec):
     assert CodeObject.parse(build(spec, "gfx950")).kernel().scratch_bytes == 0
@@ -176,8 +179,8 @@ def test_weights_are_rounded_to_nearest(spec):
     assert (out == value).all()
 
 
-def test_scores_that_are_all_nan_are_not_skipped():
-    spec = COVERING[1]
+@each([COVERING[1], JENGA])
+def test_scores_that_are_all_nan_are_not_skipped(spec):
     q, k, v = inputs(spec, 32, 128)
     with emulate():
         out = attn(q.fill_(math.nan), k, v, topk=1.0, config=config_of(spec), backend="ck")

@@ -37,6 +37,7 @@ def test_a_prediction_instance_alone_gets_a_trial():
     assert spec in trial.specs()
 
 
+@pytest.mark.default_cases("False")
 @pytest.mark.parametrize("fill", [False, True])
 def test_reports_a_sound_instance(fill, tmp_path):
     spec = dataclasses.replace(SPEC, fill=fill)
@@ -47,6 +48,7 @@ def test_reports_a_sound_instance(fill, tmp_path):
     assert report.endswith(f"in the {ARCH} emulator: 0 of 2 trials failed\n")
 
 
+@pytest.mark.default_cases("arithmetic")
 @pytest.mark.parametrize(
     ("mnemonic", "replacement", "fault"),
     [
@@ -69,6 +71,7 @@ def test_reports_a_damaged_instance(mnemonic, replacement, fault, tmp_path, monk
     assert "1 of 1 trials failed" in report
 
 
+@pytest.mark.default_cases("groups")
 @pytest.mark.parametrize("stage", ["mean_query", "groups", "probe"])
 def test_a_trial_notices_each_stage_of_probe_and_fill(stage, monkeypatch):
     passes = prediction.pre_passes

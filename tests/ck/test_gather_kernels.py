@@ -65,6 +65,7 @@ def check(q, k, v, indices, controls=Controls()):  # noqa: B008
     return gpu.launches
 
 
+@pytest.mark.default_cases(r"d64_r16|d128_r128|d576_r32_latent$")
 @pytest.mark.parametrize("trial", trials_for(BF16 + FP8), ids=lambda trial: trial.specs()[-1].name)
 def test_each_instance_passes_its_trial_without_scratch(trial):
     with CK.active():
@@ -73,6 +74,7 @@ def test_each_instance_passes_its_trial_without_scratch(trial):
         assert CodeObject.parse(_build.build(spec, ARCH)).kernel().scratch_bytes == 0
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "spec", [LATENT, TALL, FP8[0], CombineSpec("bf16")], ids=lambda spec: spec.name
 )
@@ -80,6 +82,7 @@ def test_gfx950_builds_without_scratch(spec):
     assert CodeObject.parse(_build.build(spec, "gfx950")).kernel().scratch_bytes == 0
 
 
+@pytest.mark.default_cases("d64")
 @pytest.mark.parametrize(
     ("heads", "dim", "value_dim", "name"),
     [
@@ -103,6 +106,7 @@ def test_heads_that_fill_only_part_of_an_instance(heads, dim, value_dim, name):
     assert launch.kernel == f"sparge_gather_bf16_{name}"
 
 
+@pytest.mark.default_cases(r"^128-1|^32-4")
 @pytest.mark.parametrize(
     ("queries", "group", "dim", "run", "masks", "splits"),
     [
@@ -126,6 +130,7 @@ def test_ragged_lists_with_masks_and_splits(queries, group, dim, run, masks, spl
     assert_attends(results, q, k, v, counts)
 
 
+@pytest.mark.default_cases(r"32-576|128-128")
 @pytest.mark.parametrize(("heads", "dim"), [(32, 576), (16, 576), (32, 256), (128, 128)], ids=str)
 @pytest.mark.parametrize("size", [10.0, 1e4, 1e12, math.nan])
 def test_a_late_key_far_above_the_others_in_any_waves_share(heads, dim, size):
@@ -265,6 +270,7 @@ def test_auto_falls_back_from_a_bad_instance(notices):
     assert ["disagree with the reference" in record.message for record in notices.records] == [True]
 
 
+@pytest.mark.default_cases("exchange")
 @pytest.mark.parametrize(
     ("trial", "mnemonic"),
     [
@@ -281,6 +287,7 @@ def test_a_trial_notices_damage(trial, mnemonic):
         assert trial.run(CPU).fault
 
 
+@pytest.mark.default_cases("mla_128")
 @pytest.mark.parametrize(
     ("call", "least_busy"),
     [("mla_128", 0.63), ("mla_16", 0.48), ("qsa", 0.48), ("sparse_load", 0.75)],
@@ -291,6 +298,7 @@ def test_the_matrix_pipes_are_busy(call, least_busy):
     assert timing.main.mfma_busy >= least_busy
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("heads", [128, 16])
 def test_widening_an_fp8_cache_adds_at_most_a_tenth(heads):
     plain, widened = (time_call(f"mla_{heads}{cache}", "ck") for cache in ("", "_fnuz"))
@@ -298,6 +306,7 @@ def test_widening_an_fp8_cache_adds_at_most_a_tenth(heads):
     assert widened.cycles <= 1.1 * plain.cycles
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("call", ["mla_8", "qsa", "sparse_load"])
 def test_at_most_half_of_tritons_cycles(call):
     """That is why `auto` prefers these kernels."""

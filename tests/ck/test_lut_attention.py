@@ -92,6 +92,7 @@ def test_the_chosen_instances_have_every_form():
     assert forms(BOXES + BITMASKS) == forms(lut_instances())
 
 
+@pytest.mark.default_cases("d128_m128")
 @each(BOXES + BITMASKS)
 def test_passes_its_trial_with_no_scratch_and_two_waves_per_simd(spec):
     kernel = CodeObject.parse(_build.build(spec, ARCH)).kernel()
@@ -101,11 +102,13 @@ def test_passes_its_trial_with_no_scratch_and_two_waves_per_simd(spec):
         assert LutTrial(spec).run(torch.device("cpu")).fault is None
 
 
+@pytest.mark.full
 @each([CAPPED, FLEX])
 def test_gfx950_builds_without_scratch(spec):
     assert CodeObject.parse(_build.build(spec, "gfx950")).kernel().scratch_bytes == 0
 
 
+@pytest.mark.default_cases("0-boxes_bf16_d128")
 @each(BOXES)
 @pytest.mark.parametrize("seed", range(2))
 def test_random_slices_beside_tokens_that_are_not_finite(spec, seed):
@@ -149,6 +152,7 @@ def test_a_row_whose_only_score_is_minus_infinity_is_not_empty(spec):
     assert lse[0].isnan() and lse[1].isfinite() and lse[2] == -math.inf
 
 
+@pytest.mark.default_cases("d128_m128")
 @each(BITMASKS)
 def test_a_mask_mod_of_each_head_under_a_window_and_padding(spec):
     q, k, v = random_qkv(
@@ -222,6 +226,7 @@ def test_full_tiles_cost_what_they_cost_in_attn_and_masked_ones_little_more(spec
         assert cycles(attn, q, k, v, pattern=pattern, backend="ck") <= limit * in_attn
 
 
+@pytest.mark.full
 @each([RANGES, SMALL, SMALL_CAPPED])
 def test_fewer_cycles_than_triton(spec):
     assert range_cycles(spec) < 0.8 * range_cycles(spec, backend="triton")

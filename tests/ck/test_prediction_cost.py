@@ -37,6 +37,7 @@ def test_the_probe_and_fill_add_at_most_7_percent_of_dense_attention():
     assert launches + pooled_tiles <= 0.07
 
 
+@pytest.mark.full
 def test_regrouping_costs_a_token_at_most_6_percent_of_dense_attention_over_32768():
     """A short call has fewer levels to sort, but shares the sketch's fixed cost among fewer."""
     launches = prediction_cycles(SpargeConfig(topk=TOPK, predictor="mean", regroup=True), 4096)
@@ -53,6 +54,7 @@ def test_the_mean_predictor_adds_a_small_share_of_dense_attention(rule, share):
     assert share_of_launches(SpargeConfig(predictor="mean", fill=False, **rule)) <= share
 
 
+@pytest.mark.full
 def test_predicting_a_chunk_of_a_long_prompt_adds_at_most_4_percent_of_dense_attention():
     def workgroups(kernel, grid):
         return range(0 if "varlen" in kernel else grid[0])
@@ -65,6 +67,7 @@ def test_predicting_a_chunk_of_a_long_prompt_adds_at_most_4_percent_of_dense_att
     assert sum(cycles) / work.units <= 0.04 * DENSE_ROW_CYCLES / BLOCKS
 
 
+@pytest.mark.default_cases("fp16-64")
 @pytest.mark.parametrize(
     ("arch", "dtype", "dim"),
     [("gfx942", "fp16", 64), ("gfx942", "bf16", 128), ("gfx950", "bf16", 128)],
@@ -79,6 +82,7 @@ def test_prediction_uses_no_scratch_and_only_the_probe_and_the_row_order_use_lds
     assert with_lds == {"probe", "roworder"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("arch", "dim"), [("gfx942", 128), ("gfx942", 192), ("gfx950", 128)])
 def test_prediction_on_a_ragged_batch_uses_no_scratch(arch, dim):
     specs = [

@@ -171,6 +171,7 @@ def test_lists_hold_full_tiles_and_then_masked_ones(given):
         assert listed[: count[1]].tolist() == whole + masked
 
 
+@pytest.mark.default_cases("dtype0")
 @pytest.mark.parametrize(("dtype", "dim"), [(torch.float16, 64), (torch.bfloat16, 128)])
 @pytest.mark.parametrize(("block_m", "block_n"), [(128, 128), (256, 64)])
 def test_8_bit_operands(dtype, dim, block_m, block_n):

@@ -41,6 +41,7 @@ def test_probe_and_fill_under_the_default_rule_stay_on_ck():
     assert relative_l1(result[0], reference.attn(q, k, v, topk=1.0, **masks)[0]) <= 0.05
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("quant", "bound"), [("int8", 0.02), ("int8_fp8", 0.05)])
 def test_8_bits_stay_close_to_16(quant, bound):
     """The last queries, which see the most keys."""

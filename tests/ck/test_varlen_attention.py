@@ -80,6 +80,7 @@ def test_pages_beyond_4_gib(far):
     assert all(map(torch.equal, result, expected))
 
 
+@pytest.mark.full
 def test_the_fullest_instance_has_no_scratch_and_two_waves_per_simd():
     kernel = CodeObject.parse(build(VarlenSpec("bf16", 192, "fn", softcap=True), ARCH)).kernel()
     assert kernel.scratch_bytes == 0

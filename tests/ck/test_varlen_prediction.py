@@ -47,6 +47,7 @@ def assert_keeps_as_alone(batch, arguments, **options):
     assert expected[0][1] < 1
 
 
+@pytest.mark.default_cases(r"default|spans")
 @pytest.mark.parametrize(
     "options",
     [
@@ -68,6 +69,7 @@ def test_each_long_request_keeps_its_own_blocks(options):
     assert_keeps_as_alone(batch, batch.paged(48), **options)
 
 
+@pytest.mark.default_cases(r"probe.*fn$")
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz], ids=str)
 @pytest.mark.parametrize("predictor", ["probe", "mean"])
 def test_each_heads_scale_reaches_its_scores(dtype, predictor):

@@ -127,6 +127,7 @@ def test_a_bad_k_scale_spoils_every_row(scale):
     assert {number for number, *_ in blocks} == {-1} and lse.isnan().all()
 
 
+@pytest.mark.default_cases("causal")
 @pytest.mark.parametrize(
     ("options", "families"),
     [
@@ -167,6 +168,7 @@ def test_the_self_check_runs_all_of_the_batchs_instances(lengths, options):
         assert set(VarlenTrial.like(problem).specs()) >= set(VarlenLaunches(problem).specs)
 
 
+@pytest.mark.default_cases("probe")
 @pytest.mark.parametrize("stage", ["mean_query", "groups", "probe"])
 def test_the_trial_notices_each_stage(stage, monkeypatch):
     passes = prediction.pre_passes

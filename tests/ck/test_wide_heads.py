@@ -16,6 +16,7 @@ def wide_qkv(*lengths, **options):
     return q, k, v[..., :128]
 
 
+@pytest.mark.default_cases("probe")
 @pytest.mark.parametrize(
     "config",
     [
@@ -38,6 +39,7 @@ def test_auto_predicts_and_attends_on_ck(config):
     assert_attends(result, q, k, v, chosen=pattern, **arguments)
 
 
+@pytest.mark.full
 def test_training_runs_forward_on_ck_and_backward_elsewhere():
     q, k, v = wide_qkv(130, 200)
     kept = torch.tensor([[True, False], [True, True]])

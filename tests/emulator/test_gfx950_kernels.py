@@ -34,6 +34,7 @@ def executed(gpu):
     return {name for launch in gpu.launches for name in launch.instructions}
 
 
+@pytest.mark.default_cases(r"backward|lut|gather|varlen")
 @pytest.mark.parametrize(
     "spec",
     [

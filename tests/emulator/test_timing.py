@@ -229,6 +229,7 @@ def test_the_emulator_imports_without_the_replay_extension():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.default_cases("ck")
 @pytest.mark.parametrize("backend", ["ck", "triton"])
 def test_every_launch_of_a_default_call_is_timed_and_its_result_is_the_same(backend):
     inputs, results = random_qkv(512, dim=128), []
@@ -295,6 +296,7 @@ def test_report_sets_cycles_beside_amds_assembly_and_stock_ck(capsys):
         assert findings == "0"
 
 
+@pytest.mark.full
 def test_report_takes_gfx950(capsys):
     instance = ["attention_vsa_bf16_d128_m128_masked_fill", "mfma16=false"]
     assert main(["codegen", "report", *instance, "--cycles", "--tiles=6", "--arch=gfx950"]) == 0
@@ -325,6 +327,7 @@ def test_report_sets_a_call_beside_triton_and_amds_assembly(capsys):
     assert float(cycles) * float(busy) / 100 == pytest.approx(products, rel=0.003)
 
 
+@pytest.mark.full
 def test_report_models_any_other_instance_in_its_trial(capsys):
     assert main(["codegen", "report", "keybits", "--cycles"]) == 0
     total, launch = (line.split() for line in capsys.readouterr().out.splitlines()[2:4])

@@ -53,12 +53,14 @@ def test_the_assemblys_counters_on_long_rows():
     assert_lds_use(timing, 0.550)
 
 
+@pytest.mark.full
 def test_stock_cks_counters():
     timing = causal_stock_d64()
     assert 1 <= timing.mfma_busy / 0.456 <= 1.16
     assert_lds_use(timing, 0.844)
 
 
+@pytest.mark.full
 def test_the_backward_kernels_change_places_when_atomics_run_short(monkeypatch):
     """The first ratio is the one that the limit was fitted to. The MI308's is independent of it."""
 
@@ -71,6 +73,7 @@ def test_the_backward_kernels_change_places_when_atomics_run_short(monkeypatch):
     assert advantage_of_32_bits() == pytest.approx(1.035, abs=0.01)  # and no limit on power
 
 
+@pytest.mark.full
 def test_the_published_kernels_keep_their_order_and_distance():
     """The card is limited by power, so rates follow the busy share to the power of 0.575."""
 

@@ -211,6 +211,7 @@ def test_ltx2s_attention_between_video_and_audio_is_dense_under_a_redirect():
     assert sparse == {"attn1", "audio_attn1"}
 
 
+@pytest.mark.default_cases("chroma")
 @pytest.mark.parametrize(
     "family", [models.chroma_as_its_pipeline_calls_it, models.sd35, models.qwen]
 )
@@ -222,6 +223,7 @@ def test_a_whole_model_compiles_to_one_graph(family):
         torch.testing.assert_close(run(model=compiled), run())
 
 
+@pytest.mark.default_cases("hunyuan15")
 @pytest.mark.parametrize("family", [models.hunyuan15, models.minimax, models.z_image])
 def test_compiled_blocks_share_one_graph(family):
     torch.compiler.reset()

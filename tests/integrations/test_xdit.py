@@ -313,6 +313,7 @@ def check_a_ring_merges_by_lse_and_keeps_the_text_exact(first, split):
         run()
 
 
+@pytest.mark.default_cases("wan")
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_under_ulysses_a_model_gives_the_one_device_result(ranks, name):
     ranks.run(check_a_model_gives_the_one_device_result, name)

@@ -22,6 +22,7 @@ def with_weak_tiles(runner):
     return q, k, v
 
 
+@pytest.mark.default_cases(r"warp|triton")
 @pytest.mark.parametrize("mode", ["warp", "block"])
 def test_pv_skip_drops_the_tiles_that_the_reference_drops(runner, mode):
     q, k, v = with_weak_tiles(runner)
@@ -33,6 +34,7 @@ def test_pv_skip_drops_the_tiles_that_the_reference_drops(runner, mode):
     assert relative_l1(out[:, 1], exact[:, 1]) < 1e-3
 
 
+@pytest.mark.default_cases("int8_fp8")
 @pytest.mark.parametrize("quant", BOUNDS)
 def test_eight_bits_on_real_activations(runner, quant):
     q, k, v = real_qkv(8192 if runner.device == "cuda" else 1024, device=runner.device)

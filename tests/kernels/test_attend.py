@@ -11,6 +11,7 @@ def everything(q, k):
     return random_pattern(q, k, kept=1.0)
 
 
+@pytest.mark.default_cases("emulator")
 @pytest.mark.parametrize(
     ("seq_q", "seq_k"), [(1, 1), (1, 512), (9, 9), (63, 65), (129, 127), (256, 384), (301, 503)]
 )
@@ -25,6 +26,7 @@ def test_dtypes_and_head_sizes_with_batches_and_groups(runner, dtype, dim):
     runner.check(q, k, v, pattern=random_pattern(q, k))
 
 
+@pytest.mark.default_cases("emulator")
 @pytest.mark.parametrize(
     ("lengths", "masks"),
     [
@@ -44,6 +46,7 @@ def test_bands(runner, lengths, masks):
     runner.check(q, k, v, pattern=random_pattern(q, k, 0.8), **masks)
 
 
+@pytest.mark.default_cases("True")
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_key_padding_on_either_side_and_throughout(runner, is_causal):
     q, k, v = runner.qkv(260, 400, batch=3)
@@ -104,12 +107,14 @@ def test_offsets_past_32_bits(runner):
     torch.testing.assert_close(far, near, atol=0, rtol=0)
 
 
+@pytest.mark.default_cases("emulator")
 @pytest.mark.parametrize("scale", [0.3, 0.0, -0.125])
 def test_scales(runner, scale):
     q, k, v = runner.qkv(130, 300)
     runner.check(q, k, v, scale=scale, is_causal=True, align="bottom_right", topk=1.0)
 
 
+@pytest.mark.default_cases("10000")
 @pytest.mark.parametrize("quant", ["none", "int8_fp8"])
 @pytest.mark.parametrize("size", [60.0, 1e4])
 def test_huge_scores_still_pick_the_right_key(runner, size, quant):
@@ -137,6 +142,7 @@ def test_real_activations(runner):
     assert 0 < relative_l1(out, reference.attn(q, k, v, is_causal=True, topk=1)[0]) < 0.1
 
 
+@pytest.mark.default_cases("72")
 @pytest.mark.parametrize("dim", [8, 40, 72, 160, 256])
 def test_other_head_sizes(runner, dim):
     q, k, v = runner.qkv(140, 260, dim=dim)

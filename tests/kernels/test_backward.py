@@ -25,6 +25,7 @@ def band(q, k, left=None, right=None, bottom_right=False):
     return seen.to(q.device)
 
 
+@pytest.mark.default_cases("113, 203")
 @pytest.mark.parametrize("lengths", LENGTHS + LONG_LENGTHS, ids=str)
 def test_gradients_at_ragged_lengths(runner, lengths):
     if runner.place == "emulator" and lengths not in [(1, 1), (129, 129), (333, 444)]:

@@ -36,6 +36,7 @@ def check(q, k, v, indices, qpe, kpe, causal):
     return results
 
 
+@pytest.mark.default_cases("70-2")
 @pytest.mark.parametrize(("seq_k", "splits"), [(70, 1), (70, 2), (7, 2)])
 def test_unruly_lists_in_the_emulator(seq_k, splits, monkeypatch):
     tiling = dense_scan._tile_config
@@ -48,6 +49,7 @@ def test_unruly_lists_in_the_emulator(seq_k, splits, monkeypatch):
     assert (gpu.launches[0].kernel, gpu.findings) == ("dense_scan", [])
 
 
+@pytest.mark.default_cases("16")
 @pytest.mark.parametrize("heads", [4, 16])
 def test_it_takes_dense_lists_only_and_fits_gfx942(heads):
     with on_target(GFX942) as kernels:

@@ -88,6 +88,7 @@ def rows_attn(q, rows, indices, **options):
     return index_attn(q, rows, rows, indices, **options)
 
 
+@pytest.mark.default_cases("fnuz")
 @each_format
 def test_a_latent_cache_with_any_kind_of_scale(runner, stored):
     q, cache = noise(QUERIES, 16, 576).bfloat16(), cache_of(stored, KEYS, 1, 576)
@@ -123,6 +124,7 @@ def test_every_byte_of_a_value_comes_out_exactly(runner, stored):
     assert out.cpu()[~numbers].isnan().all()
 
 
+@pytest.mark.default_cases("emulator")
 @pytest.mark.parametrize("byte", [3, 512, 600], ids=["latent", "scale", "positional"])
 def test_fp8_ds_mla_rows_and_a_nan_in_each_of_their_parts(runner, byte):
     stored = FNUZ
@@ -290,6 +292,7 @@ def test_kpe_is_none_with_rows_and_only_then():
         sparse_mla(q, latent, latent, indices, qpe, None)
 
 
+@pytest.mark.default_cases(r"gfx942$")
 @pytest.mark.parametrize(
     ("target", "stored", "width"),
     [(SM90, FN, 576), (SM90, FNUZ, 656), (GFX942, FNUZ, 576), (GFX942, FNUZ, 656)],

@@ -81,6 +81,7 @@ class Problem(NamedTuple):
     cache: torch.Tensor
 
 
+@pytest.mark.default_cases("emulator")
 @each_conversion
 @pytest.mark.parametrize("runner", [Runner("triton", "emulator"), GPU_RUNNERS[0]], ids=str)
 def test_triton_widens_every_byte(runner, source, target):

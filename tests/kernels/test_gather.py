@@ -113,6 +113,7 @@ def listed(tokens=256, width=64):
 RANGES = KeyIndex(ints([0]), ints([[0] * 5]), None, ints([0]), ints([[0] * 6]), 128, 8)
 
 
+@pytest.mark.default_cases("128")
 @pytest.mark.parametrize(
     ("group", "dim", "dim_v", "index"),
     [(1, 128, 128, RANGES), (64, 256, 256, listed()), (128, 576, 512, listed())],

@@ -173,6 +173,7 @@ def is_spoiled(x):
 @pytest.mark.parametrize("runner", [TORCH, EMULATOR, CK, *GPUS], ids=str)
 @pytest.mark.parametrize("name", CASES)
 class TestEveryFunction:
+    @pytest.mark.default_cases("emulator")
     def test_what_no_query_sees_may_hold_anything(self, runner, name):
         for rng, case, (q, k, v, d_out) in trials(runner, name):
             expected = oracle(case, q, k, v, d_out)
@@ -184,6 +185,7 @@ class TestEveryFunction:
                     x[token] = rng.choice(JUNK)
             assert_close(run(runner, case, q, k, v, d_out), expected)
 
+    @pytest.mark.default_cases(r"index_attn|sparse_mla|range_attn")
     def test_what_a_row_sees_shows_and_all_that_stays_finite_is_right(self, runner, name):
         for rng, case, clean in trials(runner, name):
             expected = oracle(case, *clean)

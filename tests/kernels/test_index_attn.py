@@ -49,6 +49,7 @@ def same(first, second):
     return all(map(torch.equal, first, second))
 
 
+@pytest.mark.default_cases("emulator")
 @everywhere
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_it_attends_over_the_listed_keys(runner, deterministic):
@@ -58,6 +59,7 @@ def test_it_attends_over_the_listed_keys(runner, deterministic):
     check(runner, q, k, v, indices, deterministic=deterministic)
 
 
+@pytest.mark.default_cases("emulator")
 @everywhere
 @pytest.mark.parametrize(
     ("tokens", "n"), [((0, 9), 4), ((2, 0), 4), ((2, 9), 0), ((1, 1), 9), ((2, 9), 1)], ids=str

@@ -15,6 +15,7 @@ def dense_rows(runner, q, k, **options):
     return [row.nonzero()[:, 0].tolist() for row in (kept == visible).all(-1).all(1)]
 
 
+@pytest.mark.default_cases("emulator")
 @pytest.mark.parametrize(
     ("seq_q", "block_m", "rows"),
     [(384, 128, [2]), (385, 128, [2, 3]), (383, 128, [1, 2]), (300, 64, [2, 3, 4]), (5, 128, [0])],

@@ -61,6 +61,7 @@ def kinds(q, k):
     }
 
 
+@pytest.mark.default_cases(r"default rule|pattern")
 @pytest.mark.parametrize("runner", [CK, TRITON, ON_GPU], ids=str)
 @pytest.mark.parametrize(
     "kind", ["topk", "the default rule", "per head", "masks", "pattern", "regrouped", "workspace"]

@@ -88,6 +88,7 @@ def test_probe_matches_the_reference(runner, fields):
     assert 0.2 < pattern.density < 1
 
 
+@pytest.mark.default_cases("emulator")
 @pytest.mark.parametrize(
     ("lengths", "masks"),
     [
@@ -219,6 +220,7 @@ def test_fill_with_eight_bits(runner, quant, bound):
     torch.testing.assert_close(lse.double(), expected_lse, atol=0.1, rtol=0)
 
 
+@pytest.mark.default_cases("emulator")
 @pytest.mark.parametrize(("weak", "kept"), [(4, 16), (5, 11)])
 def test_only_the_default_rule_rounds_a_nearly_full_row_up(runner, weak, kept):
     q, k = with_block_scores(runner, [0] * (16 - weak) + [-10] * weak)

@@ -205,6 +205,7 @@ def test_a_captured_graph_selects_anew():
     assert all(map(torch.equal, captured, select_and_attend(*qkv, cu_seqlens)))
 
 
+@pytest.mark.default_cases("128")
 @pytest.mark.parametrize(
     ("dim", "dtype"), [(32, torch.half), (128, torch.bfloat16), (256, torch.half)]
 )

@@ -29,6 +29,7 @@ runners = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.default_cases(r"triton.*k$|ck.*q$")
 @loops
 @runners
 def test_overlapping_slices_of_every_type_beside_huge_uncovered_tokens(runner, loop):
@@ -96,6 +97,7 @@ def test_softcap_and_sink(runner, shape, loop):
     )
 
 
+@pytest.mark.default_cases("q")
 @loops
 def test_softcap_and_sink_on_ck(loop):
     sink = 3 + torch.randn(3, 2, generator=torch.Generator().manual_seed(0))

@@ -27,6 +27,7 @@ def kept_columns(runner, masses, **settings):
     return pattern.to_mask().flatten().nonzero().flatten().tolist()
 
 
+@pytest.mark.default_cases("emulator")
 @pytest.mark.parametrize(
     ("rule", "expected"),
     [
@@ -65,6 +66,7 @@ def test_topk_counts_visible_blocks_and_density_does_too(runner):
     assert pattern.density == 17 / 36
 
 
+@pytest.mark.default_cases(r"True.*sim_threshold")
 @pytest.mark.parametrize(
     "settings",
     [

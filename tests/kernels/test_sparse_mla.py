@@ -169,6 +169,7 @@ def test_a_tile_that_does_not_fit_is_refused(runner):
         sparse_mla(*inputs, kernel_configs={"TILE_H": 1, "TILE_N": 4096}, backend="triton")
 
 
+@pytest.mark.default_cases("64, 128")
 @pytest.mark.parametrize("tile", [None, (16, 16), (16, 128), (64, 16), (64, 128)], ids=str)
 def test_gfx942_tiles_use_mfma_no_scratch_and_at_most_64_kib_of_lds(tile):
     """The table's tile, and the corners of the autotuner's grid."""

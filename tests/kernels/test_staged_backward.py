@@ -138,6 +138,7 @@ def test_the_latent_form_fits_on_hopper_at_any_length(tmp_path):
         assert " 0 bytes spill stores" in assert_fits_hopper(kernel, tmp_path)
 
 
+@pytest.mark.full
 def test_a_deterministic_latent_call_fits_on_gfx942():
     kernels = compile_call(GFX942, 128, 576, 512, listed(4), 4, "gather_bwd", deterministic=True)
     assert_fit_gfx942(kernels)

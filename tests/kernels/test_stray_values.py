@@ -33,6 +33,7 @@ def with_junk(x, where, seed):
     return x.where(~where.to(x.device)[..., None], choices[picks].to(x.device))
 
 
+@pytest.mark.default_cases(r"padding-8 bits|unused cache-probe|before the window-pv-skip")
 @every_config
 @pytest.mark.parametrize("kind", ["padding", "unused cache", "before the window"])
 def test_keys_that_no_query_sees_change_nothing(runner, config, kind):
@@ -70,6 +71,7 @@ def test_blocks_that_a_pattern_drops_do_not_reach_the_8_bit_scales(runner):
     )
 
 
+@pytest.mark.default_cases(r"probe and fill|8 bits")
 @every_config
 def test_a_later_block_leaves_causal_rows_alone(runner, config):
     for seed in seeds(runner):
@@ -100,6 +102,7 @@ def test_padded_queries_leave_their_neighbours_alone(runner, config):
         assert out[:, :, start:].isnan().all() and lse[:, :, start:].isnan().all()
 
 
+@pytest.mark.default_cases("int8_fp8")
 @pytest.mark.parametrize("quant", ["none", "int8_fp8"])
 def test_a_query_that_sees_nothing_may_hold_anything(runner, quant):
     q, k, v = runner.qkv(200)
@@ -132,6 +135,7 @@ def test_a_value_that_is_not_finite_shows_through_fill(runner, config):
         assert not runner.attn(q, k, v, config=config)[0].isfinite().all(-1).any()
 
 
+@pytest.mark.default_cases("emulator")
 @pytest.mark.parametrize("masks", [{}, {"is_causal": True}], ids=["full tiles", "masked tiles"])
 def test_a_row_whose_scores_are_all_minus_infinity_is_not_an_empty_row(runner, masks):
     q, k, v = (x.clone() for x in runner.qkv(40, 128))

@@ -13,6 +13,7 @@ from sparge_rocm.codegen._attention import AttentionSpec
 from sparge_rocm.emulator._timing import _parameters
 
 
+@pytest.mark.default_cases("bf16-{}")
 @pytest.mark.parametrize(
     ("dtype", "row", "least_busy"),
     [
@@ -29,6 +30,7 @@ def test_default_calls_run_two_waves_and_keep_the_matrix_pipes_busy(dtype, row, 
     assert result.timing.mfma_busy >= least_busy
 
 
+@pytest.mark.default_cases("False-torch.bfloat16")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("padded", [False, True])
 def test_default_calls_need_no_scratch(dtype, padded):
@@ -51,6 +53,7 @@ def test_192_and_128_run_two_waves_and_multiply_no_padding():
     assert result.tile_cycles * result.timing.mfma_busy == pytest.approx(products, rel=0.01)
 
 
+@pytest.mark.default_cases("sparse_load")
 @pytest.mark.parametrize(
     ("call", "channels", "others"),
     [("sparse_load_backward", 128 + 128, 0), ("mla_128_backward", 576 + 512, 44_000)],
@@ -63,6 +66,7 @@ def test_a_gather_backward_pass_adds_to_each_key_once_for_128_rows(call, channel
     assert result.cycles <= 1.01 * requests * _parameters.ATOMIC_REQUEST_CYCLES + others
 
 
+@pytest.mark.full
 def test_the_backward_pass_of_sparse_load_does_not_hide_behind_its_atomics(monkeypatch):
     """A chip with fewer units, such as the MI308X, does not reach their limit."""
     monkeypatch.setattr(_parameters, "ATOMIC_REQUEST_CYCLES", 0)

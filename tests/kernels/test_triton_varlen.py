@@ -59,6 +59,7 @@ def test_gfx942_kernels_need_no_scratch():
     assert_fit_gfx942(compiled(GFX942, Batch(LENGTHS, **SERVED).paged()))
 
 
+@pytest.mark.full
 def test_pages_of_16_cost_gfx942_under_a_tenth_more_than_packed_keys():
     batch = Batch([(128, 4096)], heads=(1, 1), **SERVED)
     controls = Controls(timed=lambda kernel: kernel == "block_fwd")

@@ -23,6 +23,7 @@ def rows_of(result, rows):
     return [x[rows] for x in result]
 
 
+@pytest.mark.default_cases(r"triton.*paged|ck")
 @pytest.mark.parametrize("layout", ["packed", "paged"])
 def test_each_request_of_a_mixed_batch_is_right(runner, layout):
     batch = Batch(MIXED, device=runner.device)
@@ -32,6 +33,7 @@ def test_each_request_of_a_mixed_batch_is_right(runner, layout):
     assert runner.predict(q, k, align="bottom_right", **SPARSE).density < 0.9
 
 
+@pytest.mark.default_cases("ck")
 def test_neither_the_batch_nor_the_pages_nor_the_bounds_change_a_bit(runner):
     batch = Batch(SMALL, heads=(4, 2), device=runner.device)
     together = run(runner, batch.paged(), **SPARSE)
@@ -43,6 +45,7 @@ def test_neither_the_batch_nor_the_pages_nor_the_bounds_change_a_bit(runner):
         assert same(rows_of(together, batch.rows(number)), run(runner, alone.paged(), **SPARSE))
 
 
+@pytest.mark.default_cases(r"default|ck.*(softcap|exact-window)")
 @pytest.mark.parametrize(
     "options",
     [
@@ -61,6 +64,7 @@ def test_masks_and_rules(runner, options):
     batch.check(runner, run(runner, batch.paged(), **options), **options)
 
 
+@pytest.mark.default_cases(r"ck.*mean")
 @pytest.mark.parametrize(
     "config",
     [
@@ -78,6 +82,7 @@ def test_other_configs_are_honoured_or_declined(runner, config):
         batch.check(runner, run(runner, batch.paged(), config=config), config=config)
 
 
+@pytest.mark.default_cases("triton")
 def test_deepseeks_head_sizes(runner):
     batch = Batch(
         SMALL, heads=(1, 1), dim=192, dim_v=128, dtype=torch.bfloat16, device=runner.device
@@ -138,6 +143,7 @@ def test_a_bad_page_spoils_its_own_request_and_no_other(runner, page):
     assert same(rows_of(good, batch.rows(2)), rows_of(bad, batch.rows(2)))
 
 
+@pytest.mark.default_cases("emulator")
 @pytest.mark.parametrize(
     ("change", "message", "spoilt"),
     [

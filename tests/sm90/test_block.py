@@ -69,6 +69,7 @@ def over_blocks(q, k, **options):
     return function, cells_of(pattern, q.shape[2], k.shape[2])
 
 
+@pytest.mark.default_cases("blocks")
 @pytest.mark.parametrize(
     ("kind", "dim", "softcap"), [("blocks", 128, 0), ("limits", 128, 5.0), ("bits", 64, 0)]
 )
