@@ -195,8 +195,11 @@ def _compilers() -> Iterator[Row]:
 
 def _kernels() -> Iterator[Row]:
     specs = _catalog.instances()
+    # A key takes the hash of every header, so only instances that have some entry are asked for.
+    entries = (*_cache.PREBUILT_DIR.glob("*"), *_cache.kernel_dir().glob("*"))
+    present = {path.name.rpartition("-")[0] for path in entries}
     for arch in _compiler.ARCHITECTURES:
-        ready = sum(_build.is_built(spec, arch) for spec in specs)
+        ready = sum(f"{x.name}-{arch}" in present and _build.is_built(x, arch) for x in specs)
         yield "kernels", f"{ready} of {len(specs)} built for {arch}"
     if shipped := len(list(_cache.PREBUILT_DIR.glob(f"*{_build.SUFFIX}"))):
         yield "prebuilt", f"{shipped} in {_cache.PREBUILT_DIR}"
