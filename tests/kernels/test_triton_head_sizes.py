@@ -13,12 +13,14 @@ def operands(runner, dim, dim_v, *lengths, **options):
     return q[..., :dim], k[..., :dim], v[..., :dim_v]
 
 
+@pytest.mark.full
 @everywhere
 def test_192_and_128_with_probe_and_fill(runner):
     q, k, v = operands(runner, 192, 128, 260, 700, dtype=torch.bfloat16)
     runner.check(q, k, v, topk=0.3, is_causal=True, align="bottom_right")
 
 
+@pytest.mark.full
 @everywhere
 def test_the_backward_pass(runner):
     q, k, v = operands(runner, 64, 80, 150, 200, heads=(2, 1))

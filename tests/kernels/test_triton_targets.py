@@ -16,6 +16,7 @@ from support.compiling import (
     on_target,
 )
 from support.ops import attend_luts
+from support.triton_calls import full
 
 import sparge_rocm
 from sparge_rocm import SpargeConfig
@@ -37,12 +38,12 @@ def compile_call(target, dim, dtype, settings, tokens=1000, only=""):
     ("dim", "dtype", "settings"),
     [
         (128, torch.float16, MEAN),
-        (128, torch.bfloat16, {**PROBE, "sim_threshold": 0.5, "pv_skip": "block"}),
-        (128, torch.float16, {**PROBE, "quant": "int8_fp8"}),
-        (128, torch.bfloat16, {**MEAN, "quant": "int8", "block_m": 64}),
-        (64, torch.bfloat16, {**PROBE, "block_m": 64, "block_n": 64}),
-        (72, torch.float16, MEAN),
-        (256, torch.float16, PROBE),
+        full(128, torch.bfloat16, {**PROBE, "sim_threshold": 0.5, "pv_skip": "block"}),
+        full(128, torch.float16, {**PROBE, "quant": "int8_fp8"}),
+        full(128, torch.bfloat16, {**MEAN, "quant": "int8", "block_m": 64}),
+        full(64, torch.bfloat16, {**PROBE, "block_m": 64, "block_n": 64}),
+        full(72, torch.float16, MEAN),
+        full(256, torch.float16, PROBE),
     ],
     ids=str,
 )
@@ -50,6 +51,7 @@ def test_gfx942_kernels_use_mfma_no_scratch_and_at_most_64_kib_of_lds(dim, dtype
     assert_fit_gfx942(compile_call(GFX942, dim, dtype, settings))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("dim", "masks", "softcap"),
     [(128, (1, 128, 4), 0.0), (128, (1, 6), 30.0), (256, (1, 6), 30.0)],
@@ -72,8 +74,8 @@ def test_gfx942_kernels_over_element_masks_fit_in_both_passes(dim, masks, softca
     ("dim", "dtype", "settings"),
     [
         (128, torch.float16, MEAN),
-        (64, torch.bfloat16, {**PROBE, "pv_skip": "block"}),
-        (128, torch.bfloat16, {**PROBE, "quant": "int8_fp8", "pv_skip": "warp"}),
+        full(64, torch.bfloat16, {**PROBE, "pv_skip": "block"}),
+        full(128, torch.bfloat16, {**PROBE, "quant": "int8_fp8", "pv_skip": "warp"}),
     ],
     ids=str,
 )
@@ -84,7 +86,7 @@ def test_the_gluon_kernel_compiles_for_sm90_with_overlapping_products(
     assert_fits_hopper(kernel, tmp_path)
 
 
-@pytest.mark.parametrize("settings", [MEAN, PROBE], ids=str)
+@pytest.mark.parametrize("settings", [MEAN, full(PROBE)], ids=str)
 def test_a_new_length_compiles_nothing(settings):
     hashes = [
         {name: k.hash for name, k in compile_call(SM90, 64, torch.half, settings, tokens).items()}
@@ -93,6 +95,7 @@ def test_a_new_length_compiles_nothing(settings):
     assert hashes[0] == hashes[1] == hashes[2]
 
 
+@pytest.mark.full
 def test_nor_does_one_that_regroups():
     short, long = (
         {k.hash for k in compile_call(SM90, 64, torch.half, {}, tokens).values()}

@@ -38,6 +38,15 @@ def program_index() -> tl.tensor:
 
 
 @triton.jit
+def rolled(BOUND: tl.constexpr) -> tl.tensor:
+    """A bound that keeps its loop rolled, since LLVM cannot know that a grid has one z.
+
+    In unrolled code it may put products off past a later branch, and hold all their operands.
+    """
+    return BOUND * tl.num_programs(2)
+
+
+@triton.jit
 def split_index(
     index: tl.tensor, heads: tl.tensor, blocks: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:

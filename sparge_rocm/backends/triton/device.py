@@ -38,10 +38,10 @@ class Device:
         self.target, self.processors = target, processors
         self.is_amd = target.backend == "hip"
         self.is_gfx942 = target.arch == "gfx942"
-        self.is_radeon = (
-            self.is_amd and target.warp_size == 32
-        )  # a wave has a quarter of the registers
-        self.is_instinct = target.arch in ("gfx942", "gfx950")
+        self.is_gfx950 = target.arch == "gfx950"
+        self.is_radeon = self.is_amd and target.warp_size == 32  # with a quarter of the registers
+        self.is_rdna4 = str(target.arch).startswith("gfx12")
+        self.is_instinct = self.is_gfx942 or self.is_gfx950
         self.is_hopper = target.backend == "cuda" and target.arch == 90
         self.name = f"sm{target.arch}" if target.backend == "cuda" else str(target.arch)
         nvidia = target.arch if target.backend == "cuda" else 0
@@ -50,8 +50,15 @@ class Device:
         self.fp8: torch.dtype | None = None
         if self.is_gfx942:
             self.fp8 = torch.float8_e4m3fnuz
-        elif target.arch == "gfx950" or nvidia >= 89:
+        elif self.is_gfx950 or self.is_rdna4 or nvidia >= 89:
             self.fp8 = torch.float8_e4m3fn
+
+    def depth(self, channels: int) -> int:
+        """How many channels a product takes at a step, or 0 if a wave can hold rows so wide.
+
+        Before RDNA 4, a wave holds every operand twice.
+        """
+        return 32 if self.is_radeon and channels > (256 if self.is_rdna4 else 128) else 0
 
     def planning(self, where: torch.device) -> AbstractContextManager[Any]:
         """The block within which kernels are compiled, or launched directly."""

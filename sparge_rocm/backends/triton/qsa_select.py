@@ -12,6 +12,7 @@ from sparge_rocm._core.workspace import Buffer
 from sparge_rocm.backends.kernel import Plan
 from sparge_rocm.backends.triton.device import device_for, unsupported_device
 from sparge_rocm.backends.triton.launch import Launches, Recorder
+from sparge_rocm.backends.triton.tiles import stepped_products
 
 _INFINITY = tl.constexpr(NOT_FINITE)
 _STEP = 1024
@@ -30,6 +31,7 @@ def score_blocks(
     HEADS: tl.constexpr,
     CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
+    DEPTH: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
@@ -39,7 +41,7 @@ def score_blocks(
     if (left >= tl.load(stops + bottom)) | (left + BLOCK_N <= tl.load(firsts + top)):
         return
     row, block = top + tl.arange(0, BLOCK_M)[:, None], left + tl.arange(0, BLOCK_N)[None, :]
-    bits = _score(q, keys, row, block, rows, blocks, HEADS, CHANNELS, DIM)
+    bits = _score(q, keys, row, block, rows, blocks, HEADS, CHANNELS, DIM, DEPTH)
     pitch = tl.cdiv(blocks, BLOCK_N) * BLOCK_N
     tl.store(scores + row * pitch + block, bits, row < rows)
 
@@ -55,22 +57,25 @@ def _score(
     HEADS: tl.constexpr,
     CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """A tile of scores as their bits, which have the same order, since none is negative."""
-    channel = tl.arange(0, DIM)
-    pooled = tl.load(
-        keys + block.to(tl.int64) * CHANNELS + channel[:, None],
-        (block < blocks) & (channel[:, None] < CHANNELS),
-        0,
-    )
+    channel = tl.arange(0, DEPTH if DEPTH else DIM)
+    if DEPTH:
+        sources = keys + block.T.to(tl.int64) * CHANNELS + channel[None, :]
+    else:
+        sources = keys + block.to(tl.int64) * CHANNELS + channel[:, None]
+        pooled = tl.load(sources, (block < blocks) & (channel[:, None] < CHANNELS), 0)
     total = tl.zeros([row.shape[0], block.shape[1]], tl.float32)
     for head in range(HEADS):
-        query = tl.load(
-            q + (row * HEADS + head) * CHANNELS + channel[None, :],
-            (row < rows) & (channel[None, :] < CHANNELS),
-            0,
-        )
-        total += tl.maximum(tl.dot(query, pooled), 0.0, tl.PropagateNan.ALL)
+        query = q + (row * HEADS + head) * CHANNELS + channel[None, :]
+        if DEPTH:
+            real_rows, real_blocks = (row < rows).ravel(), (block < blocks).ravel()
+            products = stepped_products(query, real_rows, sources, real_blocks, CHANNELS)
+        else:
+            inside = (row < rows) & (channel[None, :] < CHANNELS)
+            products = tl.dot(tl.load(query, inside, 0), pooled)
+        total += tl.maximum(products, 0.0, tl.PropagateNan.ALL)
     return tl.minimum(total.to(tl.int32, bitcast=True) & 0x7FFFFFFF, _INFINITY)
 
 
@@ -109,6 +114,7 @@ def rank_blocks(
     HEADS: tl.constexpr,
     CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
+    DEPTH: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     STEP: tl.constexpr,
@@ -126,7 +132,7 @@ def rank_blocks(
             bottom, row = tl.minimum(top + room // pitch, end), top + tl.arange(0, BLOCK_M)[:, None]
             for left in tl.range(first, stop, BLOCK_N, num_stages=1):
                 block = left + tl.arange(0, BLOCK_N)[None, :]
-                bits = _score(q, keys, row, block, bottom, stop, HEADS, CHANNELS, DIM)
+                bits = _score(q, keys, row, block, bottom, stop, HEADS, CHANNELS, DIM, DEPTH)
                 places = (row - top) * pitch + (block - first)
                 tl.store(scores + places, bits, (row < bottom) & (block < stop))
             tl.debug_barrier()
@@ -191,6 +197,10 @@ def plan(problem: IndexerProblem) -> Plan:
     """Each chunk of a sequence sees more blocks than the last, so it sizes its own scores."""
     device, dim = device_for(problem.q), max(16, triton.next_power_of_2(problem.q.shape[2]))
     block_m, block_n = (64, 128) if dim <= 128 else (32, 64)
+    depth = device.depth(4 * dim)  # a wave has several tiles of both operands
+    settings = {"num_warps": 4, "num_stages": 2}
+    if device.is_radeon:
+        settings = {"num_warps": 8, "num_stages": 1}
 
     def in_two_steps(recorder: Recorder[IndexerProblem]) -> None:
         (q, keys, firsts, stops, _), (ranks,) = recorder.problem, recorder.results
@@ -200,9 +210,8 @@ def plan(problem: IndexerProblem) -> Plan:
             score_blocks,
             cdiv(rows, block_m) * (pitch // block_n),
             *(q, keys, firsts, stops, scores, rows, len(keys)),
-            *(heads, channels, dim, block_m, block_n),
-            num_warps=4,
-            num_stages=2,
+            *(heads, channels, dim, depth, block_m, block_n),
+            **settings,
         )
         recorder.launch(
             pick_blocks, rows, scores, firsts, stops, ranks, pitch, ranks.shape[1], _STEP
@@ -215,9 +224,8 @@ def plan(problem: IndexerProblem) -> Plan:
             rank_blocks,
             len(scores),
             *(q, keys, firsts, stops, scores, ranks, len(q), scores.shape[1], ranks.shape[1]),
-            *(*q.shape[1:], dim, block_m, block_n, _STEP),
-            num_warps=4,
-            num_stages=2,
+            *(*q.shape[1:], dim, depth, block_m, block_n, _STEP),
+            **settings,
         )
 
     def run(problem: IndexerProblem, results: Sequence[torch.Tensor], _: torch.Tensor) -> None:

@@ -2,6 +2,7 @@
 
 A tile for the product of Q and K is a tuple of parts: its first 128 channels, and any others. So
 192 channels are not padded to 256, and no part of 128 keys takes more than half of gfx942's LDS.
+A Radeon has no room for wide tiles, and `stepped_products` works from their addresses instead.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +17,9 @@ from sparge_rocm.backends.triton.common import (
     load_cells,
     load_rows,
     real_keys,
+    rolled,
     tile_pointers,
+    token_pointer,
 )
 from sparge_rocm.backends.triton.request import Request, first_seen
 
@@ -81,6 +84,27 @@ def _paged_pointers(
 
 
 @triton.jit
+def tile_addresses(
+    x: Operand | Cache,
+    request: Request,
+    head: tl.tensor,
+    first: tl.tensor,
+    TOKENS: tl.constexpr,
+    DIM: tl.constexpr,
+    SEEN: tl.constexpr = False,
+) -> tl.tensor:
+    """Of a tile's first DIM channels. See `page_of` for SEEN."""
+    if len(x) == 4:
+        pointers = tile_pointers(x, request.batch, head, first, TOKENS, DIM)
+    elif x.page == 0:
+        packed = Operand(x.data, 0, x.head_stride, x.token_stride)
+        pointers = tile_pointers(packed, request.batch, head, request.k_start + first, TOKENS, DIM)
+    else:
+        pointers = _paged_pointers(x, request, head, first, TOKENS, DIM, SEEN)
+    return pointers
+
+
+@triton.jit
 def load_tile(
     x: Operand | Cache,
     request: Request,
@@ -93,13 +117,7 @@ def load_tile(
     START: tl.constexpr = 0,
 ) -> tl.tensor:
     """As `load_tokens`, for DIM channels from START on. What is fp8 has yet to be widened."""
-    if len(x) == 4:
-        pointers = tile_pointers(x, request.batch, head, first, TOKENS, DIM)
-    elif x.page == 0:
-        packed = Operand(x.data, 0, x.head_stride, x.token_stride)
-        pointers = tile_pointers(packed, request.batch, head, request.k_start + first, TOKENS, DIM)
-    else:
-        pointers = _paged_pointers(x, request, head, first, TOKENS, DIM, real is None)
+    pointers = tile_addresses(x, request, head, first, TOKENS, DIM, real is None)
     return load_cells(pointers + START if START else pointers, real, CHANNELS - START)
 
 
@@ -144,12 +162,59 @@ def load_queries(
 
 
 @triton.jit
-def products(rows: tl.tuple, columns: tl.tuple) -> tl.tensor:
-    """`rows @ columns.T`, from their parts. Columns from an fp8 cache are widened."""
-    scores = None
+def query_addresses(
+    q: Operand, request: Request, heads: tl.tensor, queries: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
+    """Of the first DIM channels of scattered queries."""
+    starts = token_pointer(q, request.batch, heads, request.q_start + queries)
+    return starts[:, None] + tl.arange(0, DIM)[None, :]
+
+
+@triton.jit
+def products(rows: tl.tuple, columns: tl.tuple, scores: tl.tensor = None) -> tl.tensor:
+    """`scores + rows @ columns.T`, from their parts. Columns from an fp8 cache are widened."""
     for i in tl.static_range(len(rows)):
         part = columns[i]
         if part.dtype != rows[i].dtype:
             part = fp8.widen(part, rows[i].dtype)
-        scores = tl.dot(rows[i], part.T, scores)
+        scores = tl.dot(rows[i], part.T, scores, out_dtype=_sum_type(part.dtype))
     return scores
+
+
+@triton.constexpr_function
+def _sum_type(dtype: tl.dtype) -> tl.dtype:
+    return tl.int32 if dtype.is_int() else tl.float32
+
+
+@triton.jit
+def stepped_products(
+    rows: tl.tensor,
+    real_rows: tl.tensor,
+    columns: tl.tensor,
+    real_columns: tl.tensor,
+    CHANNELS: tl.constexpr,
+    FINITE: tl.constexpr = False,
+) -> tl.tensor:
+    """`products`, from the addresses of both tiles' first channels, and that many at a step.
+
+    The masks are those of `load_cells`. If FINITE, what is not finite in `rows` is read as 0.
+    """
+    scores = tl.zeros([rows.shape[0], columns.shape[0]], _sum_type(rows.dtype.element_ty))
+    for start in range(0, rolled(CHANNELS), rows.shape[1]):
+        left = _load_step(rows, real_rows, start, CHANNELS)
+        right = _load_step(columns, real_columns, start, CHANNELS)
+        scores = products((finite_or_zero(left) if FINITE else left,), (right,), scores)
+    return scores
+
+
+@triton.jit
+def _load_step(
+    pointers: tl.tensor, real: tl.tensor, start: tl.tensor, CHANNELS: tl.constexpr
+) -> tl.tensor:
+    DEPTH: tl.constexpr = pointers.shape[1]
+    if CHANNELS % DEPTH:
+        inside = start + tl.arange(0, DEPTH)[None, :] < CHANNELS
+        step = tl.load(pointers + start, inside if real is None else inside & real[:, None], 0.0)
+    else:
+        step = load_cells(pointers + start, real, DEPTH)
+    return step

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from sparge_rocm._core.block_lut import BlockLut
 from sparge_rocm._core.options import TileConfig
 from sparge_rocm._core.problem import BlockProblem
 from sparge_rocm._core.util import cdiv
@@ -23,18 +24,22 @@ from sparge_rocm.backends.triton.block.plan import (
 )
 from sparge_rocm.backends.triton.block.plan import unsupported as unsupported
 from sparge_rocm.backends.triton.block.row_terms import PADDING, terms_buffer, write_terms
+from sparge_rocm.backends.triton.block.tiling import SPILLS_SOONER
 from sparge_rocm.backends.triton.common import (
     MAX_TOKEN_STRIDE,
     Operand,
+    is_aligned,
     load_tokens,
     lut_index,
     lut_row,
     real_keys,
     split_index,
     store_tokens,
+    tile_pointers,
 )
 from sparge_rocm.backends.triton.device import Device, device_for
 from sparge_rocm.backends.triton.launch import Launches
+from sparge_rocm.backends.triton.tiles import stepped_products
 
 
 def plan(problem: BlockProblem) -> Plan:
@@ -52,11 +57,26 @@ def _describe(recorder: BlockRecorder) -> None:
         _launch(recorder, by_key)
 
 
-def _tile_config(device: Device, dim: int, block: int, by_key: bool) -> TileConfig:
+def _pairs_waves(recorder: BlockRecorder, lut: BlockLut) -> bool:
+    """Whether each SIMD of a gfx950 can run two waves, which load full tiles one step ahead.
+
+    With a Triton that spills sooner, the tiles that fit are slower in the timing model.
+    """
+    is_lean = max(recorder.dim, recorder.channels_v) <= 128 and not recorder.softcap
+    is_lean &= lut.bitmasks is None and not SPILLS_SOONER
+    operands = (*recorder.inputs, recorder.grads.d_out)
+    return recorder.device.is_gfx950 and is_lean and all(map(is_aligned, operands))
+
+
+def _tile_config(device: Device, dim: int, block: int, by_key: bool, paired: bool) -> TileConfig:
     """`tile_m` tokens of the owner's block meet `tile_n` of the other side's in each step."""
     block = min(block, 128)
     if device.is_radeon:
-        return TileConfig(16 if by_key and dim > 64 else 4096 // dim, 16, 1, 8, 1)
+        return TileConfig(4096 // dim if by_key else min(block, 8192 // dim), 16, 1, 8, 1)
+    if paired and by_key and dim > 64:
+        return TileConfig(64, 16, 1, 4, 2)
+    if paired:
+        return TileConfig(block, 32, 1, 4, 2)
     if device.is_amd:
         return TileConfig(block if dim <= 128 else 32 if by_key else 64, 32, 1, 4, 1)
     if not device.is_hopper:  # other cards may have under 100 KiB of shared memory
@@ -76,8 +96,10 @@ def _launch(recorder: BlockRecorder, by_key: bool) -> None:
     (*own, own_block), (*other, other_block) = (keys, queries) if by_key else (queries, keys)
     dq, dk, dv = map(problem.heads_first, recorder.results)
     min_offset, max_offset, _ = problem.window  # a backward plan is for one length
-    tile = _tile_config(recorder.device, max(dim, dim_v), own_block, by_key)
+    paired = _pairs_waves(recorder, lut)
+    tile = _tile_config(recorder.device, max(dim, dim_v), own_block, by_key, paired)
     batch, heads, tokens, _ = own[0].shape
+    depth = recorder.device.depth(dim + dim_v)
     sizes = (by_key, own_block, other_block, tile.tile_m, tile.tile_n)
     head_sizes = (problem.head_dim, dim, recorder.channels_v, dim_v)
     recorder.launch(
@@ -96,9 +118,10 @@ def _launch(recorder: BlockRecorder, by_key: bool) -> None:
         heads,
         problem.heads_q // problem.heads_k,
         recorder.stride(problem.key_mask, 0),
-        Shape(*map(tl.constexpr, sizes + head_sizes)),
+        Shape(*map(tl.constexpr, (*sizes, *head_sizes, depth, paired))),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
+        **({"waves_per_eu": 2, "matrix_instr_nonkdim": 16} if paired else {}),
     )
 
 
@@ -114,13 +137,16 @@ class Shape(NamedTuple):
     dim: tl.constexpr
     channels_v: tl.constexpr
     dim_v: tl.constexpr
+    depth: tl.constexpr  # see `Device.depth`
+    paired: tl.constexpr  # see `_pairs_waves`
 
 
 class Owner(NamedTuple):
     """What stays the same along a list."""
 
-    x: Any  # Q or K
-    y: Any  # dO or V
+    x: Any  # Q or K, or with a depth its addresses
+    y: Any  # dO or V, likewise
+    real: Any
     positions: Any
     batch: Any
     other_head: Any
@@ -181,8 +207,12 @@ def block_bwd(
     first = (tile if S.by_key else tiles - 1 - tile) * S.tile_m  # causal: the longest lists first
     positions = first + tl.arange(0, S.tile_m)
     real = real_keys(positions, own_length, key_mask if S.by_key else None, batch, mask_stride)
-    x = load_tokens(own_x, batch, head, first, real, S.tile_m, S.channels, S.dim)
-    y = load_tokens(own_y, batch, head, first, real, S.tile_m, S.channels_v, S.dim_v)
+    if S.depth:
+        x = tile_pointers(own_x, batch, head, first, S.tile_m, S.depth)
+        y = tile_pointers(own_y, batch, head, first, S.tile_m, S.depth)
+    else:
+        x = load_tokens(own_x, batch, head, first, real, S.tile_m, S.channels, S.dim)
+        y = load_tokens(own_y, batch, head, first, real, S.tile_m, S.channels_v, S.dim_v)
     dx, dy = tl.zeros([S.tile_m, S.dim], tl.float32), tl.zeros([S.tile_m, S.dim_v], tl.float32)
     chunks = tl.cdiv(other_length if S.by_key else own_length, PADDING)
     members = group if S.by_key else 1  # a key's gradients sum over the query heads that read it
@@ -191,6 +221,7 @@ def block_bwd(
         owner = Owner(
             x,
             y,
+            real,
             positions,
             batch,
             tl.cast(query_head, tl.int32) if S.by_key else head // group,
@@ -248,11 +279,12 @@ def _walk(
     S: Shape,
 ) -> tuple[tl.tensor, tl.tensor]:
     SPLIT: tl.constexpr = S.other_block // S.tile_n
+    STAGES: tl.constexpr = 1 if MASKED and S.paired else None
     columns = tl.arange(0, S.tile_n)
     if not S.by_key:
         shift = tl.load(own.shifts + own.positions)[:, None]
         delta = tl.load(own.deltas + own.positions)[:, None]
-    for step in range(start * SPLIT, stop * SPLIT):
+    for step in tl.range(start * SPLIT, stop * SPLIT, num_stages=STAGES):
         first = tl.load(indices + step // SPLIT) * S.other_block
         first += tl.cast(step, tl.int32) % SPLIT * S.tile_n
         real = None
@@ -266,7 +298,13 @@ def _walk(
         if S.by_key:
             shift = tl.load(own.shifts + first + columns)[None, :]
             delta = tl.load(own.deltas + first + columns)[None, :]
-        scores = tl.dot(own.x, x.T)
+        if S.depth:
+            sources = tile_pointers(other_x, batch, head, first, S.tile_n, S.depth)
+            scores = stepped_products(own.x, own.real, sources, real, S.channels)
+            sources = tile_pointers(other_y, batch, head, first, S.tile_n, S.depth)
+            d_weights = stepped_products(own.y, own.real, sources, real, S.channels_v)
+        else:
+            scores = tl.dot(own.x, x.T)
         if softcap is not None:
             scores, slope = softmax.cap(scores, own.scale, softcap)
         if MASKED:
@@ -289,7 +327,9 @@ def _walk(
         weights = softmax.exp_scores(scores, own.scale, shift)
         if S.by_key:
             dy = tl.dot(weights.to(y.dtype), y, dy)
-        d_scores = softmax.score_gradients(weights, tl.dot(own.y, y.T), delta)
+        if not S.depth:
+            d_weights = tl.dot(own.y, y.T)
+        d_scores = softmax.score_gradients(weights, d_weights, delta)
         if softcap is not None:
             d_scores *= slope
         if MASKED:  # a hidden cell's products may have overflowed

@@ -20,7 +20,7 @@ from sparge_rocm.backends.triton.block.plan import (
     padded,
 )
 from sparge_rocm.backends.triton.block.plan import unsupported as unsupported
-from sparge_rocm.backends.triton.block.tiling import pairs_waves, tile_config
+from sparge_rocm.backends.triton.block.tiling import depth_of, pairs_waves, tile_config
 from sparge_rocm.backends.triton.common import (
     Operand,
     lut_index,
@@ -47,7 +47,10 @@ from sparge_rocm.backends.triton.tiles import (
     load_queries,
     load_tile,
     products,
+    query_addresses,
     readable,
+    stepped_products,
+    tile_addresses,
 )
 
 
@@ -83,6 +86,7 @@ def _launch(
 ) -> None:
     problem, paired = recorder.problem, pairs_waves(recorder, options)
     buffers = {} if lut is None else recorder.buffers
+    is_gfx950_int8 = recorder.device.is_gfx950 and options.quant == "int8"
 
     def source(pooled: bool) -> tuple[object, ...]:
         k, v, k_scales = recorder.source(pooled)
@@ -94,10 +98,12 @@ def _launch(
         tile_m=tile.tile_m,
         tile_n=tile.tile_n,
         masked_tile_n=32 if paired else tile.tile_n,  # a mask on more keys would need scratch
+        pooled_tile_n=32 if paired and is_gfx950_int8 else tile.tile_n,  # likewise
         channels=problem.head_dim,
         dim=recorder.dim,
         channels_v=recorder.channels_v,
         dim_v=padded(recorder.channels_v),
+        depth=depth_of(recorder, options),
         boost=recorder.weight_boost,
         prefetches=paired,
         rounds_by_hand=recorder.device.is_gfx942,
@@ -135,10 +141,12 @@ class Shape(NamedTuple):
     tile_m: tl.constexpr
     tile_n: tl.constexpr
     masked_tile_n: tl.constexpr
+    pooled_tile_n: tl.constexpr
     channels: tl.constexpr
     dim: tl.constexpr
     channels_v: tl.constexpr
     dim_v: tl.constexpr
+    depth: tl.constexpr  # see `Device.depth`
     boost: tl.constexpr
     prefetches: tl.constexpr  # a full tile's V and the next one's K load while it computes
     rounds_by_hand: tl.constexpr
@@ -147,7 +155,7 @@ class Shape(NamedTuple):
 class Row(NamedTuple):
     """What stays the same along a list."""
 
-    q: Any  # in parts
+    q: Any  # in parts, or with a depth as one part of addresses
     queries: Any
     scale: Any
     request: Any
@@ -243,7 +251,8 @@ def block_fwd(
     if indices is None:
         head, queries = kv_head * group + queries % group, queries // group
         held = tl.minimum(queries, request.seq_q - 1)
-        q_parts = load_queries(q, request, head, held, S.channels, S.dim, False)
+        if not S.depth:
+            q_parts = load_queries(q, request, head, held, S.channels, S.dim, False)
         reach = reach_of(
             request, first // group, tl.cdiv(first + S.tile_m, group), None, 0, S.block_n
         )
@@ -259,11 +268,15 @@ def block_fwd(
         if q_scales is not None:
             row_scale *= tl.load(q_scales + flat_head * seq_q + queries, inside, 1.0)
         Q_CHANNELS: tl.constexpr = S.channels if q_scales is None else S.dim
-        q_parts = load_parts(
-            q, request, head, request.q_start + first, inside, S.tile_m, Q_CHANNELS, S.dim
-        )
+        if not S.depth:
+            q_parts = load_parts(
+                q, request, head, request.q_start + first, inside, S.tile_m, Q_CHANNELS, S.dim
+            )
         row_counts, list_start = counts + 3 * flat_row, lut_row(flat_row, starts) * width
         entries, full, kept = indices + list_start, tl.load(row_counts), tl.load(row_counts + 1)
+    if S.depth:
+        held = tl.minimum(queries, request.seq_q - 1)
+        q_parts = (query_addresses(q, request, head, held, S.depth),)
     row = Row(
         q_parts,
         queries,
@@ -384,7 +397,9 @@ def _walk(
 ) -> State:
     """Attend over entries start..stop of the list. `threshold=None` never skips."""
     K_CHANNELS: tl.constexpr = S.channels if k_scales is None else S.dim
-    TILE: tl.constexpr = S.masked_tile_n if MASKED and fill is None else S.tile_n
+    TILE: tl.constexpr = (
+        S.pooled_tile_n if fill is not None else S.masked_tile_n if MASKED else S.tile_n
+    )
     SPLIT: tl.constexpr = S.block_n // TILE
     FULL_INT8: tl.constexpr = k_scales is not None and not MASKED
     PREFETCH: tl.constexpr = S.prefetches and not MASKED
@@ -407,9 +422,14 @@ def _walk(
             real = readable(k, request, first + columns, tokens, key_mask, row.mask_stride)
         if PREFETCH:
             values = _load_values(row, v, block, part, real, TILE, S)
+        if S.depth:
+            sources = tile_addresses(k, request, row.kv_head, first, TILE, S.depth, not MASKED)
+            scores = stepped_products(row.q[0], None, sources, real, K_CHANNELS)
         else:
-            keys = _load_keys(row, k, first, real, TILE, K_CHANNELS, S)
-        scores, scale = products(row.q, keys), row.scale
+            if not PREFETCH:
+                keys = _load_keys(row, k, first, real, TILE, K_CHANNELS, S)
+            scores = products(row.q, keys)
+        scale = row.scale
         if PREFETCH:
             next_first = next_block * S.block_n + (part + 1) % SPLIT * TILE
             keys = _load_keys(row, k, next_first, None, TILE, K_CHANNELS, S)
@@ -452,7 +472,7 @@ def _walk(
             if not PREFETCH:
                 values = _load_values(row, v, block, part, real, TILE, S)
             if len(v) == 5:  # a `Cache`
-                values = fp8.widen(values, row.q[0].dtype)
+                values = fp8.widen(values, row.q[0].dtype.element_ty if S.depth else row.q[0].dtype)
             weights = _round(weights, values.dtype, S.rounds_by_hand)
             if S.boost:
                 # Hopper adds fp8 products in reduced precision, so sums leave it after a tile.

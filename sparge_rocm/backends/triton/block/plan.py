@@ -14,7 +14,7 @@ from sparge_rocm._core.problem import BlockProblem, Grads, Stages
 from sparge_rocm._core.util import cdiv
 from sparge_rocm._core.workspace import Buffer
 from sparge_rocm.backends.kernel import Plan
-from sparge_rocm.backends.triton.common import MAX_TOKEN_STRIDE, Operand
+from sparge_rocm.backends.triton.common import MAX_TOKEN_STRIDE, Operand, is_aligned
 from sparge_rocm.backends.triton.device import (
     MAX_POSITION,
     Device,
@@ -52,6 +52,11 @@ def unsupported(problem: BlockProblem) -> str | None:
         return f"the head size is {widest}; quant takes up to 128"
     if widest > 128 and options.skips and not (device.is_amd or device.is_hopper):
         return f"the head size is {widest}; on {device.name} pv_skip takes up to 128"
+    if widest > 128 and options.skips and device.is_radeon and not is_aligned(problem.v):
+        return (
+            f"the head size is {widest}; on {device.name} pv_skip takes up to 128, unless v's head "
+            "size and strides are multiples of 16"
+        )
     if options.quant == "int8_fp8" and device.fp8 is None:
         return f"quant='int8_fp8' needs fp8, which {device.name} lacks; use quant='int8'"
     if reason := unsupported_scale(options.scale) or unsupported_strides(*problem[:3]):

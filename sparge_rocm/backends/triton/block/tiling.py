@@ -3,10 +3,10 @@
 import triton
 
 from sparge_rocm._core.options import Options, TileConfig
-from sparge_rocm.backends.triton.block.plan import BlockRecorder
+from sparge_rocm.backends.triton.block.plan import BlockRecorder, padded
 from sparge_rocm.backends.triton.common import is_aligned
 
-_SPILLS_SOONER = not triton.__version__.startswith("3.6.")
+SPILLS_SOONER = not triton.__version__.startswith("3.6.")
 """Triton 3.7 cannot keep 128 x 64 in 256 registers. In the timing model 128 x 32 is as fast."""
 
 
@@ -17,7 +17,9 @@ def tile_config(recorder: BlockRecorder, options: Options, listed: bool) -> Tile
     """
     device, rows, widest = recorder.device, min(options.block_m, 128), _widest(recorder)
     if device.is_radeon:
-        return TileConfig(*_radeon_tile(recorder, options, rows), 1, 8, 1)
+        return _radeon_tile(recorder, options, rows)
+    if listed and _takes_whole_blocks(recorder, options):
+        return TileConfig(rows, options.block_n, 1, 4, 1)
     if device.is_amd:
         return TileConfig(*_amd_tile(recorder, options, rows), 1, 4, 1)
     if options.skips:
@@ -40,6 +42,26 @@ def pairs_waves(recorder: BlockRecorder, options: Options) -> bool:
     return recorder.device.is_instinct and is_lean and all(map(is_aligned, recorder.inputs))
 
 
+def depth_of(recorder: BlockRecorder, options: Options) -> int:
+    """`Device.depth`. A call that is not plain has less room for Q, and PV-skip has none."""
+    is_tight = SPILLS_SOONER and not recorder.device.is_rdna4
+    burden = 1 if _is_plain(recorder, options) and not is_tight else 2
+    return recorder.device.depth(padded(_widest(recorder)) * (8 if options.skips else burden))
+
+
+def _takes_whole_blocks(recorder: BlockRecorder, options: Options) -> bool:
+    """On gfx950, where 128 keys of K take as few registers as 64 do at head size 128."""
+    is_light = _widest(recorder) <= 64 or options.quant == "int8"
+    is_plain = is_light and _is_plain(recorder, options) and not SPILLS_SOONER
+    return recorder.device.is_gfx950 and is_plain and pairs_waves(recorder, options)
+
+
+def _is_plain(recorder: BlockRecorder, options: Options) -> bool:
+    """With no soft cap, no fp8 cache and no narrow loads."""
+    is_wide = recorder.inputs[1].itemsize == 2 and all(map(is_aligned, recorder.inputs))
+    return is_wide and not options.softcap
+
+
 def _amd_tile(recorder: BlockRecorder, options: Options, rows: int) -> tuple[int, int]:
     """For 64 KiB of LDS and four waves, since more would halve each one's registers."""
     if _pads_to_256(recorder):
@@ -51,18 +73,20 @@ def _amd_tile(recorder: BlockRecorder, options: Options, rows: int) -> tuple[int
     burdens = (_widest(recorder) > 128) + bool(options.softcap)
     if (k := recorder.inputs[1]).itemsize == 1:
         burdens += 1 if k.dtype == recorder.device.fp8 else 2
-    is_tight = burdens > 0 or (_SPILLS_SOONER and _widest(recorder) > 64)
+    is_tight = burdens > 0 or (SPILLS_SOONER and _widest(recorder) > 64)
     return rows if burdens < 2 else 64, 32 if is_tight else 64
 
 
-def _radeon_tile(recorder: BlockRecorder, options: Options, rows: int) -> tuple[int, int]:
-    """For eight waves, each with room for 16 rows. RDNA 3 holds every operand twice."""
+def _radeon_tile(recorder: BlockRecorder, options: Options, rows: int) -> TileConfig:
+    """A wave has room for 16 rows of 128 channels, or of a few if it takes a block's keys."""
     widest = _widest(recorder)
+    if options.skips and widest > 128:
+        return TileConfig(16, options.block_n, 1, 8, 1)
     if options.skips:
-        return rows if widest <= 64 else 64, options.block_n
-    if widest > 128:
-        rows = 16 if recorder.device.name.startswith("gfx11") else 64
-    return rows, 32 if widest <= 64 else 16
+        return TileConfig(*_amd_tile(recorder, options, rows), 1, 32, 1)
+    if depth_of(recorder, options):  # Q is loaded again for each tile of keys
+        return TileConfig(64, 64 if widest <= 128 else 32, 1, 16, 1)
+    return TileConfig(rows if widest <= 128 else 64, 32 if widest <= 64 else 16, 1, 8, 1)
 
 
 def _widest(recorder: BlockRecorder) -> int:

@@ -1,16 +1,28 @@
 """The loop-K backward kernel: a tile of rows keeps dQ on chip, and scatter-adds dK and dV."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from sparge_rocm._core.problem import GatherProblem
+from sparge_rocm._core.util import cdiv
 from sparge_rocm.backends.kernel import Plan
 from sparge_rocm.backends.triton.common import Operand, program_index
-from sparge_rocm.backends.triton.gather import cells, common, key_sums
+from sparge_rocm.backends.triton.gather import cache, cells, common, key_sums
 from sparge_rocm.backends.triton.gather.common import GEOMETRY, GatherRecorder, Params, Shape
 from sparge_rocm.backends.triton.gather.common import unsupported as unsupported
 from sparge_rocm.backends.triton.gather.config import backward_config
 from sparge_rocm.backends.triton.gather.key_sums import AMAX
+
+_RADEON_CHANNELS = 256  # whose gradients one launch has room for
+
+
+class Share(NamedTuple):
+    """A launch works out the gradients of every `step`-th part, from the `first`."""
+
+    first: tl.constexpr
+    step: tl.constexpr
 
 
 def plan(problem: GatherProblem) -> Plan:
@@ -22,20 +34,23 @@ def _launch_pass(recorder: GatherRecorder, targets: key_sums.Targets, mode: int)
     assert problem.grads is not None
     out, lse, d_out, d_lse = (recorder.view(x, problem.heads_first) for x in problem.grads)
     tile = backward_config(problem, device)
-    common.launch(
-        recorder,
-        tile,
-        gather_bwd,
-        common.count_programs(problem, tile),
-        *common.arguments(recorder, tile, lse),
-        *(Operand.of(out), Operand.of(d_out), lse, d_lse),
-        tuple(Operand.of(problem.heads_first(x)) for x in recorder.results[::3]),
-        targets,
-        common.shape_of(problem, device, tile, out, d_out),
-        mode,
-        device.is_amd,
-        folds=True,
-    )
+    shares = cdiv(problem.widest, _RADEON_CHANNELS) if device.is_radeon else 1
+    for share in range(shares):
+        common.launch(
+            recorder,
+            tile,
+            gather_bwd,
+            common.count_programs(problem, tile),
+            *common.arguments(recorder, tile, lse),
+            *(Operand.of(out), Operand.of(d_out), lse, d_lse),
+            tuple(Operand.of(problem.heads_first(x)) for x in recorder.results[::3]),
+            targets,
+            common.shape_of(problem, device, tile, out, d_out),
+            Share(tl.constexpr(share), tl.constexpr(shares)),
+            mode,
+            device.is_amd,
+            folds=True,
+        )
 
 
 @triton.jit(do_not_specialize=GEOMETRY)
@@ -74,6 +89,7 @@ def gather_bwd(
     d_queries: tl.tuple,  # of q and q_pe
     targets: tl.tuple,  # of k, v and k_pe
     S: Shape,
+    SHARE: Share,
     MODE: tl.constexpr,
     ON_AMD: tl.constexpr,
 ) -> None:
@@ -104,7 +120,11 @@ def gather_bwd(
             k_columns += _columns(k_pe, listed, S.pe_parts, ON_AMD)
         v_columns = k_columns if S.v_is_k else _columns(v, listed, S.v_parts, ON_AMD)
         k_parts = common.load_scored(k, k_pe, *listed, S)
-        scores, d_weights = _product(q_parts, k_columns), _product(d_out_parts, v_columns)
+        if len(S.stepped) == 0:
+            scores, d_weights = _product(q_parts, k_columns), _product(d_out_parts, v_columns)
+        else:  # the compiler drops the loads that this leaves unused
+            scores = cache.stepped_scores(q, q_pe, own, k, k_pe, listed, S)
+            d_weights = cache.multiply(tl.zeros_like(scores), d_out, own, v, listed, S.stepped[1])
         tiles = cells.weigh(scores, d_weights, shift, delta, scale, softcap)
         weights, d_scores = common.apply_mask(
             tiles, 0.0, slot, live, rows.queries, job, p, S.run_length, ON_AMD
@@ -112,21 +132,26 @@ def gather_bwd(
         weights, d_scores = weights.to(q_parts[0].dtype), d_scores.to(q_parts[0].dtype)
         if MODE != AMAX:
             added: tl.tuple = ()
-            for i in tl.static_range(len(acc)):
+            for i in tl.static_range(len(acc)):  # the compiler drops the parts of other shares
                 added += (tl.dot(d_scores, k_parts[i], acc[i]),)
             acc = added
-        _scatter(targets[1], listed, d_out_columns, weights, 1.0, S.v_parts, MODE, ON_AMD)
-        _scatter(targets[0], listed, q_columns, d_scores, scale, S.k_parts, MODE, ON_AMD)
+        _scatter(targets[1], listed, d_out_columns, weights, 1.0, S.v_parts, SHARE, MODE, ON_AMD)
+        _scatter(targets[0], listed, q_columns, d_scores, scale, S.k_parts, SHARE, MODE, ON_AMD)
         if k_pe is not None:
-            _scatter(targets[2], listed, q_pe_columns, d_scores, scale, S.pe_parts, MODE, ON_AMD)
+            _scatter(
+                targets[2], listed, q_pe_columns, d_scores, scale, S.pe_parts, SHARE, MODE, ON_AMD
+            )
 
     if MODE != AMAX:
         results: tl.tuple = ()
         for i in tl.static_range(len(acc)):
             results += (tl.where(active[:, None], acc[i] * scale, 0.0),)
-        common.store_parts(d_queries[0], batch, rows, results, 0, S.k_parts)
-        if q_pe is not None:
-            common.store_parts(d_queries[1], batch, rows, results, len(S.k_parts), S.pe_parts)
+        for i in tl.static_range(SHARE.first, len(S.k_parts), SHARE.step):
+            common.store_parts(d_queries[0], batch, rows, results, i, (S.k_parts[i],))
+        for i in tl.static_range(SHARE.first, len(S.pe_parts), SHARE.step):
+            common.store_parts(
+                d_queries[1], batch, rows, results, len(S.k_parts) + i, (S.pe_parts[i],)
+            )
 
 
 @triton.jit
@@ -161,12 +186,13 @@ def _scatter(
     tile: tl.tensor,
     factor: tl.tensor,
     PARTS: tl.tuple,
+    SHARE: Share,
     MODE: tl.constexpr,
     ON_AMD: tl.constexpr,
 ) -> None:
     """Add factor * columns @ tile to the sums of the listed keys."""
     CHANNELS: tl.constexpr = PARTS[len(PARTS) - 1].stop
-    for i in tl.static_range(len(PARTS)):
+    for i in tl.static_range(SHARE.first, len(PARTS), SHARE.step):
         # Either way gives the same terms. Each suits its target's layouts.
         terms = tl.dot(columns[i], tile) if ON_AMD else tl.dot(tile.T, columns[i].T).T
         key_sums.scatter_add(

@@ -66,6 +66,7 @@ class Shape(NamedTuple):
     k_parts: tuple[Part, ...]
     v_parts: tuple[Part, ...]
     pe_parts: tuple[Part, ...]
+    stepped: tuple[Part, ...]  # `stepped_parts` for `Device.depth`, or none
 
 
 def unsupported(problem: GatherProblem) -> str | None:
@@ -101,6 +102,17 @@ def part(start: int, stop: int, step: int, width: int = 0) -> Part:
     return Part(*map(tl.constexpr, (start, stop, width or padded_rows(stop - start), step)))
 
 
+def stepped_parts(problem: GatherProblem, step: int, depth: int) -> tuple[Part, ...]:
+    """All the channels of k, v and k_pe, as `cache.multiply` takes them: `depth` at a time."""
+    operands = problem.k, problem.v, problem.k_pe
+    return tuple(part(0, 0 if x is None else x.shape[3], step, depth) for x in operands)
+
+
+def _burden(problem: GatherProblem, step: int) -> int:
+    """How many times its registers a channel costs, for all else that the kernel holds."""
+    return 4 if problem.grads is not None else 2 if problem.is_fp8 or step == 1 else 1
+
+
 def shape_of(
     problem: GatherProblem, device: Device, tile: TileConfig, *others: torch.Tensor
 ) -> Shape:
@@ -110,6 +122,7 @@ def shape_of(
     step = 8 if has_wide_loads(problem, *others) else 1
     # A thread works out the address of each key that it copies, and narrow parts give it few.
     widest = 128 if device.is_amd or problem.widest > 256 else 64
+    depth = device.depth(problem.widest * _burden(problem, step))
 
     def parts(start: int, stop: int) -> tuple[Part, ...]:
         return tuple(part(at, min(at + widest, stop), step) for at in range(start, stop, widest))
@@ -122,6 +135,7 @@ def shape_of(
         parts(0, shared) + parts(shared, dim),
         parts(0, dim_v),
         parts(0, 0 if problem.k_pe is None else problem.k_pe.shape[3]),
+        stepped_parts(problem, step, depth) if depth else (),
     )
 
 
@@ -386,7 +400,7 @@ def load_channels(
     x: Operand, tokens: tl.tuple, first: tl.tensor, PART: Part, AXIS: tl.constexpr
 ) -> tl.tensor:
     pointers, inside = addresses(x, tokens, first, PART, AXIS)
-    return tl.load(pointers, inside, 0)
+    return tl.load(pointers, inside, 0.0)
 
 
 @triton.jit

@@ -16,12 +16,12 @@ def forward_config(problem: GatherProblem, device: Device, given: TileConfig) ->
     if device.is_amd and problem.scales_by_token:  # more would spill
         most = 32
     if device.is_radeon:
-        most = 64 if widest <= 128 else 32 if widest <= 256 else 16
+        most = 64 if widest <= 128 else 32
     rows = given.tile_m or min(problem.key_index.group_size * problem.group, most)
     padded = padded_rows(rows)
     masked = problem.key_index.query_bits is not None or problem.key_index.boxes is not None
     if device.is_radeon:
-        keys, warps, stages = 32 if widest <= 256 else 16, 8, 1
+        keys, warps, stages = (32, 8, 1) if widest <= 256 else (16, 16 if padded > 16 else 8, 1)
     elif device.is_amd:  # 64 KiB of LDS; more than four waves would halve each one's registers
         keys, warps, stages = 64 if widest <= 128 else 32, 4, 1
         if problem.is_fp8 and widest > 256 and padded > 16:  # widening takes registers
@@ -89,7 +89,8 @@ def staged_config(problem: GatherProblem, device: Device) -> Stages:
     if device.is_hopper:  # with a gather in the loop, each buffer takes two stages
         return Stages(tile(128, 5), 32, tile(64, 3), tile(64, 5))
     if device.is_radeon:
-        return Stages(tile(64, 1, warps=8), 32, tile(32, 1, warps=16), tile(32, 1, warps=16))
+        part = tile(32, 1, warps=8 if rows <= 32 else 16)
+        return Stages(tile(64, 1, warps=8), 32, part, part)
     if device.is_amd:
         return Stages(tile(128, 2), 32, tile(32, 2, warps=4), tile(32, 1, warps=4))
     return Stages(tile(64, 2), 32, tile(32, 2), tile(32, 2))

@@ -119,14 +119,22 @@ def gather_fwd(
     rows = common.rows_at(tl.arange(0, S.tile_m), job, p)
     batch = job.batch
     scale = scale * softmax.LOG2_E
-    q_parts = common.load_scored(q, q_pe, batch, rows.heads, rows.queries, rows.real, S)
+    own = batch, rows.heads, rows.queries, rows.real
+    DTYPE: tl.constexpr = q.data.dtype.element_ty  # of the products
+    if len(S.stepped) == 0:
+        q_parts = common.load_scored(q, q_pe, *own, S)
     state = empty_state(S)
     span = tl.cdiv(job.slots, num_splits * S.tile_n) * S.tile_n
     for slot in range(split * span, tl.minimum((split + 1) * span, job.slots), S.tile_n):
         keys, live = common.keys_at(slot, tl.arange(0, S.tile_n), job, p, S.run_length)
         listed = batch, job.kv_head, keys, live
-        k_parts = cache.load(k, k_token_scales, listed, q_parts[0].dtype, S.k_parts)
-        scores = common.nan_if_infinite(cache.scores(q_parts, k_parts, k, k_pe, k_scale, listed, S))
+        if len(S.stepped) == 0:
+            k_parts = cache.load(k, k_token_scales, listed, DTYPE, S.k_parts)
+            scores = cache.scores(q_parts, k_parts, k, k_pe, k_scale, listed, S)
+        else:
+            scores = cache.stepped_scores(q, q_pe, own, k, k_pe, listed, S, k_scale, k_token_scales)
+            k_parts = cache.load(k, k_token_scales, listed, DTYPE, S.k_parts)  # if they are V's
+        scores = common.nan_if_infinite(scores)
         if softcap is not None:
             scores, _ = softmax.cap(scores, scale, softcap)
         (scores,) = common.apply_mask(

@@ -23,7 +23,7 @@ from sparge_rocm._core.workspace import Buffer
 from sparge_rocm.backends.kernel import Plan
 from sparge_rocm.backends.triton.common import Operand
 from sparge_rocm.backends.triton.device import Device, device_for
-from sparge_rocm.backends.triton.gather import cells, common, key_sums
+from sparge_rocm.backends.triton.gather import cache, cells, common, key_sums
 from sparge_rocm.backends.triton.gather.common import (
     GEOMETRY,
     GatherRecorder,
@@ -117,10 +117,7 @@ def _launch_pass(
         positional = (q_pe, scratch.d_scores, k_pe, d_queries[1], targets[2], scale)
         gradients.append((problem.k_pe, stages.keys, *positional))
     step, rows = shape.k_parts[0].step.value, shape.tile_m.value
-    scored = tuple(
-        common.part(0, 0 if x is None else x.shape[3], step, stages.depth)
-        for x in (problem.k, problem.v, problem.k_pe)
-    )
+    scored = common.stepped_parts(problem, step, stages.depth)
     count, (most, slots) = common.count_programs(problem, stages.cells), scratch.keys.shape
     tables = tuple(scratch), slots // _SLOTS.value
     for first in range(0, count, most):
@@ -226,17 +223,6 @@ def _cell_offsets(first: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr) -> t
     return slots // _STRIP * (ROWS * _STRIP) + tl.arange(0, ROWS)[:, None] * _STRIP + slots % _STRIP
 
 
-@triton.jit
-def _multiply(
-    total: tl.tensor, left: Operand, own: tl.tuple, right: Operand, listed: tl.tuple, PART: Part
-) -> tl.tensor:
-    """Add left @ right.T."""
-    for first in range(0, PART.stop, PART.width):
-        rows = load_channels(left, own, first, PART, 0)
-        total = tl.dot(rows, load_channels(right, listed, first, PART, 1), total)
-    return total
-
-
 @triton.jit(do_not_specialize=("blocks",))
 def gather_bwd_cells(
     tables: tl.tuple,
@@ -261,16 +247,17 @@ def gather_bwd_cells(
     own, listed = (batch, rows.heads, rows.queries, rows.real), (batch, kv_head, keys, keys >= 0)
     scores = tl.zeros([S.tile_m, S.tile_n], tl.float32)
     d_weights = tl.zeros([S.tile_m, S.tile_n], tl.float32)
-    if S.v_is_k:  # one load serves both products, the second of which ends in zeros
+    ROLLED: tl.constexpr = len(S.stepped) > 0
+    if S.v_is_k and not ROLLED:  # one load serves both products, the second of which ends in zeros
         for first in range(0, PARTS[0].stop, PARTS[0].width):
             latent = load_channels(k, listed, first, PARTS[0], 1)
             scores = tl.dot(load_channels(q, own, first, PARTS[0], 0), latent, scores)
             d_weights = tl.dot(load_channels(d_out, own, first, PARTS[1], 0), latent, d_weights)
     else:
-        scores = _multiply(scores, q, own, k, listed, PARTS[0])
-        d_weights = _multiply(d_weights, d_out, own, v, listed, PARTS[1])
+        scores = cache.multiply(scores, q, own, k, listed, PARTS[0], ROLLED=ROLLED)
+        d_weights = cache.multiply(d_weights, d_out, own, v, listed, PARTS[1], ROLLED=ROLLED)
     if k_pe is not None:
-        scores = _multiply(scores, q_pe, own, k_pe, listed, PARTS[2])
+        scores = cache.multiply(scores, q_pe, own, k_pe, listed, PARTS[2], ROLLED=ROLLED)
     weights, d_scores = cells.weigh(scores, d_weights, shift, delta, scale, softcap)
     offsets = _cell_offsets(slot, S.tile_m, S.tile_n)
     tl.store(scratch.weights + offsets, weights)  # only the terms of live keys are added to dV

@@ -14,7 +14,16 @@ from sparge_rocm.backends.triton.block.plan import (
 from sparge_rocm.backends.triton.common import Operand
 from sparge_rocm.backends.triton.predict.visible import Reach, reach_of
 from sparge_rocm.backends.triton.request import Ragged, find_rows, request_at, scale_of
-from sparge_rocm.backends.triton.tiles import Cache, load_parts, load_queries, products, readable
+from sparge_rocm.backends.triton.tiles import (
+    Cache,
+    load_parts,
+    load_queries,
+    products,
+    query_addresses,
+    readable,
+    stepped_products,
+    tile_addresses,
+)
 
 _ROWS = tl.constexpr(PROBE_ROWS)
 _BLOCKS = tl.constexpr(PROBE_BLOCKS)
@@ -44,9 +53,10 @@ def score_tiles(recorder: BlockRecorder, first: int, tiles: int) -> None:
         *recorder.geometry,
         CHANNELS=problem.head_dim,
         DIM=recorder.dim,
+        DEPTH=recorder.device.depth(4 * recorder.dim),  # a whole block's keys leave little room
         BLOCK_M=options.block_m,
         BLOCK_N=options.block_n,
-        num_warps=32 if recorder.device.is_radeon else 4,
+        num_warps=16 if recorder.device.is_radeon else 4,
         num_stages=2 if recorder.device.is_hopper else 1,
     )
 
@@ -71,6 +81,7 @@ def probe_keys(
     mask_stride: tl.tensor,
     CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
+    DEPTH: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
@@ -94,17 +105,22 @@ def probe_keys(
     rows, columns = tl.arange(0, _BLOCKS * _ROWS), tl.arange(0, BLOCK_N)
     numbers, within = top + rows // _ROWS, (2 * (rows % _ROWS) + 1) * BLOCK_M // (2 * _ROWS)
     queries = tl.minimum(numbers // group * BLOCK_M + within, seq_q - 1)
-    probes = load_queries(
-        q, request, kv_head * group + numbers % group, queries, CHANNELS, DIM, True
-    )
+    members = kv_head * group + numbers % group
+    if DEPTH:
+        probes = query_addresses(q, request, members, queries, DEPTH)
+    else:
+        probes = load_queries(q, request, members, queries, CHANNELS, DIM, True)
     places = results + (slot * _BLOCKS + rows // _ROWS) * blocks_k * _ROWS + rows % _ROWS
     log2_scale = scale_of(ragged, kv_head, scale) * softmax.LOG2_E
     for block in range(start, stop):
         first = tl.cast(block, tl.int32) * BLOCK_N
         real = readable(k, request, first + columns, seq_k, key_mask, mask_stride)
-        scores = products(
-            probes, load_parts(k, request, kv_head, first, real, BLOCK_N, CHANNELS, DIM)
-        )
+        if DEPTH:
+            keys = tile_addresses(k, request, kv_head, first, BLOCK_N, DEPTH)
+            scores = stepped_products(probes, None, keys, real, CHANNELS, True)
+        else:
+            keys = load_parts(k, request, kv_head, first, real, BLOCK_N, CHANNELS, DIM)
+            scores = products(probes, keys)
         zero_or_nan = tl.sum(scores * 0.0, 1)
         if softcap is not None:
             scores = softmax.cap(scores, log2_scale, softcap)[0]

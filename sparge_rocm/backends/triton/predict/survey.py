@@ -9,7 +9,14 @@ from sparge_rocm.backends.triton.block.plan import PROBE_BLOCKS, BlockRecorder
 from sparge_rocm.backends.triton.common import Operand
 from sparge_rocm.backends.triton.predict.probe import probe_totals
 from sparge_rocm.backends.triton.request import Request, find_rows, request_at
-from sparge_rocm.backends.triton.tiles import load_parts, load_queries, products
+from sparge_rocm.backends.triton.tiles import (
+    load_parts,
+    load_queries,
+    products,
+    query_addresses,
+    stepped_products,
+    tile_addresses,
+)
 
 _ROWS, _PROBES = tl.constexpr(options.SURVEY_ROWS), tl.constexpr(options.PROBE_ROWS)
 _WEIGHT = tl.constexpr(options.SURVEY_WEIGHT * options.PROBE_ROWS / options.SURVEY_ROWS)
@@ -30,6 +37,7 @@ def run(recorder: BlockRecorder, first: int, tiles: int) -> None:
         *(buffers["pooled_bias"].shape[2], problem.heads_q, problem.heads_q // problem.heads_k),
         CHANNELS=problem.head_dim,
         DIM=recorder.dim,
+        DEPTH=recorder.device.depth(recorder.dim),
         BLOCK_M=problem.options.block_m,
         EACH=problem.options.block_n // options.FILL_GROUP,
         GROUPS=32 if recorder.device.is_radeon else 64,  # in a step
@@ -39,7 +47,8 @@ def run(recorder: BlockRecorder, first: int, tiles: int) -> None:
 
 
 @triton.jit
-def _load_groups(
+def _score_groups(
+    queries: tl.tuple | tl.tensor,  # with a DEPTH, their addresses
     keys: Operand,
     biases: tl.tensor,
     request: Request,
@@ -49,11 +58,21 @@ def _load_groups(
     GROUPS: tl.constexpr,
     CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
-) -> tuple[tl.tuple, tl.tensor]:
+    DEPTH: tl.constexpr,
+    TURNED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Raw scores, which have a row for each group if TURNED, and the groups' biases."""
     first = tl.cast(start, tl.int32)
     real = first + tl.arange(0, GROUPS) < count
     bias = tl.load(biases + first + tl.arange(0, GROUPS), real, float("-inf"))
-    return load_parts(keys, request, kv_head, first, real, GROUPS, CHANNELS, DIM), bias
+    if DEPTH:
+        sources = tile_addresses(keys, request, kv_head, first, GROUPS, DEPTH)
+        scores = stepped_products(queries, None, sources, real, CHANNELS, True)
+        scores = scores.T if TURNED else scores
+    else:
+        parts = load_parts(keys, request, kv_head, first, real, GROUPS, CHANNELS, DIM)
+        scores = products(parts, queries) if TURNED else products(queries, parts)
+    return scores, bias
 
 
 @triton.jit(do_not_specialize=("first_tile", "seq_q", "blocks_k", "bias_stride", "heads", "group"))
@@ -74,6 +93,7 @@ def survey_groups(
     group: tl.tensor,
     CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
+    DEPTH: tl.constexpr,
     BLOCK_M: tl.constexpr,
     EACH: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -92,7 +112,10 @@ def survey_groups(
     owners, log2_scale = top + rows // _ROWS, scale * softmax.LOG2_E
     tokens = owners // group * BLOCK_M + rows % _ROWS * (BLOCK_M // _ROWS)
     tokens, members = tl.minimum(tokens, seq_q - 1), kv_head * group + owners % group
-    queries = load_queries(q, request, members, tokens, CHANNELS, DIM, True)
+    if DEPTH:
+        queries = query_addresses(q, request, members, tokens, DEPTH)
+    else:
+        queries = load_queries(q, request, members, tokens, CHANNELS, DIM, True)
     flat_head, groups = (batch * heads // group + kv_head).to(tl.int64), blocks_k * EACH
     biases = pooled_bias + flat_head * bias_stride
     spreads = pooled_spread + flat_head * groups
@@ -100,10 +123,11 @@ def survey_groups(
     row_max = tl.full([_BLOCKS * _ROWS], softmax.LOWEST, tl.float32)
     row_sum = tl.zeros([_BLOCKS * _ROWS], tl.float32)
     for start in range(0, groups, GROUPS):
-        keys, bias = _load_groups(
-            pooled_k, biases, request, kv_head, start, groups, GROUPS, CHANNELS, DIM
+        scores, bias = _score_groups(
+            *(queries, pooled_k, biases, request, kv_head, start, groups),
+            *(GROUPS, CHANNELS, DIM, DEPTH, False),
         )
-        scores = products(queries, keys) * log2_scale + bias[None, :]
+        scores = scores * log2_scale + bias[None, :]
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         row_sum = row_sum * tl.exp2(row_max - new_max) + tl.sum(
             tl.exp2(scores - new_max[:, None]), 1
@@ -124,10 +148,11 @@ def survey_groups(
     tl.store(pooled_masses + slots, tl.sum((filled * row_sum).reshape(_BLOCKS, _ROWS), 1))
 
     for start in range(0, groups, GROUPS):
-        keys, bias = _load_groups(
-            pooled_k, biases, request, kv_head, start, groups, GROUPS, CHANNELS, DIM
+        turned, bias = _score_groups(
+            *(queries, pooled_k, biases, request, kv_head, start, groups),
+            *(GROUPS, CHANNELS, DIM, DEPTH, True),
         )
-        turned = products(keys, queries) * log2_scale + bias[:, None]
+        turned = turned * log2_scale + bias[:, None]
         numbers = start + tl.arange(0, GROUPS)
         spread = tl.load(spreads + numbers, numbers < groups, 0.0)
         shares = tl.exp2(tl.minimum(turned - row_max[None, :], 0.0))

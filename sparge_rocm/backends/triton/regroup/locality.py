@@ -6,7 +6,8 @@ import triton.language as tl
 from sparge_rocm._core import regrouping
 from sparge_rocm.backends.triton import softmax
 from sparge_rocm.backends.triton.block.plan import BlockRecorder
-from sparge_rocm.backends.triton.regroup.samples import SAMPLES, load_sample
+from sparge_rocm.backends.triton.regroup.samples import SAMPLES, load_sample, sample_addresses
+from sparge_rocm.backends.triton.tiles import stepped_products
 
 _ROWS = tl.constexpr(64)
 TILES = tl.constexpr(regrouping.SKETCH_SAMPLES // _ROWS.value)
@@ -23,6 +24,7 @@ def run(recorder: BlockRecorder) -> None:
         recorder.buffers["counts"],
         *(problem.batch * problem.heads_q, problem.heads_q // problem.heads_k),
         DIM=recorder.dim,
+        DEPTH=recorder.device.depth(recorder.dim),
         num_warps=8 if recorder.device.is_radeon else 4,
         num_stages=1,
     )
@@ -44,19 +46,28 @@ def measure_bands(
     first_keys: tl.tensor,
     group: tl.tensor,
     DIM: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
     """The mass that a tile of sampled queries gives to the sampled keys near them."""
     kv_head = (tl.program_id(0) // TILES).to(tl.int64)
     rows = tl.program_id(0) % TILES * _ROWS + tl.arange(0, _ROWS)
-    queries = load_sample(samples + kv_head * group * SAMPLES * DIM, group, rows, DIM)
+    own = samples + kv_head * group * SAMPLES * DIM
+    if DEPTH:
+        queries = sample_addresses(own, group, rows, DIM, DEPTH)
+    else:
+        queries = load_sample(own, group, rows, DIM)
     # Each sampled key stands for so many, but for the one at the query's own place.
     stands_for = tl.maximum(tl.load(counts + first_keys + kv_head) / SAMPLES, 1.0)
     row_max = tl.full([_ROWS], softmax.LOWEST, tl.float32)
     near, whole = tl.zeros([_ROWS], tl.float32), tl.zeros([_ROWS], tl.float32)
     for start in range(0, SAMPLES, _ROWS):
         columns = start + tl.arange(0, _ROWS)
-        keys = load_sample(samples + (first_keys + kv_head) * SAMPLES * DIM, 1, columns, DIM)
-        scores = tl.dot(queries, keys.T)
+        other = samples + (first_keys + kv_head) * SAMPLES * DIM
+        if DEPTH:
+            keys = sample_addresses(other, 1, columns, DIM, DEPTH)
+            scores = stepped_products(queries, None, keys, None, DIM)
+        else:
+            scores = tl.dot(queries, load_sample(other, 1, columns, DIM).T)
         weights, rescale, row_max = softmax.online_softmax(
             scores, softmax.max_of(scores), scale * softmax.LOG2_E, row_max, 0
         )

@@ -75,6 +75,13 @@ def sample_tokens(
 def load_sample(
     sample: tl.tensor, heads: tl.tensor, rows: tl.tensor, DIM: tl.constexpr
 ) -> tl.tensor:
-    """So many consecutive heads take turns to give a row."""
+    return tl.load(sample_addresses(sample, heads, rows, DIM, DIM))
+
+
+@triton.jit
+def sample_addresses(
+    sample: tl.tensor, heads: tl.tensor, rows: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Of the first WIDTH channels. So many consecutive heads take turns to give a row."""
     starts = (rows % heads * SAMPLES + rows) * DIM
-    return tl.load(sample + starts[:, None] + tl.arange(0, DIM)[None, :])
+    return sample + starts[:, None] + tl.arange(0, WIDTH)[None, :]

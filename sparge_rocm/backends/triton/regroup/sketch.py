@@ -32,7 +32,8 @@ def run(recorder: BlockRecorder) -> None:
         *(buffers["samples"], buffers["band_masses"], *basis, *sizes),
         ROWS=16 if recorder.device.is_radeon else rows,
         DIM=recorder.dim,
-        num_warps=8 if recorder.device.is_radeon else 4,
+        DEPTH=recorder.device.depth(recorder.dim),
+        num_warps=max(8, recorder.dim // 16) if recorder.device.is_radeon else 4,
         num_stages=1,
     )
     tiles = cdiv(sequences.longest(problem), tile["ROWS"])
@@ -66,8 +67,25 @@ def _inverse_factor(gram: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _project(rows: tl.tensor, units: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+    """`rows @ units`. With a DEPTH, waves share the channels out, so that none holds them all."""
+    if DEPTH:
+        PARTS: tl.constexpr = units.shape[0] // DEPTH
+        parts = rows.reshape(rows.shape[0], PARTS, DEPTH).permute(1, 0, 2)
+        scores = tl.sum(tl.dot(parts, units.reshape(PARTS, DEPTH, SIZE)), 0)
+    else:
+        scores = tl.dot(rows, units)
+    return scores
+
+
+@triton.jit
 def _half_step(
-    directions: tl.tensor, sample: tl.tensor, heads: tl.tensor, mean: tl.tensor, ROWS: tl.constexpr
+    directions: tl.tensor,
+    sample: tl.tensor,
+    heads: tl.tensor,
+    mean: tl.tensor,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """`rows.T @ orthonormal(rows @ directions)`, for the sample's rows less `mean`."""
     dtype: tl.constexpr = sample.dtype.element_ty
@@ -80,7 +98,7 @@ def _half_step(
     totals = tl.zeros([ROWS, SIZE], tl.float32)
     for start in range(0, SAMPLES, ROWS):
         rows = load_sample(sample, heads, start + tl.arange(0, ROWS), directions.shape[0])
-        scores = (tl.dot(rows, units) - origin[None, :]).to(dtype)
+        scores = (_project(rows, units, DEPTH) - origin[None, :]).to(dtype)
         gram, found = tl.dot(scores.T, scores, gram), tl.dot(rows.T, scores, found)
         totals += scores
     found -= mean[:, None] * tl.sum(totals, 0)[None, :]
@@ -101,6 +119,7 @@ def find_directions(
     seq_k: tl.tensor,
     ROWS: tl.constexpr,
     DIM: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
     """Subspace iteration on the scores of a sequence's sample with the other side's.
 
@@ -128,7 +147,7 @@ def find_directions(
         is_own = step % 2 == 0
         sample = samples + tl.where(is_own, number, partner) * SAMPLES * DIM
         heads, centre = tl.where(is_own, 1, partners), tl.where(is_own, mean, other_mean)
-        directions = _half_step(directions, sample, heads, centre, ROWS)
+        directions = _half_step(directions, sample, heads, centre, ROWS, DEPTH)
     directions /= tl.maximum(tl.max(tl.abs(directions)), _TINY)
     rounded = directions.to(samples.dtype.element_ty)
     offsets = channels[:, None] * SIZE + columns[None, :]
