@@ -29,7 +29,7 @@ runners = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.default_cases(r"triton.*k$|ck.*q$")
+@pytest.mark.default_cases(r"triton.*k$|ck-emulator.*q$")
 @loops
 @runners
 def test_overlapping_slices_of_every_type_beside_huge_uncovered_tokens(runner, loop):

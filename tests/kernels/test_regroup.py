@@ -48,7 +48,7 @@ def test_it_gives_the_references_result_in_the_callers_order(runner, seq_q, seq_
     runner.check(q, k, v, config=CONFIG)
 
 
-@pytest.mark.default_cases(r"ck.*'topk': 0.4")
+@pytest.mark.default_cases(r"ck-emulator.*'topk': 0.4")
 @pytest.mark.parametrize(
     "settings",
     [
@@ -66,7 +66,7 @@ def test_it_goes_with_other_settings_and_the_other_layout(runner, settings):
     runner.check(q, k, v, layout="bshd", config=dataclasses.replace(CONFIG, **settings))
 
 
-@pytest.mark.default_cases(r"ck.*300")
+@pytest.mark.default_cases(r"ck-emulator.*300")
 @pytest.mark.parametrize("seq_q", [300, 650])
 def test_padding_may_hold_anything(runner, seq_q):
     q, k, v = clustered_qkv(seq_q, 650, batch=3, device=runner.device)
@@ -86,7 +86,7 @@ def test_what_a_row_sees_shows_and_a_bad_query_spoils_no_other(runner):
     assert out[0, 1].isnan().all()
 
 
-@pytest.mark.default_cases("ck")
+@pytest.mark.default_cases("ck-emulator")
 def test_dense_tokens_stay_exact(runner):
     q, k, v = clustered_qkv(1100, device=runner.device)
     config = SpargeConfig(regroup=True, topk=0, dense_tokens=[(260, 300), (-90, None)])
@@ -100,7 +100,7 @@ def test_dense_tokens_stay_exact(runner):
     assert pattern.to_mask()[..., [0, *blocks[260:300], *blocks[-90:]]].all()
 
 
-@pytest.mark.default_cases("ck")
+@pytest.mark.default_cases("ck-emulator")
 def test_a_pattern_carries_its_orders_and_fills_as_the_call_that_predicts(runner):
     q, k, v = clustered_qkv(500, 700, batch=2, heads=(4, 2), device=runner.device)
     mask = key_padding(k, (0, 600), (50, 700))
@@ -134,7 +134,7 @@ def test_any_pattern_can_be_filled(runner, causal):
     assert not torch.equal(filled, runner.attn(q, k, v, **options)[0])
 
 
-@pytest.mark.default_cases("ck")
+@pytest.mark.default_cases("ck-emulator")
 def test_the_default_keeps_its_least_number_of_keys(runner):
     q, k, _ = clustered_qkv(128, 6000, clusters=16, device=runner.device)
     q = q[:, :, :1].expand_as(q)  # for which fill is exact
@@ -175,7 +175,7 @@ def test_regrouped_fill_allows_for_the_variance_within_a_group(runner):
         torch.testing.assert_close(lse, torch.full_like(lse, expected), atol=1e-3, rtol=0)
 
 
-@pytest.mark.default_cases(r"ck.*0.2")
+@pytest.mark.default_cases(r"ck-emulator.*0.2")
 @pytest.mark.parametrize("sharpness", [0.2, 1.0])
 def test_flat_attention_stays_dense(runner, sharpness):
     generator = torch.Generator().manual_seed(0)

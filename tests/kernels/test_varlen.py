@@ -23,7 +23,7 @@ def rows_of(result, rows):
     return [x[rows] for x in result]
 
 
-@pytest.mark.default_cases(r"triton.*paged|ck")
+@pytest.mark.default_cases(r"triton.*paged|ck-emulator")
 @pytest.mark.parametrize("layout", ["packed", "paged"])
 def test_each_request_of_a_mixed_batch_is_right(runner, layout):
     batch = Batch(MIXED, device=runner.device)
@@ -33,7 +33,7 @@ def test_each_request_of_a_mixed_batch_is_right(runner, layout):
     assert runner.predict(q, k, align="bottom_right", **SPARSE).density < 0.9
 
 
-@pytest.mark.default_cases("ck")
+@pytest.mark.default_cases("ck-emulator")
 def test_neither_the_batch_nor_the_pages_nor_the_bounds_change_a_bit(runner):
     batch = Batch(SMALL, heads=(4, 2), device=runner.device)
     together = run(runner, batch.paged(), **SPARSE)
@@ -45,7 +45,7 @@ def test_neither_the_batch_nor_the_pages_nor_the_bounds_change_a_bit(runner):
         assert same(rows_of(together, batch.rows(number)), run(runner, alone.paged(), **SPARSE))
 
 
-@pytest.mark.default_cases(r"default|ck.*(softcap|exact-window)")
+@pytest.mark.default_cases(r"default|ck-emulator.*(softcap|exact-window)")
 @pytest.mark.parametrize(
     "options",
     [
@@ -64,7 +64,7 @@ def test_masks_and_rules(runner, options):
     batch.check(runner, run(runner, batch.paged(), **options), **options)
 
 
-@pytest.mark.default_cases(r"ck.*mean")
+@pytest.mark.default_cases(r"ck-emulator.*mean")
 @pytest.mark.parametrize(
     "config",
     [

@@ -57,7 +57,7 @@ GAPS = [(3, 100), (120, 250), (120, 200)], [(5, 90), (130, 260), (100, 101)], [1
 SLACK = [(0, 100), (100, 250)], [(0, 100), (100, 250)], [1, 1]
 
 
-@pytest.mark.default_cases(r"ck.*gaps-q|triton.*slack-k")
+@pytest.mark.default_cases(r"ck-emulator.*gaps-q|triton.*slack-k")
 @pytest.mark.parametrize("loop", ["q", "k"])
 @pytest.mark.parametrize("slices", [GAPS, SLACK], ids=["gaps", "slack"])
 def test_tokens_outside_all_ranges(runner, slices, loop):
