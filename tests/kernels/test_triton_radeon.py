@@ -3,6 +3,7 @@
 The emulator runs no Radeon code. So the results are checked in gfx942's, with a Radeon's tiles.
 """
 
+import contextlib
 import functools
 
 import pytest
@@ -17,8 +18,8 @@ from support.gradients import assert_differentiates
 from support.indices import counts_of, unruly_rows
 from support.key_index import random_index
 from support.plans import planning_afresh
+from support.runners import Runner
 from support.triton_calls import CALLS, assert_no_scratch, full, infer
-from support.triton_runners import EMULATED
 from support.varlen import Batch, run
 from test_gather import check as check_index
 from test_regroup import spread_within_blocks
@@ -28,6 +29,7 @@ from triton.backends.compiler import GPUTarget
 import sparge_rocm
 from sparge_rocm import BlockPattern, SpargeConfig, reference
 from sparge_rocm.backends.triton import device, qsa_select
+from sparge_rocm.emulator import emulate
 
 RDNA3, RDNA4 = (GPUTarget("hip", arch, 32) for arch in ("gfx1100", "gfx1201"))
 QUICK = {(RDNA3, "train-128"), (RDNA4, "index-latent-576")}
@@ -62,6 +64,16 @@ def test_pv_skip_is_refused_where_a_tile_of_v_would_spill():
         infer(200, pv_skip="block")
 
 
+class Borrowing(Runner):
+    """Wait states are those of gfx942's code for these tiles, which no GPU gets."""
+
+    @contextlib.contextmanager
+    def active(self):
+        with emulate("gfx942") as gpu:
+            yield
+        assert [finding for finding in gpu.findings if finding.kind != "hazard"] == []
+
+
 @pytest.fixture
 def radeon(request, monkeypatch):
     """A runner with the tiles of RDNA 3, or of the target that the test gives it."""
@@ -79,7 +91,7 @@ def radeon(request, monkeypatch):
 
     monkeypatch.setattr(device, "_Simulated", WithItsTiles)
     with planning_afresh():
-        yield EMULATED
+        yield Borrowing("triton", "emulator")
 
 
 @pytest.mark.full
