@@ -18,6 +18,7 @@ def cycles(spec, **row):
     return result.tile_cycles
 
 
+@pytest.mark.default_cases(r"^{}")
 @pytest.mark.parametrize(
     ("fields", "products", "share"),
     [
@@ -42,10 +43,12 @@ def test_fewer_cycles_than_amds_assembly():
     assert cycles(DEFAULT) < assembly_row().tile_cycles
 
 
+@pytest.mark.full
 def test_a_tenth_fewer_cycles_than_stock_ck_at_d64():
     assert cycles(replace(DEFAULT, head_dim=64)) <= 0.9 * stock_row(64).tile_cycles
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_shuffled_pages_of_16_cost_at_most_a_tenth_more_than_contiguous_keys(head_dim):
     row = {"tiles": 24, "kept": 0.5}
@@ -57,10 +60,12 @@ def test_a_short_row_loses_little_to_its_prologue_and_epilogue():
     assert row_of(DEFAULT, tiles=12).timing.mfma_busy >= row_of(DEFAULT).timing.mfma_busy - 0.12
 
 
+@pytest.mark.full
 def test_a_warp_skip_costs_little_when_idle():
     assert cycles(replace(DEFAULT, pv_skip="warp")) <= 1.02 * cycles(DEFAULT)
 
 
+@pytest.mark.default_cases("warp")
 @pytest.mark.parametrize(("mode", "ratio"), [("warp", 0.9), ("block", 1.0)])
 def test_a_skip_pays_when_a_third_of_the_tiles_skip(mode, ratio):
     assert cycles(replace(DEFAULT, pv_skip=mode), skipped=1 / 3) < ratio * cycles(DEFAULT)
