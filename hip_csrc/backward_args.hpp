@@ -71,6 +71,7 @@ struct BackwardArgs {
 };
 
 // A query's terms are its shift, which is -lse in log2 units, and delta = out . d_out - d_lse.
+// gfx950 stores -delta.
 struct RowTermsArgs {
     AttentionOperand out, d_out;
     const float* lse; // [B, Hq, Sq], like d_lse

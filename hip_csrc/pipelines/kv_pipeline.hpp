@@ -32,9 +32,9 @@ template <class C, class Values = ValueLoader<C>, class Keys = KeyLoader<C, Valu
 class KvPipeline {
     static constexpr int kStages = Keys::kStages + Values::kStages;
     static constexpr int kInFlight = ck::min(2, kStages - 1); // stages
-    // Wide MFMAs use up fragments sooner, but at 64 channels a third wave needs the registers.
+    // Fragments. Direct loaders leave registers for more, which at 64 channels a third wave needs.
     static constexpr int kReadAhead =
-        kGfx950 && C::kHeadDim > 64 ? ck::clamp(Keys::kStageSteps / 4, 2, 4) : 2;
+        Keys::kDirect && C::kHeadDim > 64 ? ck::clamp(Keys::kStageSteps / 4, 2, 4) : 2;
     static constexpr int kSlots = Keys::kRowImage ? kInFlight + 2 : 2 + kStages % 2;
     static_assert(kStages % kSlots == 0);
 

@@ -24,6 +24,11 @@ class SlicedPipeline {
     using Sums = Panel<float, Shape>;
     using Piece = ck::fp32x4_t;
 
+    // 16 rows wait for LDS, and not for MFMAs. Neither they nor a V of its own leave registers for
+    // the wide ones' operands, or for the zeros that make up an odd count.
+    static constexpr bool kWideKeys =
+        kGfx950 && Shape::kRows == 2 && (C::kLatent || Channels::kOperands % 2 == 0);
+    static constexpr bool kWideValues = kWideKeys && C::kLatent;
     static_assert(C::kForm != CacheForm::pe16 || C::kDim % 32 == 0, "k_pe starts a wide MFMA");
 
 public:
@@ -121,11 +126,10 @@ private:
         }
     }
 
-    // Adds product `i` of `count`. gfx950 does the first of each two together with the second, but
-    // not for 16 rows: those wait for LDS, and have no registers to spare.
-    template <class Left, class Right>
+    // Adds product `i` of `count`. A wide MFMA does the first of each two together with the second.
+    template <bool Wide, class Left, class Right>
     static CK_TILE_DEVICE void multiply(Piece& sums, int i, int count, Left left, Right right) {
-        if (!kGfx950 || Shape::kRows == 1) {
+        if (!Wide) {
             Mfma{}(sums, ck::bit_cast<typename Mfma::AVecType>(left(i)),
                    ck::bit_cast<typename Mfma::BVecType>(right(i)));
         } else if (i % 2 == 1) {
@@ -168,7 +172,7 @@ private:
                     if (C::kForm == CacheForm::pe16 && i == C::kDim / 16) {
                         sums *= cache_.main_factor();
                     }
-                    multiply(
+                    multiply<kWideKeys>(
                         sums, i, Channels::kOperands, [&](int j) { return keys[j]; },
                         [&](int j) { return queries_[row].operand(j); });
                     if (row == 0 && i + kReady < Channels::kOperands) {
@@ -207,7 +211,7 @@ private:
 #pragma unroll
             for (int row = 0; row < Shape::kRows; ++row) {
                 keep_order();
-                multiply(
+                multiply<kWideValues>(
                     output(row, kChannel), kStrip, C::kStrips,
                     [&](int strip) { return operands[strip * Strip::kChunk + kChannel]; },
                     [&](int strip) { return weights.operand(row * C::kStrips + strip); });
