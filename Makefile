@@ -6,23 +6,51 @@ VENV ?= .venv
 SERVING_VENV ?= build/vllm
 JOBS ?= 2
 ARGS ?=
+# What the newest torch requires: 2.16.0 has triton~=3.9.0.
+NEWEST_TRITON ?= 3.9.0
 
 RUN := $(VENV)/bin/python
 INSTALL_INPUTS := pyproject.toml setup.py .ci/bootstrap.py \
 	$(wildcard hip_csrc/*.cpp hip_csrc/*.hpp hip_csrc/host/*.hpp) \
 	$(wildcard sparge_rocm/emulator/_timing/*.[ch]pp)
 CXX_FILES := $(shell find hip_csrc sparge_rocm tests -name '*.[ch]pp' -o -name '*.hip')
+PYTEST := OMP_NUM_THREADS=1 $(RUN) -m pytest -n $(JOBS) --dist worksteal
+TRITON_DIR := build/triton-$(NEWEST_TRITON)
+CHECKS := check-gfx942 check-gfx950
+FULL := test-all test-gfx950 test-triton-all $(CHECKS)
 SERVING_PYTEST := $(SERVING_VENV)/bin/python -m pytest --confcutdir tests/serving $(ARGS)
 CLANG_FORMAT := $(RUN) -c 'from clang_format import clang_format; clang_format()'
 
-.PHONY: demo test test-vllm lint format clean
+.PHONY: demo test test-triton test-full $(FULL) test-vllm toolchain lint format clean
 
 demo: $(VENV)/.demo
 	$(RUN) -m sparge_rocm demo $(ARGS)
 
-test: lint
+test: $(VENV)/.dev
+	@$(MAKE) --no-print-directory -j 2 --output-sync lint toolchain
+	$(PYTEST) -m "not full" $(ARGS)
+
+test-triton: toolchain $(TRITON_DIR)/.ready
+	PYTHONPATH=$(abspath $(TRITON_DIR)) $(PYTEST) -m "triton and not full" $(ARGS)
+
+test-full:
+	@$(MAKE) --no-print-directory -j 1 --keep-going lint $(FULL)
+
+test-all: toolchain
+	$(PYTEST) $(ARGS)
+
+test-gfx950: toolchain
+	TEST_ARCH=gfx950 $(PYTEST) -m either_chip $(ARGS)
+
+test-triton-all: toolchain $(TRITON_DIR)/.ready
+	PYTHONPATH=$(abspath $(TRITON_DIR)) $(PYTEST) -m triton $(ARGS)
+
+$(CHECKS): check-%: toolchain
+	@mkdir -p build
+	$(RUN) -m sparge_rocm doctor --check --emulate $* --jobs $(JOBS) --report build/$@.txt
+
+toolchain: $(VENV)/.dev
 	$(RUN) -m sparge_rocm codegen toolchain
-	OMP_NUM_THREADS=1 $(RUN) -m pytest -n $(JOBS) --dist worksteal -m "not full" $(ARGS)
 
 # The last run puts the Python of vLLM's official wheel in place of the CPU build's.
 test-vllm: export VLLM_HOST_IP = 127.0.0.1
@@ -58,6 +86,10 @@ $(VENV)/.demo: $(INSTALL_INPUTS)
 $(VENV)/.dev: $(INSTALL_INPUTS)
 	$(PYTHON) .ci/bootstrap.py $(VENV) demo doctor dev
 	@touch $@ $(VENV)/.demo
+
+$(TRITON_DIR)/.ready: | $(VENV)/.dev
+	$(RUN) -m pip install -qq --no-deps --upgrade --target $(@D) triton==$(NEWEST_TRITON)
+	@touch $@
 
 $(SERVING_VENV)/.ready: pyproject.toml .ci/bootstrap.py .ci/bootstrap_vllm.py
 	$(PYTHON) .ci/bootstrap_vllm.py $(SERVING_VENV)

@@ -21,6 +21,7 @@ class Environment:
         self.python = directory / "bin" / "python"
         if not (directory / "bin" / "pip").exists():
             venv.create(directory, symlinks=True, with_pip=True)
+        self.site = Path(self.evaluate("import sysconfig; print(sysconfig.get_path('purelib'))"))
 
     def evaluate(self, code: str) -> str:
         return subprocess.check_output([self.python, "-c", code], text=True).strip()
@@ -36,15 +37,14 @@ class Environment:
         --system-site-packages would skip an active virtual environment, and `site.addsitedir`
         would leak its setuptools into pip's isolated builds.
         """
-        site = Path(self.evaluate("import sysconfig; print(sysconfig.get_path('purelib'))"))
         command = [sys.executable, "-I", "-S", "-c", "import sys; print(*sys.path, sep='\\n')"]
         standard = subprocess.check_output(command, text=True).splitlines()
         theirs = [Path(path).resolve() for path in sys.path[1:] if path not in standard]
-        if site.resolve() not in theirs:
+        if self.site.resolve() not in theirs:
             editable = [
                 file.read_text() for path in theirs for file in path.glob("__editable__*.pth")
             ]
-            (site / "inherited.pth").write_text("\n".join([*map(str, theirs), *editable, ""]))
+            (self.site / "inherited.pth").write_text("\n".join([*map(str, theirs), *editable, ""]))
 
     def install(self, name: str, target: Sequence[str], extras: Sequence[str] = ()) -> None:
         """Install a package and what it requires, bar torch and Triton."""
@@ -60,8 +60,12 @@ class Environment:
 
     def pip(self, *arguments: str) -> None:
         if arguments:
-            options = ["-qq", "--no-warn-conflicts"]
+            options = ["-qq", "--no-warn-conflicts", "--no-compile"]
             subprocess.run([self.python, "-m", "pip", "install", *options, *arguments], check=True)
+
+    def compile_modules(self) -> None:
+        """On all cores, where pip would use one. Some packages ship files that do not compile."""
+        subprocess.run([self.python, "-Wignore", "-m", "compileall", "-qq", "-j0", self.site])
 
 
 def main(directory: str, *extras: str) -> None:
@@ -79,6 +83,7 @@ def main(directory: str, *extras: str) -> None:
             unfinished.unlink()
     print("Installing sparge_rocm and its requirements, which takes a minute or two", flush=True)
     environment.install("sparge-rocm", ["--editable", "."], extras)
+    environment.compile_modules()
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ def main(directory: Path) -> None:
     needed = [x for x in environment.evaluate(code).splitlines() if not re.match("torch", x)]
     environment.pip(*needed, *FALLBACKS.values(), "pytest>=8")
     environment.install("sparge-rocm", ["--editable", "."])
+    environment.compile_modules()
     with tempfile.TemporaryDirectory() as folder:
         download = "download", "-qq", "--no-deps", "--only-binary", ":all:", "--dest", folder
         subprocess.run([environment.python, "-m", "pip", *download, OFFICIAL], check=True)
