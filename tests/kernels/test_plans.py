@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 from support import key_padding, random_pattern, random_qkv
 from support.plans import planning_afresh
 from support.runners import Runner
@@ -224,13 +225,18 @@ def test_a_launch_may_not_take_a_tensor_that_the_plan_cannot_find_again():
 
 
 @pytest.mark.parametrize("vendor", ["amd", "nvidia"])
-def test_a_direct_launch_passes_what_tritons_own_launcher_would(vendor):
+def test_a_direct_launch_passes_what_tritons_own_launcher_would(vendor, monkeypatch):
     """The launcher is Triton's. Only its C function, which needs the GPU, is a stand-in."""
     driver = pytest.importorskip(f"triton.backends.{vendor}.driver")
     launcher = object.__new__(driver.HIPLauncher if vendor == "amd" else driver.CudaLauncher)
     scratch = {f"{x}_scratch_{y}": 0 for x in ("global", "profile") for y in ("size", "align")}
     seen = []
     vars(launcher).update(scratch, launch_cooperative_grid=False, launch_pdl=False, num_ctas=1)
+    # What Triton 3.9's launchers read as well
+    vars(launcher).update(
+        warp_size=64, gsan_enabled=False, arg_annotations=[], kernel_signature=b""
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", mock.Mock())
     launcher.launch = lambda *values: seen.append(values)
     compiled = mock.MagicMock(run=launcher, function=77, packed_metadata=(4, 1, 0))
     compiled.metadata = SimpleNamespace(**scratch)
@@ -248,8 +254,6 @@ def test_a_direct_launch_passes_what_tritons_own_launcher_would(vendor):
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", ["public launcher", "profiler hook"])
 def test_the_fallbacks_give_the_same_bits(way, monkeypatch):
-    import triton
-
     runner, launched = Runner("triton", "gpu"), []
     q, k, v = runner.qkv(700, heads=(4, 2), dim=128)
     expected = runner.attn(q, k, v, topk=0.5)

@@ -4,6 +4,7 @@ import contextlib
 import subprocess
 from unittest import mock
 
+import pytest
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -16,6 +17,10 @@ from support.plans import planning_afresh
 
 GFX942 = GPUTarget("hip", "gfx942", 64)
 SM90 = GPUTarget("cuda", 90, 32)
+
+needs_gluon = pytest.mark.skipif(
+    not triton.__version__.startswith("3.6."), reason="the Gluon kernels run on Triton 3.6 alone"
+)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,8 @@ def mark_either_chip(items):
 
 def mark_triton(items):
     for item in items:
-        if _runner_of(item).backend == "triton" or _NAMES_TRITON.search(item.nodeid):
+        is_named = item.path.parent.name != "codegen" and _NAMES_TRITON.search(item.nodeid)
+        if is_named or _runner_of(item).backend == "triton":
             item.add_marker("triton")
 
 

@@ -9,6 +9,7 @@ import copy
 import functools
 import importlib
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from sparge_rocm._core.isolation import run_isolated
 from sparge_rocm.backends.triton.late import STREAM, Late
 
 _COMPILE_SECONDS = 600
+
+_knob_lock = threading.RLock()  # Triton has one set of knobs for all threads
 
 
 class LateDescriptor(NamedTuple):
@@ -99,6 +102,21 @@ def _encode_descriptors(arguments: Sequence[Any], formats: Iterator[Any]) -> Ite
             yield x
 
 
+@contextlib.contextmanager
+def avoiding_amd_miscompiles() -> Iterator[None]:
+    """Kernels compiled in this block use no buffer descriptors, if Triton's LLVM may lose one.
+
+    That of Triton 3.8 and 3.9 can spill one descriptor over another (llvm/llvm-project#225054),
+    and a loop then reads the wrong tensor without any fault.
+    """
+    if triton.__version__.startswith(("3.6.", "3.7.")):
+        yield
+        return
+    with _knob_lock, triton.knobs.amd.scope():
+        triton.knobs.amd.use_buffer_ops = False
+        yield
+
+
 def can_compile_offline() -> bool:
     return hasattr(triton.JITFunction, "_pack_args")
 
@@ -134,7 +152,11 @@ def _compile_to_files(
 
 
 def interpreting() -> AbstractContextManager[Any]:
-    """Triton 3.6's interpreter reads a loop bound with int(array), which NumPy 2.4 refuses."""
+    """Mends the interpreter.
+
+    Triton 3.6's reads a loop bound with int(array), which NumPy 2.4 refuses. Triton 3.9's leaves
+    the result of `constant - tensor` wrapped as a constant.
+    """
     from unittest import mock
 
     from triton.runtime import interpreter
@@ -143,7 +165,14 @@ def interpreting() -> AbstractContextManager[Any]:
         original(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    if not triton.__version__.startswith("3.6."):
+    def to_tensor(x: Any, *arguments: Any, **options: Any) -> Any:
+        unwrapped = x.value if isinstance(x, triton.language.constexpr) else x
+        return original(unwrapped, *arguments, **options)
+
+    if triton.__version__.startswith("3.6."):
+        original = interpreter._patch_lang_tensor
+        return mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor)
+    semantic = getattr(interpreter, "interpreter_semantic", None)
+    if (original := getattr(semantic, "to_tensor", None)) is None:
         return contextlib.nullcontext()
-    original = interpreter._patch_lang_tensor
-    return mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor)
+    return mock.patch.object(semantic, "to_tensor", to_tensor)
