@@ -28,7 +28,7 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.dev
 	@$(MAKE) --no-print-directory -j 2 --output-sync lint toolchain
-	$(PYTEST) -m "not full" $(ARGS)
+	$(PYTEST) -m "not full and not twin_of_ck" $(ARGS)
 
 test-triton: toolchain $(TRITON_DIR)/.ready
 	PYTHONPATH=$(abspath $(TRITON_DIR)) $(PYTEST) -m "triton and not full" $(ARGS)

@@ -145,6 +145,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.default_cases(r"numbers|config|pattern")
 @pytest.mark.parametrize("name", SETTINGS)
 def test_settings_may_be_arguments_of_the_compiled_function(name):
     inputs = [

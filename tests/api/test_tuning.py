@@ -83,6 +83,7 @@ def test_every_route_follows_it_and_a_later_process_times_nothing(clock, notices
     assert torch.equal(compiled(q, k, v), sparse)
 
 
+@pytest.mark.default_cases(r"block_fwd|fill")
 @pytest.mark.parametrize(
     ("times", "kernel"),
     [

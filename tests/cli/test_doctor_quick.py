@@ -69,6 +69,7 @@ def test_the_emulator_is_examined_without_timings(cli):
     assert report.endswith("On the gfx942 emulator: 1 passed, 0 failed, 3 skipped\n")
 
 
+@pytest.mark.default_cases("ck")
 @pytest.mark.parametrize("backend", ["ck", "triton"])
 def test_a_call_is_checked_and_modelled_in_the_emulator(cli, in_process, monkeypatch, backend):
     monkeypatch.setitem(_timings.WORKLOADS, "Wan", SMALL)

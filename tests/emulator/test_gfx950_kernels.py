@@ -34,7 +34,7 @@ def executed(gpu):
     return {name for launch in gpu.launches for name in launch.instructions}
 
 
-@pytest.mark.default_cases(r"backward|lut|gather|varlen")
+@pytest.mark.default_cases(r"backward|lut|gather")
 @pytest.mark.parametrize(
     "spec",
     [
@@ -52,6 +52,7 @@ def test_an_instance_of_each_ck_family_passes_its_trial(spec, gpu):
     assert spec.name in {launch.kernel for launch in gpu.launches}
 
 
+@pytest.mark.default_cases("triton")
 @pytest.mark.parametrize("backend", ["ck", "triton"])
 def test_a_default_call_is_right_and_timed(backend):
     inputs = random_qkv(200, 640, dim=128, dtype=torch.bfloat16)

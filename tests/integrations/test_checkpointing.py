@@ -183,6 +183,7 @@ def test_a_foreign_checkpoint_is_freed_without_the_collector(x):
         gc.enable()
 
 
+@pytest.mark.default_cases(r"^non")
 @every_checkpoint
 def test_a_compiled_module_inside_a_checkpoint_is_recomputed_sparse(wrap, x):
     torch.compiler.reset()

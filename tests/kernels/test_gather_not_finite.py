@@ -173,7 +173,7 @@ def is_spoiled(x):
 @pytest.mark.parametrize("runner", [TORCH, EMULATOR, CK, *GPUS], ids=str)
 @pytest.mark.parametrize("name", CASES)
 class TestEveryFunction:
-    @pytest.mark.default_cases("emulator")
+    @pytest.mark.default_cases(r"index_attn|split_kv|sparse_mla|qsa_attn|range_attn")
     def test_what_no_query_sees_may_hold_anything(self, runner, name):
         for rng, case, (q, k, v, d_out) in trials(runner, name):
             expected = oracle(case, q, k, v, d_out)

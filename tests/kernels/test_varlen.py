@@ -90,6 +90,7 @@ def test_deepseeks_head_sizes(runner):
     batch.check(runner, run(runner, batch.packed(), **SPARSE), **SPARSE)
 
 
+@pytest.mark.default_cases(r"ck-emulator.*fn$")
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz], ids=str)
 def test_an_fp8_cache_with_scales(runner, dtype):
     k_scale = torch.tensor([1 / 16, 1 / 4], device=runner.device)

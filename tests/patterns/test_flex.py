@@ -50,7 +50,7 @@ def listed(entries, full_entries=None, mask_mod=causal, seq_lengths=(128, 300)):
     )
 
 
-@pytest.mark.default_cases(r"113.*(documents|scattered)")
+@pytest.mark.default_cases(r"113.*scattered")
 @pytest.mark.parametrize(
     "name", ["causal", "block-causal", "block-diagonal", "window", "documents", "scattered"]
 )

@@ -25,7 +25,7 @@ def mark_full(items, are_complete):
     """Each emulated case may cost a compile, so a test keeps only its first on each back end.
 
     `default_cases` chooses by ID instead, also for a test with no runner. Cases on the CPU and on
-    a GPU are quick, and all stay.
+    a GPU are quick, and all stay. Of two first cases, Triton's waits for `make test-triton`.
     """
     tests = defaultdict(list)
     for item in items:
@@ -40,6 +40,9 @@ def mark_full(items, are_complete):
         else:
             slow = [x for x in cases if _runner_of(x).place == "emulator"]
             kept = list({_runner_of(x): x for x in reversed(slow)}.values())
+            for item in kept:
+                if len(kept) > 1 and _runner_of(item).backend == "triton":
+                    item.add_marker("twin_of_ck")
         for item in set(slow).difference(kept):
             item.add_marker("full")
 
