@@ -13,6 +13,7 @@ from support.compiling import (
     assert_fit_gfx942,
     assert_fits_hopper,
     compiled_kernels,
+    needs_gluon,
     on_target,
 )
 from support.ops import attend_luts
@@ -70,6 +71,7 @@ def test_gfx942_kernels_over_element_masks_fit_in_both_passes(dim, masks, softca
     assert_fit_gfx942(kernels)
 
 
+@needs_gluon
 @pytest.mark.parametrize(
     ("dim", "dtype", "settings"),
     [

@@ -62,9 +62,12 @@ class Device:
 
     def planning(self, where: torch.device) -> AbstractContextManager[Any]:
         """The block within which kernels are compiled, or launched directly."""
-        if where.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return _without_compiling(where)
-        return contextlib.nullcontext()
+        with contextlib.ExitStack() as stack:
+            if self.is_amd:
+                stack.enter_context(internals.avoiding_amd_miscompiles())
+            if where.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                stack.enter_context(_without_compiling(where))
+            return stack.pop_all()
 
     def compile(self, kernel: Any, *arguments: Any, **options: Any) -> Any:
         return kernel.warmup(*arguments, grid=(1,), **options)

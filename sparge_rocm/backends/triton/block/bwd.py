@@ -77,6 +77,8 @@ def _tile_config(device: Device, dim: int, block: int, by_key: bool, paired: boo
         return TileConfig(64, 16, 1, 4, 2)
     if paired:
         return TileConfig(block, 32, 1, 4, 2)
+    if device.is_amd and by_key and dim > 128 and SPILLS_SOONER:
+        return TileConfig(32, 16, 1, 4, 1)
     if device.is_amd:
         return TileConfig(block if dim <= 128 else 32 if by_key else 64, 32, 1, 4, 1)
     if not device.is_hopper:  # other cards may have under 100 KiB of shared memory

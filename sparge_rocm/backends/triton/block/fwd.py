@@ -20,7 +20,12 @@ from sparge_rocm.backends.triton.block.plan import (
     padded,
 )
 from sparge_rocm.backends.triton.block.plan import unsupported as unsupported
-from sparge_rocm.backends.triton.block.tiling import depth_of, pairs_waves, tile_config
+from sparge_rocm.backends.triton.block.tiling import (
+    depth_of,
+    paired_options,
+    pairs_waves,
+    tile_config,
+)
 from sparge_rocm.backends.triton.common import (
     Operand,
     lut_index,
@@ -128,7 +133,7 @@ def _launch(
         Shape(*map(tl.constexpr, shape)),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
-        **({"waves_per_eu": 2} if paired else {}),
+        **(paired_options() if paired else {}),
         **({"kpack": 2} if paired and recorder.device.is_gfx942 else {}),  # gfx950 warns of it
     )
 

@@ -9,6 +9,9 @@ from sparge_rocm.backends.triton.common import is_aligned
 SPILLS_SOONER = not triton.__version__.startswith("3.6.")
 """Triton 3.7 cannot keep 128 x 64 in 256 registers. In the timing model 128 x 32 is as fast."""
 
+_SCHEDULES_FOR_ILP = triton.__version__.startswith("3.9.")
+"""There LLVM's iterative scheduler can, which saves a sixth of the modelled cycles."""
+
 
 def tile_config(recorder: BlockRecorder, options: Options, listed: bool) -> TileConfig:
     """Compute tiles subdivide the pattern's blocks. A tile's rows vote on PV-skip together.
@@ -21,7 +24,7 @@ def tile_config(recorder: BlockRecorder, options: Options, listed: bool) -> Tile
     if listed and _takes_whole_blocks(recorder, options):
         return TileConfig(rows, options.block_n, 1, 4, 1)
     if device.is_amd:
-        return TileConfig(*_amd_tile(recorder, options, rows), 1, 4, 1)
+        return TileConfig(*_amd_tile(recorder, options, rows, listed), 1, 4, 1)
     if options.skips:
         stages = 2 if device.is_hopper and widest <= 128 else 1
         return TileConfig(rows, options.block_n, 1, rows // 16, stages)
@@ -40,6 +43,12 @@ def pairs_waves(recorder: BlockRecorder, options: Options) -> bool:
     """Whether a wave can do with 256 registers, so that each SIMD of an Instinct runs two."""
     is_lean = not (_pads_to_256(recorder) or options.skips)
     return recorder.device.is_instinct and is_lean and all(map(is_aligned, recorder.inputs))
+
+
+def paired_options() -> dict[str, object]:
+    """What Triton is told where `pairs_waves`."""
+    scheduler = {"llvm_fn_attrs": "amdgpu-sched-strategy=iterative-ilp"}
+    return {"waves_per_eu": 2, **(scheduler if _SCHEDULES_FOR_ILP else {})}
 
 
 def depth_of(recorder: BlockRecorder, options: Options) -> int:
@@ -62,7 +71,9 @@ def _is_plain(recorder: BlockRecorder, options: Options) -> bool:
     return is_wide and not options.softcap
 
 
-def _amd_tile(recorder: BlockRecorder, options: Options, rows: int) -> tuple[int, int]:
+def _amd_tile(
+    recorder: BlockRecorder, options: Options, rows: int, listed: bool
+) -> tuple[int, int]:
     """For 64 KiB of LDS and four waves, since more would halve each one's registers."""
     if _pads_to_256(recorder):
         return (32, options.block_n) if options.skips else (64, 32)
@@ -73,7 +84,8 @@ def _amd_tile(recorder: BlockRecorder, options: Options, rows: int) -> tuple[int
     burdens = (_widest(recorder) > 128) + bool(options.softcap)
     if (k := recorder.inputs[1]).itemsize == 1:
         burdens += 1 if k.dtype == recorder.device.fp8 else 2
-    is_tight = burdens > 0 or (SPILLS_SOONER and _widest(recorder) > 64)
+    has_room = not SPILLS_SOONER or (_SCHEDULES_FOR_ILP and listed and recorder.ragged is None)
+    is_tight = burdens > 0 or (not has_room and _widest(recorder) > 64)
     return rows if burdens < 2 else 64, 32 if is_tight else 64
 
 
@@ -83,7 +95,7 @@ def _radeon_tile(recorder: BlockRecorder, options: Options, rows: int) -> TileCo
     if options.skips and widest > 128:
         return TileConfig(16, options.block_n, 1, 8, 1)
     if options.skips:
-        return TileConfig(*_amd_tile(recorder, options, rows), 1, 32, 1)
+        return TileConfig(*_amd_tile(recorder, options, rows, True), 1, 32, 1)
     if depth_of(recorder, options):  # Q is loaded again for each tile of keys
         return TileConfig(64, 64 if widest <= 128 else 32, 1, 16, 1)
     return TileConfig(rows if widest <= 128 else 64, 32 if widest <= 64 else 16, 1, 8, 1)
