@@ -32,9 +32,10 @@ template <class C, class Values = ValueLoader<C>, class Keys = KeyLoader<C, Valu
 class KvPipeline {
     static constexpr int kStages = Keys::kStages + Values::kStages;
     static constexpr int kInFlight = ck::min(2, kStages - 1); // stages
-    // Fragments. Direct loaders leave registers for more, which at 64 channels a third wave needs.
-    static constexpr int kReadAhead =
-        Keys::kDirect && C::kHeadDim > 64 ? ck::clamp(Keys::kStageSteps / 4, 2, 4) : 2;
+    // Direct loaders leave registers to spare, unless a skip needs them, or at 64 channels a third
+    // wave. Those go to reading more fragments ahead.
+    static constexpr bool kRoomy = Keys::kDirect && C::kHeadDim > 64 && C::kPvSkip == PvSkip::none;
+    static constexpr int kReadAhead = kRoomy ? ck::clamp(Keys::kStageSteps / 4, 2, 4) : 2;
     static constexpr int kSlots = Keys::kRowImage ? kInFlight + 2 : 2 + kStages % 2;
     static_assert(kStages % kSlots == 0);
 

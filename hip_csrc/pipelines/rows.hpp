@@ -63,7 +63,12 @@ public:
         : data_(reinterpret_cast<char*>(static_cast<T*>(operand.data) +
                                         batch * operand.batch_stride + head * operand.head_stride)),
           pitch_(operand.token_stride * sizeof(T)), last_(uint32_t(rows - 1) / Height),
-          whole_extent_(extent_of(Height)), last_extent_(extent_of(rows - last_ * Height)) {}
+          whole_extent_(extent_of(Height)), last_extent_(extent_of(rows - last_ * Height)) {
+        if constexpr (kGfx950) { // or every address that follows from it may take vector registers
+            const auto halves = ck::bit_cast<Words<2>>(data_);
+            data_ = ck::bit_cast<char*>(Words<2>{scalar(halves[0]), scalar(halves[1])});
+        }
+    }
 
     // A negative number gives no rows. Their address is still a real one, because the top bits of
     // a wild address would land in the other fields of a buffer descriptor.
