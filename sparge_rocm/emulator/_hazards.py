@@ -10,6 +10,8 @@ swap of lanes gives one wait state early, and they count on a barrier or a taken
 enough. Such hazards are marked, so that they can be left out.
 """
 
+import functools
+import operator
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -94,12 +96,13 @@ def _hazards(
         return
     elapsed = sum(map(_wait_states, between))
     following, stalled = (between[0] if between else later).instruction, False
+    replaced = functools.reduce(operator.or_, map(_mfma_result, between), 0)
     for earlier in reversed(history):
         if elapsed >= _LONGEST_WAIT:
             return
         is_near = elapsed < _LONGEST_OTHER_WAIT or earlier.instruction.category is Category.MFMA
         if is_near and (earlier.writes & (later.touches | _EXEC) or earlier.reads & later.writes):
-            for applies, needed, cause, is_amd_practice in _rules(earlier, later, arch):
+            for applies, needed, cause, is_amd_practice in _rules(earlier, later, arch, replaced):
                 if applies and elapsed < needed:
                     detail = (
                         f"{cause} needs {needed} wait states after "
@@ -109,14 +112,20 @@ def _hazards(
         jumped = earlier.instruction.end != following.address
         stalled |= jumped or earlier.instruction.category is Category.BARRIER
         following = earlier.instruction
+        replaced |= _mfma_result(earlier)
         # LLVM also counts the s_branch that may follow a conditional branch, though it is skipped.
         elapsed += _wait_states(earlier) + jumped
 
 
-def _rules(earlier: Step, later: Step, arch: str) -> Iterator[_Rule]:
+def _mfma_result(step: Step) -> int:
+    return step.writes if step.instruction.category is Category.MFMA else 0
+
+
+def _rules(earlier: Step, later: Step, arch: str, replaced: int) -> Iterator[_Rule]:
+    """`replaced` has the registers that the MFMAs between the two write."""
     category = earlier.instruction.category
     if category is Category.MFMA:
-        yield from _after_mfma(earlier, later, arch)
+        yield from _after_mfma(earlier, later, arch, replaced)
     elif earlier.instruction.mnemonic.startswith("v_dot"):
         yield from _after_dot(earlier, later)
     elif category is Category.VECTOR:
@@ -137,7 +146,7 @@ def _is_xdl(mfma: Step) -> bool:
     return not mfma.instruction.mnemonic.endswith("_f32")
 
 
-def _after_mfma(earlier: Step, later: Step, arch: str) -> Iterator[_Rule]:
+def _after_mfma(earlier: Step, later: Step, arch: str, replaced: int) -> Iterator[_Rule]:
     length, is_xdl = passes(earlier.instruction), _is_xdl(earlier)
     result, drain = earlier.writes, is_xdl * (2 if arch == "gfx950" else 1)
     if later.instruction.category is not Category.MFMA:
@@ -150,7 +159,8 @@ def _after_mfma(earlier: Step, later: Step, arch: str) -> Iterator[_Rule]:
     yield _Rule(result & factors, length + drain + 2, "multiplying an MFMA's result")
     is_chained = c == result and later.instruction.mnemonic == earlier.instruction.mnemonic
     if not is_chained and (is_xdl or not _is_xdl(later)):
-        yield _Rule(result & c, length + drain, "adding to another kind of MFMA's result")
+        # MFMAs finish in order, so the addend comes from the last that wrote it.
+        yield _Rule(result & c & ~replaced, length + drain, "adding to another kind of MFMA's result")
 
 
 def _after_dot(earlier: Step, later: Step) -> Iterator[_Rule]:

@@ -121,6 +121,13 @@ def test_mfmas_may_accumulate_back_to_back():
     assert kinds("v_mfma_f32_32x32x8_f16 v[8:23], v[2:3], v[4:5], v[8:23];" * 2) == []
 
 
+@pytest.mark.parametrize(("moved", "expected"), [("v[6:9]", []), ("v[12:15]", ["hazard"])])
+def test_an_addend_waits_only_for_the_last_mfma_that_wrote_it(moved, expected):
+    mfma = "v_mfma_f32_16x16x16_f16 {}, v[2:3], v[4:5], {};".format
+    first, last = mfma("v[8:11]", 0), mfma("v[6:9]", "v[6:9]")
+    assert kinds(first + mfma(moved, "v[8:11]") + last) == expected
+
+
 def test_a_hazard_is_found_only_on_the_path_that_has_it():
     code = f"s_cmp_eq_u32 s2, 1; {MFMA}; s_cbranch_scc1 use; s_nop 15; use: v_mov_b32 v1, v8"
     assert kinds(code, groups=1) == []
