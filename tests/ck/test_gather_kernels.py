@@ -164,9 +164,10 @@ def test_skipped_entries_cost_no_products_and_the_latent_form_is_loaded_once():
     q, k, v = operands((1, 128), (32, 1), 576)
     listed = torch.arange(128).view(1, 1, -1)
     padded = torch.stack([listed, -torch.ones_like(listed), listed + 128], 3).flatten(2)
+    share = {"gfx942": 144, "gfx950": 160}[ARCH]  # a wave's channels of K, in whole MFMAs
     for indices in (listed, padded):
         (launch,) = check(q, k, v, indices)
-        assert multiply_adds(launch.instructions) == 32 * 128 * (576 + 512)
+        assert multiply_adds(launch.instructions) == 32 * 128 * (4 * share + 512)
         rows = 32 + 128 + 32  # Q, K, and the tile that is requested after the last
         assert launch.instructions["global_load_dwordx4"] == rows * 512 * 2 // (64 * 16)
 

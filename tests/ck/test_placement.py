@@ -129,7 +129,7 @@ def test_auto_sorts_rows_that_outnumber_the_units_and_checks_that_kernel():
 )
 def test_rows_are_sorted_only_where_that_can_pay(heads, tokens, arguments, sorts):
     q = torch.zeros(64).half().expand(1, heads, tokens, 64)
-    with emulate():
+    with emulate_with(Controls(chip=Chip(xcds=8, compute_units=304))):
         problem = parse(q, q, q, backend="ck", **arguments).problem
         specs = Launches(problem).specs
         assert set(BlockTrial.like(problem).specs()) == set(specs)
