@@ -160,7 +160,9 @@ def _after_mfma(earlier: Step, later: Step, arch: str, replaced: int) -> Iterato
     is_chained = c == result and later.instruction.mnemonic == earlier.instruction.mnemonic
     if not is_chained and (is_xdl or not _is_xdl(later)):
         # MFMAs finish in order, so the addend comes from the last that wrote it.
-        yield _Rule(result & c & ~replaced, length + drain, "adding to another kind of MFMA's result")
+        yield _Rule(
+            result & c & ~replaced, length + drain, "adding to another kind of MFMA's result"
+        )
 
 
 def _after_dot(earlier: Step, later: Step) -> Iterator[_Rule]:
