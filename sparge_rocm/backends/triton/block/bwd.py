@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from sparge_rocm._core.block_lut import BlockLut
-from sparge_rocm._core.options import TileConfig
 from sparge_rocm._core.problem import BlockProblem
 from sparge_rocm._core.util import cdiv
 from sparge_rocm.backends.kernel import Plan
@@ -24,11 +22,10 @@ from sparge_rocm.backends.triton.block.plan import (
 )
 from sparge_rocm.backends.triton.block.plan import unsupported as unsupported
 from sparge_rocm.backends.triton.block.row_terms import PADDING, terms_buffer, write_terms
-from sparge_rocm.backends.triton.block.tiling import SPILLS_SOONER
+from sparge_rocm.backends.triton.block.tiling import backward_tile_config, pairs_backward_waves
 from sparge_rocm.backends.triton.common import (
     MAX_TOKEN_STRIDE,
     Operand,
-    is_aligned,
     load_tokens,
     lut_index,
     lut_row,
@@ -37,7 +34,7 @@ from sparge_rocm.backends.triton.common import (
     store_tokens,
     tile_pointers,
 )
-from sparge_rocm.backends.triton.device import Device, device_for
+from sparge_rocm.backends.triton.device import device_for
 from sparge_rocm.backends.triton.launch import Launches
 from sparge_rocm.backends.triton.tiles import stepped_products
 
@@ -57,37 +54,6 @@ def _describe(recorder: BlockRecorder) -> None:
         _launch(recorder, by_key)
 
 
-def _pairs_waves(recorder: BlockRecorder, lut: BlockLut) -> bool:
-    """Whether each SIMD of a gfx950 can run two waves, which load full tiles one step ahead.
-
-    With a Triton that spills sooner, the tiles that fit are slower in the timing model.
-    """
-    is_lean = max(recorder.dim, recorder.channels_v) <= 128 and not recorder.softcap
-    is_lean &= lut.bitmasks is None and not SPILLS_SOONER
-    operands = (*recorder.inputs, recorder.grads.d_out)
-    return recorder.device.is_gfx950 and is_lean and all(map(is_aligned, operands))
-
-
-def _tile_config(device: Device, dim: int, block: int, by_key: bool, paired: bool) -> TileConfig:
-    """`tile_m` tokens of the owner's block meet `tile_n` of the other side's in each step."""
-    block = min(block, 128)
-    if device.is_radeon:
-        return TileConfig(4096 // dim if by_key else min(block, 8192 // dim), 16, 1, 8, 1)
-    if paired and by_key and dim > 64:
-        return TileConfig(64, 16, 1, 4, 2)
-    if paired:
-        return TileConfig(block, 32, 1, 4, 2)
-    if device.is_amd and by_key and dim > 128 and SPILLS_SOONER:
-        return TileConfig(32, 16, 1, 4, 1)
-    if device.is_amd:
-        return TileConfig(block if dim <= 128 else 32 if by_key else 64, 32, 1, 4, 1)
-    if not device.is_hopper:  # other cards may have under 100 KiB of shared memory
-        return TileConfig(32 if dim > 128 else 64, 32, 1, 4, 2)
-    if dim > 128:
-        return TileConfig(64, 32, 1, 8 if by_key else 4, 2)
-    return TileConfig(128, 64, 1, 8, 3) if by_key and block == 128 else TileConfig(64, 64, 1, 4, 2)
-
-
 def _launch(recorder: BlockRecorder, by_key: bool) -> None:
     problem, options = recorder.problem, recorder.problem.options
     dim, dim_v = recorder.dim, padded(recorder.channels_v)
@@ -98,10 +64,10 @@ def _launch(recorder: BlockRecorder, by_key: bool) -> None:
     (*own, own_block), (*other, other_block) = (keys, queries) if by_key else (queries, keys)
     dq, dk, dv = map(problem.heads_first, recorder.results)
     min_offset, max_offset, _ = problem.window  # a backward plan is for one length
-    paired = _pairs_waves(recorder, lut)
-    tile = _tile_config(recorder.device, max(dim, dim_v), own_block, by_key, paired)
+    paired = pairs_backward_waves(recorder, lut)
+    tile = backward_tile_config(recorder.device, max(dim, dim_v), own_block, by_key, paired)
     batch, heads, tokens, _ = own[0].shape
-    depth = recorder.device.depth(dim + dim_v)
+    depth, hoists = recorder.device.depth(dim + dim_v), not recorder.device.is_radeon
     sizes = (by_key, own_block, other_block, tile.tile_m, tile.tile_n)
     head_sizes = (problem.head_dim, dim, recorder.channels_v, dim_v)
     recorder.launch(
@@ -120,7 +86,7 @@ def _launch(recorder: BlockRecorder, by_key: bool) -> None:
         heads,
         problem.heads_q // problem.heads_k,
         recorder.stride(problem.key_mask, 0),
-        Shape(*map(tl.constexpr, (*sizes, *head_sizes, depth, paired))),
+        Shape(*map(tl.constexpr, (*sizes, *head_sizes, depth, hoists, paired))),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
         **({"waves_per_eu": 2, "matrix_instr_nonkdim": 16} if paired else {}),
@@ -140,7 +106,8 @@ class Shape(NamedTuple):
     channels_v: tl.constexpr
     dim_v: tl.constexpr
     depth: tl.constexpr  # see `Device.depth`
-    paired: tl.constexpr  # see `_pairs_waves`
+    hoists: tl.constexpr  # what a loop does not change stays in registers
+    paired: tl.constexpr  # see `pairs_backward_waves`
 
 
 class Owner(NamedTuple):
@@ -286,7 +253,7 @@ def _walk(
     if not S.by_key:
         shift = tl.load(own.shifts + own.positions)[:, None]
         delta = tl.load(own.deltas + own.positions)[:, None]
-    for step in tl.range(start * SPLIT, stop * SPLIT, num_stages=STAGES):
+    for step in tl.range(start * SPLIT, stop * SPLIT, num_stages=STAGES, disable_licm=not S.hoists):
         first = tl.load(indices + step // SPLIT) * S.other_block
         first += tl.cast(step, tl.int32) % SPLIT * S.tile_n
         real = None

@@ -22,7 +22,8 @@ from sparge_rocm.backends.triton.block.plan import (
 from sparge_rocm.backends.triton.block.plan import unsupported as unsupported
 from sparge_rocm.backends.triton.block.tiling import (
     depth_of,
-    paired_options,
+    launch_options,
+    narrow_tiles,
     pairs_waves,
     tile_config,
 )
@@ -40,6 +41,7 @@ from sparge_rocm.backends.triton.predict.visible import reach_of
 from sparge_rocm.backends.triton.request import (
     FIRST_TILE,
     Ragged,
+    Request,
     longest_first,
     request_at,
     row_index,
@@ -89,9 +91,9 @@ def _launch(
     lut: BlockLut | None,
     lead: int | None,
 ) -> None:
-    problem, paired = recorder.problem, pairs_waves(recorder, options)
+    problem = recorder.problem
     buffers = {} if lut is None else recorder.buffers
-    is_gfx950_int8 = recorder.device.is_gfx950 and options.quant == "int8"
+    masked_tile_n, pooled_tile_n = narrow_tiles(recorder, options, tile)
 
     def source(pooled: bool) -> tuple[object, ...]:
         k, v, k_scales = recorder.source(pooled)
@@ -102,15 +104,16 @@ def _launch(
         block_n=options.block_n,
         tile_m=tile.tile_m,
         tile_n=tile.tile_n,
-        masked_tile_n=32 if paired else tile.tile_n,  # a mask on more keys would need scratch
-        pooled_tile_n=32 if paired and is_gfx950_int8 else tile.tile_n,  # likewise
+        masked_tile_n=masked_tile_n,
+        pooled_tile_n=pooled_tile_n,
         channels=problem.head_dim,
         dim=recorder.dim,
         channels_v=recorder.channels_v,
         dim_v=padded(recorder.channels_v),
         depth=depth_of(recorder, options),
         boost=recorder.weight_boost,
-        prefetches=paired,
+        prefetches=pairs_waves(recorder, options),
+        hoists=not recorder.device.is_radeon,
         rounds_by_hand=recorder.device.is_gfx942,
     )
     recorder.launch(
@@ -133,8 +136,7 @@ def _launch(
         Shape(*map(tl.constexpr, shape)),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
-        **(paired_options() if paired else {}),
-        **({"kpack": 2} if paired and recorder.device.is_gfx942 else {}),  # gfx950 warns of it
+        **launch_options(recorder, options),
     )
 
 
@@ -154,6 +156,7 @@ class Shape(NamedTuple):
     depth: tl.constexpr  # see `Device.depth`
     boost: tl.constexpr
     prefetches: tl.constexpr  # a full tile's V and the next one's K load while it computes
+    hoists: tl.constexpr  # what a loop does not change stays in registers
     rounds_by_hand: tl.constexpr
 
 
@@ -255,9 +258,7 @@ def block_fwd(
     queries = first + tl.arange(0, S.tile_m)
     if indices is None:
         head, queries = kv_head * group + queries % group, queries // group
-        held = tl.minimum(queries, request.seq_q - 1)
-        if not S.depth:
-            q_parts = load_queries(q, request, head, held, S.channels, S.dim, False)
+        q_parts = _load_q(q, request, head, queries, None, S.channels, S)
         reach = reach_of(
             request, first // group, tl.cdiv(first + S.tile_m, group), None, 0, S.block_n
         )
@@ -273,15 +274,9 @@ def block_fwd(
         if q_scales is not None:
             row_scale *= tl.load(q_scales + flat_head * seq_q + queries, inside, 1.0)
         Q_CHANNELS: tl.constexpr = S.channels if q_scales is None else S.dim
-        if not S.depth:
-            q_parts = load_parts(
-                q, request, head, request.q_start + first, inside, S.tile_m, Q_CHANNELS, S.dim
-            )
+        q_parts = _load_q(q, request, head, queries, first, Q_CHANNELS, S)
         row_counts, list_start = counts + 3 * flat_row, lut_row(flat_row, starts) * width
         entries, full, kept = indices + list_start, tl.load(row_counts), tl.load(row_counts + 1)
-    if S.depth:
-        held = tl.minimum(queries, request.seq_q - 1)
-        q_parts = (query_addresses(q, request, head, held, S.depth),)
     row = Row(
         q_parts,
         queries,
@@ -362,6 +357,28 @@ def block_fwd(
 
 
 @triton.jit
+def _load_q(
+    q: Operand,
+    request: Request,
+    head: tl.tensor,
+    queries: tl.tensor,
+    first: tl.tensor,
+    CHANNELS: tl.constexpr,
+    S: Shape,
+) -> tl.tuple:
+    """`Row.q`. The queries are consecutive from `first`, or scattered if that is None."""
+    held = tl.minimum(queries, request.seq_q - 1)
+    if S.depth:
+        parts = (query_addresses(q, request, head, held, S.depth),)
+    elif first is None:
+        parts = load_queries(q, request, head, held, CHANNELS, S.dim, False)
+    else:
+        start, inside = request.q_start + first, queries < request.seq_q
+        parts = load_parts(q, request, head, start, inside, S.tile_m, CHANNELS, S.dim)
+    return parts
+
+
+@triton.jit
 def _block_at(row: Row, entry: tl.tensor, listed: tl.tensor = None) -> tl.tensor:
     """An entry that may not be `listed` gives any block that is not negative."""
     if isinstance(row.entries, tl.tensor):
@@ -415,7 +432,7 @@ def _walk(
         block = _block_at(row, start, start < stop)
         listed = tl.full([TILE], start < stop, tl.int1)
         keys = _load_keys(row, k, block * S.block_n, listed, TILE, K_CHANNELS, S)
-    for step in range(start * SPLIT, stop * SPLIT):
+    for step in tl.range(start * SPLIT, stop * SPLIT, disable_licm=not S.hoists):
         if PREFETCH:  # the last step loads from its own block again
             next_block = _block_at(row, tl.minimum((step + 1) // SPLIT, stop - 1))
         else:

@@ -1,10 +1,12 @@
-"""How the portable forward kernel divides its work, on each kind of GPU."""
+"""How the portable kernels divide their work, on each kind of GPU."""
 
 import triton
 
+from sparge_rocm._core.block_lut import BlockLut
 from sparge_rocm._core.options import Options, TileConfig
 from sparge_rocm.backends.triton.block.plan import BlockRecorder, padded
 from sparge_rocm.backends.triton.common import is_aligned
+from sparge_rocm.backends.triton.device import Device
 
 SPILLS_SOONER = not triton.__version__.startswith("3.6.")
 """Triton 3.7 cannot keep 128 x 64 in 256 registers. In the timing model 128 x 32 is as fast."""
@@ -45,17 +47,62 @@ def pairs_waves(recorder: BlockRecorder, options: Options) -> bool:
     return recorder.device.is_instinct and is_lean and all(map(is_aligned, recorder.inputs))
 
 
-def paired_options() -> dict[str, object]:
-    """What Triton is told where `pairs_waves`."""
-    scheduler = {"llvm_fn_attrs": "amdgpu-sched-strategy=iterative-ilp"}
-    return {"waves_per_eu": 2, **(scheduler if _SCHEDULES_FOR_ILP else {})}
+def narrow_tiles(recorder: BlockRecorder, options: Options, tile: TileConfig) -> tuple[int, int]:
+    """The keys of a masked tile and of a pooled one. Paired waves would need scratch for more."""
+    if not pairs_waves(recorder, options):
+        return tile.tile_n, tile.tile_n
+    return 32, 32 if recorder.device.is_gfx950 and options.quant == "int8" else tile.tile_n
+
+
+def launch_options(recorder: BlockRecorder, options: Options) -> dict[str, object]:
+    """What Triton is told of the forward kernel, beside its tile."""
+    if not pairs_waves(recorder, options):
+        return {}
+    told: dict[str, object] = {"waves_per_eu": 2}
+    if _SCHEDULES_FOR_ILP:
+        told["llvm_fn_attrs"] = "amdgpu-sched-strategy=iterative-ilp"
+    if recorder.device.is_gfx942:  # gfx950 warns of it
+        told["kpack"] = 2
+    return told
 
 
 def depth_of(recorder: BlockRecorder, options: Options) -> int:
     """`Device.depth`. A call that is not plain has less room for Q, and PV-skip has none."""
-    is_tight = SPILLS_SOONER and not recorder.device.is_rdna4
-    burden = 1 if _is_plain(recorder, options) and not is_tight else 2
+    burden = 1 if _is_plain(recorder, options) else 2
     return recorder.device.depth(padded(_widest(recorder)) * (8 if options.skips else burden))
+
+
+def pairs_backward_waves(recorder: BlockRecorder, lut: BlockLut) -> bool:
+    """Whether each SIMD of a gfx950 can run two waves, which load full tiles one step ahead.
+
+    With a Triton that spills sooner, the tiles that fit are slower in the timing model.
+    """
+    is_lean = max(recorder.dim, recorder.channels_v) <= 128 and not recorder.softcap
+    is_lean &= lut.bitmasks is None and not SPILLS_SOONER
+    operands = (*recorder.inputs, recorder.grads.d_out)
+    return recorder.device.is_gfx950 and is_lean and all(map(is_aligned, operands))
+
+
+def backward_tile_config(
+    device: Device, dim: int, block: int, by_key: bool, paired: bool
+) -> TileConfig:
+    """`tile_m` tokens of the owner's block meet `tile_n` of the other side's in each step."""
+    block = min(block, 128)
+    if device.is_radeon:
+        return TileConfig(4096 // dim if by_key else min(block, 8192 // dim), 16, 1, 8, 1)
+    if paired and by_key and dim > 64:
+        return TileConfig(64, 16, 1, 4, 2)
+    if paired:
+        return TileConfig(block, 32, 1, 4, 2)
+    if device.is_amd and by_key and dim > 128 and SPILLS_SOONER:
+        return TileConfig(32, 16, 1, 4, 1)
+    if device.is_amd:
+        return TileConfig(block if dim <= 128 else 32 if by_key else 64, 32, 1, 4, 1)
+    if not device.is_hopper:  # other cards may have under 100 KiB of shared memory
+        return TileConfig(32 if dim > 128 else 64, 32, 1, 4, 2)
+    if dim > 128:
+        return TileConfig(64, 32, 1, 8 if by_key else 4, 2)
+    return TileConfig(128, 64, 1, 8, 3) if by_key and block == 128 else TileConfig(64, 64, 1, 4, 2)
 
 
 def _takes_whole_blocks(recorder: BlockRecorder, options: Options) -> bool:
