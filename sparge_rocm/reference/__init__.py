@@ -62,13 +62,17 @@ def attn(
     leaves fill on. Its own orders apply, if it has any, and no others.
     """
     call = read_call(q, k, v, attn_mask, is_causal, chosen, **options)
-    pattern = options.get("pattern") if chosen is None else None
-    k, v, pooled_bias = keys_and_values(call)
-    parts = [
-        attend(call.scores(rows, k), bias, v)
-        for rows, bias in biases(call, pattern, k, pooled_bias, warp_rows)
-    ]
-    out, lse = (torch.cat(column, 2) for column in zip(*parts, strict=True))
+    if call.is_empty:
+        lse = q.new_full(call.q.shape[:3], -math.inf, dtype=torch.float64)
+        out = lse.new_zeros(*lse.shape, v.shape[3])
+    else:
+        pattern = options.get("pattern") if chosen is None else None
+        k, v, pooled_bias = keys_and_values(call)
+        parts = [
+            attend(call.scores(rows, k), bias, v)
+            for rows, bias in biases(call, pattern, k, pooled_bias, warp_rows)
+        ]
+        out, lse = (torch.cat(column, 2) for column in zip(*parts, strict=True))
     if call.orders is not None:
         out, lse = (in_order(x, call.orders[0].argsort(-1)) for x in (out, lse))
     return out.transpose(1, 2) if options.get("layout") == "bshd" else out, lse
@@ -91,6 +95,8 @@ def tolerance(
     one rounding of the largest output.
     """
     call = read_call(q, k, v, attn_mask, is_causal, chosen, **options)
+    if call.is_empty:
+        return 0.0
     pattern = options.get("pattern") if chosen is None else None
     k, v, pooled_bias = keys_and_values(call)
     keys, values = k.to(q.dtype), v.to(q.dtype)

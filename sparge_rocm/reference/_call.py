@@ -51,6 +51,10 @@ class Call:
         rows, columns = self.seq_q / self.config.block_m, self.seq_k / self.config.block_n
         return *self.q.shape[:2], math.ceil(rows), math.ceil(columns)
 
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.map_shape
+
     def query_blocks(self) -> list[slice]:
         block = self.config.block_m
         return [

@@ -19,6 +19,9 @@ _DEFAULT_LEAST_KEYS, _FLAT = 3328, 0.9
 
 def select_blocks(call: Call, margin: float = 0.0) -> tuple[torch.Tensor, torch.Tensor]:
     """(kept, visible) as bool [B, Hq, Nq, Nk]."""
+    if call.is_empty:
+        none = call.q.new_zeros(call.map_shape, dtype=torch.bool)
+        return none, none
     config, real = call.config, call.real_keys
     rows = [in_blocks(call.seen(r).any(2), config.block_n).any(-1) for r in call.query_blocks()]
     visible = torch.stack(rows, 2).expand(call.map_shape)

@@ -174,6 +174,11 @@ def test_empty_inputs(cut, options):
     assert torch.equal(lse, torch.full(q.shape[:3], -torch.inf))
     assert predict(q, k, **options).density == 0
 
+    exact = reference.attn(q, k, v, **options)
+    assert torch.equal(exact[0], out.double()) and torch.equal(exact[1], lse.double())
+    assert reference.tolerance(q, k, v, **options) == 0
+    assert reference.predict(q, k, **options).density == 0
+
 
 @pytest.mark.parametrize("options", [{}, {"attn_mask": torch.zeros(5, 7)}, {"topk": 0.5}])
 def test_no_heads(options):
