@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 import sparge_rocm
 from sparge_rocm import SpargeConfig, reference
-from sparge_rocm.backends.triton.block.tiling import SPILLS_SOONER
+from sparge_rocm.backends.triton.device import SPILLS_SOONER
 from sparge_rocm.emulator import emulate
 
 ON_TRITON = {"backend": "triton", "return_lse": True}

@@ -22,6 +22,9 @@ MAX_POSITION = 2**30 - 2**13  # kernels add two positions, or one and a window's
 MAX_HIP_THREADS = 2**32 - 1
 """In each dimension of a launch."""
 
+SPILLS_SOONER = not triton.__version__.startswith("3.6.")
+"""Triton 3.7 cannot keep 128 x 64 in 256 registers. In the timing model 128 x 32 is as fast."""
+
 _MAX_LAYERS = 2**16 - 1
 _SCALAR_FORMATS = {"i32": "<i", "i64": "<q", "fp32": "<f"}
 
@@ -59,6 +62,14 @@ class Device:
         Before RDNA 4, a wave holds every operand twice.
         """
         return 32 if self.is_radeon and channels > (256 if self.is_rdna4 else 128) else 0
+
+    @property
+    def hoists(self) -> bool:
+        """Whether a loop over tiles may keep the addresses that it reuses in registers.
+
+        On a Radeon they spill under later Tritons. Under 3.6, working them out anew does.
+        """
+        return not (self.is_radeon and SPILLS_SOONER)
 
     def planning(self, where: torch.device) -> AbstractContextManager[Any]:
         """The block within which kernels are compiled, or launched directly."""

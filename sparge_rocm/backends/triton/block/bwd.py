@@ -67,7 +67,7 @@ def _launch(recorder: BlockRecorder, by_key: bool) -> None:
     paired = pairs_backward_waves(recorder, lut)
     tile = backward_tile_config(recorder.device, max(dim, dim_v), own_block, by_key, paired)
     batch, heads, tokens, _ = own[0].shape
-    depth, hoists = recorder.device.depth(dim + dim_v), not recorder.device.is_radeon
+    depth, hoists = recorder.device.depth(dim + dim_v), recorder.device.hoists
     sizes = (by_key, own_block, other_block, tile.tile_m, tile.tile_n)
     head_sizes = (problem.head_dim, dim, recorder.channels_v, dim_v)
     recorder.launch(
@@ -106,7 +106,7 @@ class Shape(NamedTuple):
     channels_v: tl.constexpr
     dim_v: tl.constexpr
     depth: tl.constexpr  # see `Device.depth`
-    hoists: tl.constexpr  # what a loop does not change stays in registers
+    hoists: tl.constexpr  # see `Device.hoists`
     paired: tl.constexpr  # see `pairs_backward_waves`
 
 

@@ -113,7 +113,7 @@ def _launch(
         depth=depth_of(recorder, options),
         boost=recorder.weight_boost,
         prefetches=pairs_waves(recorder, options),
-        hoists=not recorder.device.is_radeon,
+        hoists=recorder.device.hoists,
         rounds_by_hand=recorder.device.is_gfx942,
     )
     recorder.launch(
@@ -156,7 +156,7 @@ class Shape(NamedTuple):
     depth: tl.constexpr  # see `Device.depth`
     boost: tl.constexpr
     prefetches: tl.constexpr  # a full tile's V and the next one's K load while it computes
-    hoists: tl.constexpr  # what a loop does not change stays in registers
+    hoists: tl.constexpr  # see `Device.hoists`
     rounds_by_hand: tl.constexpr
 
 

@@ -6,13 +6,10 @@ from sparge_rocm._core.block_lut import BlockLut
 from sparge_rocm._core.options import Options, TileConfig
 from sparge_rocm.backends.triton.block.plan import BlockRecorder, padded
 from sparge_rocm.backends.triton.common import is_aligned
-from sparge_rocm.backends.triton.device import Device
-
-SPILLS_SOONER = not triton.__version__.startswith("3.6.")
-"""Triton 3.7 cannot keep 128 x 64 in 256 registers. In the timing model 128 x 32 is as fast."""
+from sparge_rocm.backends.triton.device import SPILLS_SOONER, Device
 
 _SCHEDULES_FOR_ILP = triton.__version__.startswith("3.9.")
-"""There LLVM's iterative scheduler can, which saves a sixth of the modelled cycles."""
+"""There LLVM's iterative scheduler fits 128 x 64 again, and saves a sixth of modelled cycles."""
 
 
 def tile_config(recorder: BlockRecorder, options: Options, listed: bool) -> TileConfig:
