@@ -1,4 +1,4 @@
-"""transformers' DeepSeek models, with small random weights, against their own eager attention."""
+"""transformers' DeepSeek models, with small random weights, against their own attention."""
 
 import pytest
 import torch
@@ -56,13 +56,16 @@ def gathers(monkeypatch):
 @indexed
 @pytest.mark.parametrize("topk", [TOPK, 64])
 def test_a_padded_batch_and_its_gradients(kind, topk, gathers, notices):
+    """In float32, rounding alone moves these gradients by 3e-4. In float64, eager's are NaN."""
+    register()
     inputs, results = batch(*PADDED, tokens=40), []
-    for model in both(kind, index_topk=topk):
+    for implementation in ("sparge", "sdpa"):
+        model = deepseek(kind, implementation, index_topk=topk).double()
         with torch.enable_grad():
             out = states(model, inputs)
             out.sin().sum().backward()
         results.append((out, {name: x.grad for name, x in model.named_parameters()}))
-    assert_close(*results)
+    torch.testing.assert_close(*results)
     assert gathers == [(4, 1, 40, RANK) if RECENT else (4, 2, 40, 40)] * 2
     assert bool(notices.records) != RECENT
 
