@@ -63,13 +63,12 @@ class Device:
         """
         return 32 if self.is_radeon and channels > (256 if self.is_rdna4 else 128) else 0
 
-    @property
-    def hoists(self) -> bool:
+    def hoists(self, listed: bool) -> bool:
         """Whether a loop over tiles may keep the addresses that it reuses in registers.
 
-        On a Radeon they spill under later Tritons. Under 3.6, working them out anew does.
+        After Triton 3.6 they spill on a Radeon, and on gfx950 in the loop that has no list.
         """
-        return not (self.is_radeon and SPILLS_SOONER)
+        return not (SPILLS_SOONER and (self.is_radeon or (self.is_gfx950 and not listed)))
 
     def planning(self, where: torch.device) -> AbstractContextManager[Any]:
         """The block within which kernels are compiled, or launched directly."""

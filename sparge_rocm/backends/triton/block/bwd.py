@@ -67,7 +67,7 @@ def _launch(recorder: BlockRecorder, by_key: bool) -> None:
     paired = pairs_backward_waves(recorder, lut)
     tile = backward_tile_config(recorder.device, max(dim, dim_v), own_block, by_key, paired)
     batch, heads, tokens, _ = own[0].shape
-    depth, hoists = recorder.device.depth(dim + dim_v), recorder.device.hoists
+    depth, hoists = recorder.device.depth(dim + dim_v), recorder.device.hoists(listed=True)
     sizes = (by_key, own_block, other_block, tile.tile_m, tile.tile_n)
     head_sizes = (problem.head_dim, dim, recorder.channels_v, dim_v)
     recorder.launch(

@@ -113,7 +113,7 @@ def _launch(
         depth=depth_of(recorder, options),
         boost=recorder.weight_boost,
         prefetches=pairs_waves(recorder, options),
-        hoists=recorder.device.hoists,
+        hoists=recorder.device.hoists(listed=lut is not None),
         rounds_by_hand=recorder.device.is_gfx942,
     )
     recorder.launch(
