@@ -4,12 +4,12 @@ import math
 
 import pytest
 import torch
-import triton
 from support.compiling import (
     GFX942,
     SM90,
     assert_fit_gfx942,
     assert_fits_hopper,
+    missed_on_triton_3_9,
     needs_gluon,
     on_target,
 )
@@ -63,11 +63,7 @@ def test_decodes_launch_no_prediction_and_share_a_tile_between_heads():
     assert found[-1].grid[0] == 5 * 2
 
 
-@pytest.mark.xfail(
-    triton.__version__.startswith("3.9."),
-    reason="the exact kernel spills 128 bytes, and each way found to avoid that takes more cycles",
-    strict=True,
-)
+@missed_on_triton_3_9("the exact kernel spills 128 bytes, and is slower in each way that avoids it")
 def test_gfx942_kernels_need_no_scratch():
     assert_fit_gfx942(compiled(GFX942, Batch(LENGTHS, **SERVED).paged()))
 

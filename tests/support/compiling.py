@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 import sparge_rocm
 from sparge_rocm.backends.triton import device
@@ -21,6 +22,12 @@ SM90 = GPUTarget("cuda", 90, 32)
 needs_gluon = pytest.mark.skipif(
     not triton.__version__.startswith("3.6."), reason="the Gluon kernels run on Triton 3.6 alone"
 )
+
+
+def missed_on_triton_3_9(reason):
+    """A bound on registers or cycles that Triton 3.6 meets. Results are right on both."""
+    is_3_9 = triton.__version__.startswith("3.9.")
+    return pytest.mark.xfail(is_3_9, reason=reason, raises=AssertionError, strict=True)
 
 
 @contextlib.contextmanager
@@ -58,7 +65,7 @@ def assert_fits_hopper(kernel, tmp_path):
     """It fits in shared memory, and ptxas does not serialise its wgmma. Returns ptxas's report."""
     assert kernel.metadata.shared <= 227 * 1024
     (tmp_path / "kernel.ptx").write_text(kernel.asm["ptx"])
-    command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+    command = [get_ptxas(SM90.arch).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "Performance Loss" not in report.stderr
     return report.stderr
