@@ -1,4 +1,4 @@
-"""The tiles that the portable block kernels have for gfx950 alone."""
+"""The tiles that the portable kernels have for gfx950 alone."""
 
 import functools
 
@@ -7,6 +7,7 @@ import torch
 from support import assert_attends, cells_of, random_pattern, random_qkv, relative_l1
 from support.compiling import on_target
 from support.gradients import assert_differentiates
+from support.indices import counts_of, unruly_rows
 from support.triton_calls import CALLS, assert_no_scratch, full
 from triton.backends.compiler import GPUTarget
 
@@ -59,3 +60,16 @@ def test_the_backward_pass_is_right_and_runs_two_waves(dim):
     assert gpu.findings == []
     resident = [x.timing.resident for x in gpu.launches if x.kernel == "block_bwd"]
     assert resident == [2, 2] or SPILLS_SOONER
+
+
+@pytest.mark.parametrize(
+    ("heads", "dim", "dim_v"), [(4, 144, 144), full(4, 80, 64), full(40, 528, 512), full(4, 64, 16)]
+)
+def test_sixteen_leftover_channels_of_a_gather_chain_no_narrow_mfma(heads, dim, dim_v):
+    q, k, _ = (x[0].transpose(0, 1) for x in random_qkv(2, 60, dim=dim, heads=(heads, 1)))
+    indices = unruly_rows((2, 1, 40), 60, seed=0)
+    attend = functools.partial(sparge_rocm.index_attn, indices=indices, **ON_TRITON)
+    with emulate("gfx950") as gpu:
+        counts = counts_of(indices, 60).transpose(0, 1)
+        assert_differentiates(attend, q, k, k[..., :dim_v], counts, packed=True)
+    assert gpu.findings == []

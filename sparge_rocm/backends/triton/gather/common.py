@@ -123,9 +123,12 @@ def shape_of(
     # A thread works out the address of each key that it copies, and narrow parts give it few.
     widest = 128 if device.is_amd or problem.widest > 256 else 64
     depth = device.depth(problem.widest * _burden(problem, step))
+    # On gfx950, 16 channels take a narrow MFMA, which LLVM chains to a wide one with no wait.
+    narrowest = 32 if device.is_gfx950 else 16
 
     def parts(start: int, stop: int) -> tuple[Part, ...]:
-        return tuple(part(at, min(at + widest, stop), step) for at in range(start, stop, widest))
+        spans = ((at, min(at + widest, stop)) for at in range(start, stop, widest))
+        return tuple(part(a, b, step, max(padded_rows(b - a), narrowest)) for a, b in spans)
 
     return Shape(
         tl.constexpr(padded_rows(tile.tile_m)),
