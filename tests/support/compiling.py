@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 
 import sparge_rocm
 from sparge_rocm.backends.triton import device
@@ -63,6 +62,8 @@ def assert_fit_gfx942(kernels):
 
 def assert_fits_hopper(kernel, tmp_path):
     """It fits in shared memory, and ptxas does not serialise its wgmma. Returns ptxas's report."""
+    from triton.backends.nvidia.compiler import get_ptxas  # AMD's tests must not need it
+
     assert kernel.metadata.shared <= 227 * 1024
     (tmp_path / "kernel.ptx").write_text(kernel.asm["ptx"])
     command = [get_ptxas(SM90.arch).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
